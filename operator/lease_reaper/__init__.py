@@ -1,0 +1,1 @@
+"""Finds and frees the GPUs that Ray leaks. The command line is the public interface."""
