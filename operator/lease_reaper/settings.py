@@ -43,12 +43,16 @@ class Settings(BaseSettings):
     mode: Annotated[Mode, BeforeValidator(Mode.parse)] = Mode.AUDIT
     dry_run: bool = False
     reap_unresponsive_workers: bool = False
+    reap_orphan_children: bool = False
 
     exposed_grace_seconds: Seconds = Graces.exposed
     stale_lease_grace_seconds: Seconds = Graces.stale_lease
     zombie_actor_grace_seconds: Seconds = Graces.zombie_actor
     unresponsive_worker_grace_seconds: Seconds = Graces.unresponsive_worker
     graceful_shutdown_seconds: Seconds = Graces.graceful_shutdown
+    ghost_lease_grace_seconds: Seconds = Graces.ghost_lease
+    process_grace_seconds: Seconds = Graces.process
+    idle_placement_group_seconds: Seconds = Graces.idle_placement_group
 
     reaps_per_minute: int = Field(default=Tuning.reaps_per_minute, ge=1)
     breaker_threshold: int = Field(default=Tuning.breaker_threshold, ge=1)
@@ -86,12 +90,18 @@ class Settings(BaseSettings):
             hint = f"Did you mean {PREFIX}{close[0]}?" if close else "See docs/configuration.md."
             raise UsageError(f"{variable} is not a setting. {hint}")
 
+    def output_format(self, *known: str) -> str:
+        if (wanted := self.output.strip().lower()) in known:
+            return wanted
+        raise UsageError(f"--output {self.output!r} is not one of: {', '.join(known)}.")
+
     def policy(self, mode: Mode | None = None) -> Policy:
         """The policy for a cluster in `mode`, or in the default mode."""
         mode = mode or self.mode
         return Policy(
             mode=Mode.AUDIT if self.dry_run and mode is Mode.ENFORCE else mode,
             reap_unresponsive_workers=self.reap_unresponsive_workers,
+            reap_orphan_children=self.reap_orphan_children,
         )
 
     def tuning(self) -> Tuning:
@@ -102,6 +112,9 @@ class Settings(BaseSettings):
                 zombie_actor=self.zombie_actor_grace_seconds,
                 unresponsive_worker=self.unresponsive_worker_grace_seconds,
                 graceful_shutdown=self.graceful_shutdown_seconds,
+                ghost_lease=self.ghost_lease_grace_seconds,
+                process=self.process_grace_seconds,
+                idle_placement_group=self.idle_placement_group_seconds,
             ),
             reaps_per_minute=self.reaps_per_minute,
             breaker_threshold=self.breaker_threshold,

@@ -26,7 +26,9 @@ class Inspection:
 
     def __add__(self, other: "Inspection") -> "Inspection":
         return Inspection(
-            [*self.claims, *other.claims], self.present | other.present, self.healthy | other.healthy
+            [*self.claims, *other.claims],
+            self.present | other.present,
+            self.healthy | other.healthy,
         )
 
 
@@ -67,7 +69,7 @@ class Docket:
         return review
 
     def dismiss(self, case: Case) -> Case:
-        """Close a case that was no leak, or ended by itself. What it inherited is free after all."""
+        """Close a case that was no leak, or ended by itself. What it inherited is free again."""
         self._free(case.inherited)
         return self.cases.pop(case.claim.subject)
 

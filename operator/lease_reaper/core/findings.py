@@ -73,7 +73,7 @@ _EXPLANATIONS = {
     Hold.UNBOUNDED_SHUTDOWN: "The cluster lets a dead actor take for ever to shut down. "
     "Set a finite actor_graceful_shutdown_timeout_ms.",
     Hold.PAUSED: "Kills are paused. Remove the annotation leasereaper.dev/paused-until to go on.",
-    Hold.BREAKER_OPEN: "Several reaps in a row freed nothing. Find out why, then reset the breaker.",
+    Hold.BREAKER_OPEN: "Reaps in a row freed nothing. Find out why, then reset the breaker.",
     Hold.BUDGET_SPENT: "The reaps of this minute are used up. It goes on by itself.",
     Hold.NOT_LEADER: "This replica is not the leader.",
     Hold.POLICY_UNKNOWN: "The mode could not be read just before the kill. It goes on once it can.",

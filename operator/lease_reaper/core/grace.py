@@ -27,10 +27,9 @@ class Graces:
     # A group may be made well before its job is ready to use it.
     idle_placement_group: float = 600
 
-    def for_zombie(self, cluster_shutdown: float) -> float:
-        """Always past the time that `__ray_shutdown__` is allowed."""
+    def past_shutdown(self, cluster_shutdown: float) -> float:
         shutdown = max(self.graceful_shutdown, cluster_shutdown)
-        return max(self.zombie_actor, shutdown + min(shutdown, _AFTER_SHUTDOWN))
+        return shutdown + min(shutdown, _AFTER_SHUTDOWN)
 
 
 def queue_accounts_for(waiting: Sequence[Actor], raylet: Load, seen_by_gcs: Load | None) -> bool:
@@ -42,6 +41,7 @@ def queue_accounts_for(waiting: Sequence[Actor], raylet: Load, seen_by_gcs: Load
     """
     wanted = Counter(shape(actor.resources) for actor in waiting)
     return all(
-        seen_by_gcs is not None and count <= raylet.queued.get(key, 0) == seen_by_gcs.queued.get(key)
+        seen_by_gcs is not None
+        and count <= raylet.queued.get(key, 0) == seen_by_gcs.queued.get(key)
         for key, count in wanted.items()
     )

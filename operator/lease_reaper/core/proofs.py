@@ -31,14 +31,12 @@ def judge_actor(
     else:
         return None
 
-    grace, hold = graces.for_zombie(cluster_shutdown), None
-    if math.isinf(grace):
-        grace, hold = graces.for_zombie(0), Hold.UNBOUNDED_SHUTDOWN
+    shutdown, hold = shutdown_allowance(graces, cluster_shutdown)
     claim = lease_claim(
         Kind.ZOMBIE_ACTOR,
         lease,
         f"the worker says that it is actor {short(worker.actor_id)}, but the GCS {says}",
-        grace,
+        max(graces.zombie_actor, shutdown),
         hold=Hold.NO_GCS_ROW if actor is None else hold,
         worker=testimony(worker),
         gcs={"state": actor.state.value, "worker_id": actor.worker_id} if actor else None,
@@ -73,16 +71,24 @@ def judge_silence(
     """A lease whose worker does not answer."""
     if lease.worker_id in actors.bound or lease.class_name is None:
         return None
+    # It may be a dead actor that is too busy shutting down to answer.
+    shutdown, hold = shutdown_allowance(graces, cluster_shutdown)
     return lease_claim(
         Kind.UNRESPONSIVE_WORKER,
         lease,
         "the GCS has no live actor on that worker, and the worker does not answer",
-        # It may be a dead actor that is too busy shutting down to answer.
-        max(graces.unresponsive_worker, cluster_shutdown if cluster_shutdown < math.inf else 0),
-        hold=None if raylet_kills else Hold.NO_RAYLET_KILL,
+        max(graces.unresponsive_worker, shutdown),
+        hold=hold if raylet_kills else Hold.NO_RAYLET_KILL,
         worker=None,
         gcs={"bound_actor": None},
     )
+
+
+def shutdown_allowance(graces: Graces, cluster_shutdown: float) -> tuple[float, Hold | None]:
+    """A grace that outlasts `__ray_shutdown__` or, where nothing can, a hold."""
+    if math.isinf(cluster_shutdown):
+        return graces.past_shutdown(0), Hold.UNBOUNDED_SHUTDOWN
+    return graces.past_shutdown(cluster_shutdown), None
 
 
 def lease_claim(

@@ -7,16 +7,18 @@ from collections.abc import Callable, Sequence
 
 from lease_reaper.core.case import Credit
 from lease_reaper.core.errors import Cause, ReadError
+from lease_reaper.core.findings import Kind
 from lease_reaper.core.limits import Breaker
 from lease_reaper.core.resources import plain
 from lease_reaper.engine import clock
+from lease_reaper.engine.advice import Adviser
 from lease_reaper.engine.events import GcsRestarted, Listener, NotInspected
 from lease_reaper.engine.leases import LeaseInspector
 from lease_reaper.engine.node import NodeWatch, is_leaking
 from lease_reaper.engine.ports import Connect, Dormant, Inspector, Warden
 from lease_reaper.engine.reaper import Reaper, is_shown
 from lease_reaper.engine.session import Session
-from lease_reaper.engine.status import Status
+from lease_reaper.engine.status import Status, Tally
 from lease_reaper.engine.tuning import Tuning
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,11 @@ class _Reconnect(Exception):
 
 
 def remote_inspectors(session: Session) -> Sequence[Inspector]:
-    return [LeaseInspector(session)]
+    """What can be seen from outside a node."""
+    return [LeaseInspector(session), Adviser(session)]
+
+
+REMOTE_KINDS = LeaseInspector.kinds | Adviser.kinds
 
 
 class ClusterWatch:
@@ -49,11 +55,12 @@ class ClusterWatch:
         tuning: Tuning,
         listeners: Sequence[Listener] = (),
         inspectors: Inspectors = remote_inspectors,
+        kinds: frozenset[Kind] = REMOTE_KINDS,
     ) -> None:
         self._connect = connect
         self._tuning = tuning
         self._inspectors = inspectors
-        self._reaper = Reaper(warden, tuning, listeners)
+        self._reaper = Reaper(warden, tuning, Tally(kinds), listeners)
         self._nodes: dict[str, NodeWatch] = {}
         self._error: ReadError | None = None
         self._dormant: str | None = None
@@ -85,7 +92,7 @@ class ClusterWatch:
             watch.docket.restart_clocks()
 
     def stop(self) -> asyncio.Future[None]:
-        """Safety rule 10. From this call on no kill starts. It may be called any number of times."""
+        """Safety rule 10. From this call on no kill starts. It may be called again."""
         self._reaper.stopping = True
         self._stopped = self._stopped or asyncio.create_task(self._stop())
         return asyncio.shield(self._stopped)

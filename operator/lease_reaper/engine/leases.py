@@ -117,7 +117,7 @@ class LeaseInspector:
 
 
 def _same_state(before: Worker | None, after: Worker | None) -> bool:
-    """A zombie may go on counting tasks. Any other change means that the worker has come to life."""
+    """A zombie may go on counting tasks. Any other change means that the worker is in use."""
     if before and after and before.actor_id:
         return before.actor_id == after.actor_id
     return before == after

@@ -71,6 +71,7 @@ class NodeWatch:
         self._inspected = self._drained = False
 
     def close(self) -> None:
+        """The node is gone, or the reaper is stopping."""
         for case in list(self.docket.cases.values()):
             if case.killed is not None and case.finding:
                 self._reaper.emit(KillUnverified(case.finding))
@@ -78,7 +79,7 @@ class NodeWatch:
                 self._reaper.clear(self.docket.dismiss(case))
         if self.docket.freed:
             self._reaper.emit(Reclaimed(self.docket.freed))
-        self.docket = Docket()
+            self.docket.freed = {}
 
     async def _try_to_look(self, session: Session, inspectors: Sequence[Inspector]) -> float | None:
         """How long until the next look, or None to wait for the sweep."""
@@ -138,7 +139,12 @@ class NodeWatch:
             if case.failed is not None or case.watched_for(now) > long
         )
         killed = (case.claim.subject for case in self.kills_under_way)
-        return Look(self.node, dump, self._exposed, frozenset(settled), frozenset(killed))
+        suspects = (
+            subject
+            for subject, case in self.docket.cases.items()
+            if case.finding and case.finding.outcome is Outcome.SUSPECT
+        )
+        return Look(self.node, dump, self._exposed, *map(frozenset, (settled, killed, suspects)))
 
     def _review(self, inspection: Inspection, dump: Dump) -> None:
         review = self.docket.review(inspection, dump, clock.now())

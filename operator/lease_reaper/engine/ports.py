@@ -92,6 +92,8 @@ class Look:
     settled: frozenset[str] = frozenset()
     # Subjects whose kill has not been verified yet.
     killed: frozenset[str] = frozenset()
+    # Subjects inside their grace.
+    suspects: frozenset[str] = frozenset()
 
 
 Approve = Callable[[Claim | None], bool]

@@ -27,9 +27,11 @@ from lease_reaper.engine.tuning import Tuning
 class Reaper:
     """Settles the cases of one cluster, within its policy, budget and breaker."""
 
-    def __init__(self, warden: Warden, tuning: Tuning, listeners: Sequence[Listener]) -> None:
+    def __init__(
+        self, warden: Warden, tuning: Tuning, tally: Tally, listeners: Sequence[Listener]
+    ) -> None:
         self.warden = warden
-        self.tally = Tally()
+        self.tally = tally
         self.breaker = Breaker(tuning.breaker_threshold)
         self.stopping = False
         self._budget = Budget(tuning.reaps_per_minute)
@@ -76,6 +78,8 @@ class Reaper:
     def verified(self, case: Case, node: Node, *, freed: bool) -> None:
         was_open = self.breaker.is_open
         self.breaker.record(freed=freed)
+        if freed and case.killed is not None:
+            self.tally.time_to_reclaim.observe(case.killed - case.opened)
         self.report(case, node, Outcome.REAPED if freed else Outcome.FAILED)
         if self.breaker.is_open and not was_open:
             self.emit(BreakerOpened())

@@ -62,7 +62,6 @@ class Session:
         self.nodes = SharedRead(self._read_nodes)
         self.actors = SharedRead(self._read_actors)
         self.loads = SharedRead(ray.loads)
-        self.placement_groups = SharedRead(ray.placement_groups)
         self._lanes = asyncio.Semaphore(_LANES)
 
     def outlived_a_gcs(self, node: Node) -> bool:

@@ -31,7 +31,8 @@ class Histogram:
 class Tally:
     """Counts since this process began to watch the cluster."""
 
-    def __init__(self) -> None:
+    def __init__(self, kinds: frozenset[Kind]) -> None:
+        self.kinds = kinds
         self.resource_names = {"CPU", "GPU"}
         self.reaps: Counter[tuple[Kind, Outcome]] = Counter()
         self.reclaimed: Credit = defaultdict(float)
@@ -48,7 +49,6 @@ class Tally:
             case FindingChanged(finding) if finding.outcome in (Outcome.REAPED, Outcome.FAILED):
                 self.reaps[finding.claim.kind, finding.outcome] += 1
                 if finding.outcome is Outcome.REAPED:
-                    self.time_to_reclaim.observe(finding.changed - finding.first_seen)
                     self._reaped.append(finding)
             case Reclaimed(resources):
                 for key, amount in resources.items():

@@ -1,0 +1,3 @@
+from lease_reaper.cli.app import main
+
+main()

@@ -1,0 +1,82 @@
+"""`lease-reaper demo`."""
+
+import importlib.util
+import signal
+import sys
+
+from lease_reaper.cli import scan
+from lease_reaper.core.errors import UsageError
+from lease_reaper.core.policy import Mode
+from lease_reaper.demo.cluster import DemoError, LocalCluster
+from lease_reaper.demo.driver import Driver
+from lease_reaper.demo.scenario import Scenario
+from lease_reaper.reporting import table
+from lease_reaper.settings import Settings
+
+_INTERRUPTED = 130
+_out = table.console()
+
+
+def run() -> int:
+    if sys.platform != "linux":
+        raise UsageError("The demo needs Linux, where every 127.x address is loopback.")
+    if not importlib.util.find_spec("ray"):
+        raise UsageError("The demo needs Ray. Install it with: pip install 'ray[default]>=2.61'")
+    try:
+        with LocalCluster() as cluster:
+            _interrupt_on_signals()
+            _play(cluster)
+    except KeyboardInterrupt:
+        _say("Interrupted. The cluster is gone.")
+        return _INTERRUPTED
+    _say("Done. The cluster is gone.")
+    return 0
+
+
+def _play(cluster: LocalCluster) -> None:
+    _say("1/6 Starting a real Ray cluster: a head, and a node with one logical GPU.")
+    cluster.start_head()
+    scenario = Scenario(cluster, cluster.add_node())
+
+    _say("2/6 Actor A takes the GPU. Actor B asks for one, and waits in the raylet's queue.")
+    doomed = Driver(cluster, cluster.head)
+    scenario.occupy("A")
+    scenario.queue(doomed, "B")
+
+    _say("3/6 The head dies, and B's job with it. A new head starts on the same GCS store.")
+    scenario.fail_over()
+    orphan = scenario.release("A")
+    scenario.queue(scenario.driver, "C")
+    _out.print(
+        f"A ends, and the raylet grants B's old request to pid {orphan}. Nobody will use it."
+    )
+    _out.print("Actor C asks for the GPU, and would wait for ever.")
+
+    _say(f"4/6 lease-reaper scan --address {cluster.address}")
+    _scan(cluster, Mode.AUDIT, expected=scan.LEAK)
+    if scenario.driver.run("pid_of('C')"):
+        raise DemoError("Actor C started before the reap, so there was no leak.")
+
+    _say(f"5/6 lease-reaper scan --address {cluster.address} --enforce")
+    _scan(cluster, Mode.ENFORCE, expected=scan.NO_LEAK)
+
+    pid = scenario.driver.until("pid_of('C')", "actor C to start")
+    _say(f"6/6 Actor C has started on the reclaimed GPU, as pid {pid}.")
+
+
+def _scan(cluster: LocalCluster, mode: Mode, expected: int) -> None:
+    # The defaults, whatever variables the caller has set.
+    settings = Settings.model_construct(address=cluster.address, mode=mode)
+    code = scan.run(settings, cluster.env, stop_on_signals=False)
+    if code != expected:
+        raise DemoError(f"The scan exited with {code}, where {expected} was expected.")
+
+
+def _interrupt_on_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+
+
+def _say(step: str) -> None:
+    _out.print()
+    _out.print(step, style="bold", soft_wrap=True)

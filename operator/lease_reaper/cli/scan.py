@@ -1,0 +1,81 @@
+"""`lease-reaper scan`."""
+
+import asyncio
+import json
+import os
+from collections.abc import Mapping
+
+from lease_reaper.cli import wiring
+from lease_reaper.core.findings import Outcome
+from lease_reaper.core.text import counted
+from lease_reaper.engine import events
+from lease_reaper.engine.status import Status
+from lease_reaper.reporting import sentences, table
+from lease_reaper.reporting.documents import SCHEMA, status_document
+from lease_reaper.settings import Settings
+
+NO_LEAK, LEAK, INCOMPLETE = 0, 1, 2
+_MOST_ERRORS = 10
+
+
+def run(
+    settings: Settings, env: Mapping[str, str] = os.environ, *, stop_on_signals: bool = True
+) -> int:
+    output = settings.output_format("table", "json")
+    status, cut_short = asyncio.run(_scan(settings, env, stop_on_signals))
+    complete = status.complete and not cut_short
+    if output == "json":
+        document = {"schema": SCHEMA, **status_document(status), "complete": complete}
+        print(json.dumps(document, indent=2))
+    elif status.nodes:
+        table.print_findings(status, table.console(), complete=complete)
+    for fault in [cut_short] if cut_short else _faults(status):
+        table.console(stderr=True).print(f"lease-reaper: {fault}", soft_wrap=True)
+    if not complete:
+        return INCOMPLETE
+    return LEAK if any(finding.outcome.is_leaking for finding in status.findings) else NO_LEAK
+
+
+async def _scan(
+    settings: Settings, env: Mapping[str, str], stop_on_signals: bool
+) -> tuple[Status, str | None]:
+    """The last status, and why the scan did not reach its end, if it did not."""
+    progress = table.console(stderr=True)
+
+    def show(event: events.Event) -> None:
+        # Errors and proven findings are printed once, at the end.
+        if isinstance(event, events.FindingChanged):
+            if event.finding.outcome is not Outcome.SUSPECT:
+                return
+        elif isinstance(event, events.NotInspected):
+            return
+        progress.print(sentences.sentence(event), soft_wrap=True, style="dim")
+
+    cluster = wiring.one_cluster(settings, show, env)
+    signalled = wiring.stop_signal() if stop_on_signals else asyncio.Event()
+    interrupted = asyncio.create_task(signalled.wait())
+    scanning = cluster.start(once=True)
+    with progress.status("Comparing the raylets' leases with the GCS's actors"):
+        done, _ = await asyncio.wait(
+            [scanning, interrupted],
+            timeout=settings.scan_timeout_seconds,
+            return_when=asyncio.FIRST_COMPLETED,
+        )
+        await cluster.stop()
+    if scanning in done:
+        return cluster.status(), None
+    if interrupted in done:
+        return cluster.status(), "The scan was interrupted."
+    return cluster.status(), "The scan ran out of time. Raise LEASE_REAPER_SCAN_TIMEOUT_SECONDS."
+
+
+def _faults(status: Status) -> list[str]:
+    if status.error:
+        return [str(status.error)]
+    if not status.nodes:
+        return ["The GCS lists no live node. Wait for the head to start."]
+    faults = [sentences.not_inspected(each.node, each.error) for each in status.nodes if each.error]
+    if len(faults) > _MOST_ERRORS:
+        rest = counted(len(faults) - _MOST_ERRORS, "more node")
+        faults[_MOST_ERRORS:] = [f"And {rest}. --output json lists them all."]
+    return faults

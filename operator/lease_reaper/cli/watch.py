@@ -1,0 +1,32 @@
+"""`lease-reaper watch`."""
+
+import asyncio
+import logging
+
+from lease_reaper.cli import wiring
+from lease_reaper.reporting import http, log
+from lease_reaper.settings import Settings
+
+
+def run(settings: Settings) -> None:
+    log.configure(settings.log_level)
+    asyncio.run(_watch(settings))
+
+
+async def _watch(settings: Settings) -> None:
+    name = str(wiring.address_of(settings))
+    listen = wiring.listen_address(settings, "127.0.0.1:8090")
+    cluster = wiring.one_cluster(settings, log.audit_trail({"cluster": name}))
+    stopped = wiring.stop_signal()
+
+    def ready() -> str | None:
+        status = cluster.status()
+        return str(status.error) if status.error else None if status.nodes else "Connecting."
+
+    app = http.application(lambda: {("", name): cluster.status()}, ready=ready)
+    async with http.serving(app, *listen):
+        message = "Watching %s in %s mode. Metrics are at http://%s/metrics."
+        logging.getLogger(__name__).info(message, name, settings.policy().mode, listen)
+        cluster.start()
+        await stopped.wait()
+        await cluster.stop()

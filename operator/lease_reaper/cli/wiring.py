@@ -1,0 +1,59 @@
+"""What the commands share: from settings to a running engine, and from a signal to a clean stop."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Mapping
+
+from lease_reaper.core.errors import UsageError
+from lease_reaper.core.policy import Mode
+from lease_reaper.engine.cluster import ClusterWatch
+from lease_reaper.engine.events import Listener
+from lease_reaper.engine.ports import FixedWarden
+from lease_reaper.raycluster.address import Address, gcs_address
+from lease_reaper.raycluster.client import Target, connect
+from lease_reaper.raycluster.credentials import Credentials
+from lease_reaper.settings import Settings
+
+
+def address_of(settings: Settings) -> Address:
+    return gcs_address(settings.address or os.environ.get("RAY_ADDRESS"))
+
+
+def listen_address(settings: Settings, default: str) -> Address:
+    text = settings.listen or default
+    if address := Address.parse(text, any_host=True):
+        return address
+    raise UsageError(f"Cannot listen on {text!r}. Give HOST:PORT, or :PORT for every address.")
+
+
+def one_cluster(
+    settings: Settings, listener: Listener, env: Mapping[str, str] = os.environ
+) -> ClusterWatch:
+    """The engine for the cluster at `--address`, with the credentials that `env` names."""
+    if settings.mode is Mode.OFF:
+        raise UsageError(
+            "LEASE_REAPER_MODE is off, so there is nothing to do. Use audit or enforce."
+        )
+    gcs, dashboard = address_of(settings), None
+    if settings.dashboard_address:
+        dashboard = Address.parse(settings.dashboard_address.removeprefix("http://").rstrip("/"))
+        if not dashboard:
+            raise UsageError("LEASE_REAPER_DASHBOARD_ADDRESS must be HOST:PORT.")
+
+    def target() -> Target:
+        credentials = Credentials.from_environment(env)
+        return Target(gcs, credentials, settings.call_timeout_seconds, dashboard)
+
+    # A wrong file name should end the command now, not be retried for ever.
+    target()
+    warden = FixedWarden(settings.policy())
+    return ClusterWatch(lambda: connect(target()), warden, settings.tuning(), [listener])
+
+
+def stop_signal() -> asyncio.Event:
+    """Set by SIGINT or SIGTERM. A second signal changes nothing (safety rule 10)."""
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    return signalled

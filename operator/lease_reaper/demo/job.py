@@ -1,0 +1,63 @@
+"""The program of a `Driver`. It imports only Ray, so it runs under any Ray's interpreter."""
+
+import ast
+import json
+import os
+import sys
+import traceback
+from typing import Any
+
+import ray
+
+
+class Model:
+    def pid(self) -> int:
+        return os.getpid()
+
+
+# Old versions of Ray end an actor whose handle is dropped.
+actors: dict[str, Any] = {}
+
+
+def start(name: str, **options: Any) -> None:
+    """Ask for an actor. It gets one GPU and one CPU unless the options say otherwise."""
+    options = {"num_gpus": 1, "num_cpus": 1, **options}
+    actors[name] = ray.remote(Model).options(name=name, **options).remote()
+
+
+def pid_of(name: str, patience: float = 1) -> int | None:
+    """None while the actor has not started."""
+    try:
+        return int(ray.get(actors[name].pid.remote(), timeout=patience))
+    except ray.exceptions.GetTimeoutError:
+        return None
+
+
+def free(resource: str) -> float:
+    return float(ray.available_resources().get(resource, 0))
+
+
+def _evaluate(code: str) -> object:
+    statements = ast.parse(code).body
+    last = statements.pop() if isinstance(statements[-1], ast.Expr) else None
+    exec(compile(ast.Module(statements, []), "<driver>", "exec"), globals())
+    if isinstance(last, ast.Expr):
+        return eval(compile(ast.Expression(last.value), "<driver>", "eval"), globals())
+    return None
+
+
+def _serve(address: str, node_ip: str) -> None:
+    # Ray prints to stdout, which is kept for the replies.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    ray.init(address=address, _node_ip_address=node_ip, namespace="demo", log_to_driver=False)
+    for line in sys.stdin:
+        try:
+            reply = {"value": _evaluate(json.loads(line))}
+        except Exception:
+            reply = {"error": traceback.format_exc()}
+        print(json.dumps(reply, default=repr), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

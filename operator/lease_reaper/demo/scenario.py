@@ -1,0 +1,78 @@
+"""The recipe for the leak (ray-project/ray#66199), a step at a time."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from lease_reaper.core.errors import ReadError
+from lease_reaper.core.facts import Dump, Node
+from lease_reaper.demo.cluster import LocalCluster, LocalNode, until
+from lease_reaper.demo.driver import Driver
+from lease_reaper.raycluster.address import gcs_address
+from lease_reaper.raycluster.client import RayClient, Target, connect
+from lease_reaper.raycluster.credentials import Credentials
+
+T = TypeVar("T")
+
+
+class Scenario:
+    """Steps on one worker node. Each returns only once Ray shows its effect."""
+
+    def __init__(self, cluster: LocalCluster, node: LocalNode) -> None:
+        self.cluster = cluster
+        self.node = node
+        # On the worker node, so it survives a failover.
+        self.driver = Driver(cluster, node)
+
+    def occupy(self, name: str, options: str = "") -> int:
+        """Start an actor, and return its pid."""
+        self.driver.run(f"start({name!r}, {options})")
+        return int(self.driver.until(f"pid_of({name!r})", f"actor {name} to start"))
+
+    def queue(self, driver: Driver, *names: str, options: str = "") -> None:
+        """Ask for actors that have to wait in the raylet's queue."""
+        expected = self.queued() + len(names)
+        for name in names:
+            driver.run(f"start({name!r}, {options})")
+        until(lambda: self.queued() >= expected, "the requests to reach the raylet")
+
+    def fail_over(self) -> None:
+        """Replace the head, and wait for the worker node and its driver to find the new one."""
+        self.cluster.fail_over()
+
+        async def rejoined(ray: RayClient, node: Node) -> bool:
+            return node.id in await ray.loads() and await ray.nodes() != [node]
+
+        until(lambda: self._read(rejoined), "the worker node to join the new head")
+        self.driver.until("len([n for n in ray.nodes() if n['Alive']]) > 1", "the driver")
+
+    def release(self, name: str) -> int:
+        """End an actor. Returns the pid of the worker that a stale request then gets."""
+        before = {lease.pid for lease in until(self.dump, "a dump").leases}
+        before.add(self.driver.until(f"pid_of({name!r})", f"actor {name} to answer"))
+        self.driver.run(f"ray.kill(actors[{name!r}])")
+
+        def granted() -> int | None:
+            dump = self.dump()
+            return next((x.pid for x in dump.leases if x.pid not in before), None) if dump else None
+
+        return until(granted, "the raylet to grant the stale request")
+
+    def queued(self) -> int:
+        load = until(lambda: self._read(RayClient.load), "the raylet to answer")
+        return sum(load.queued.values())
+
+    def dump(self) -> Dump | None:
+        return self._read(RayClient.dump)
+
+    def _read(self, read: Callable[[RayClient, Node], Awaitable[T]]) -> T | None:
+        async def attempt() -> T | None:
+            credentials = Credentials.from_environment(self.cluster.env)
+            async with connect(Target(gcs_address(self.cluster.address), credentials)) as ray:
+                node = next((n for n in await ray.nodes() if n.address == self.node.ip), None)
+                return await read(ray, node) if node else None
+
+        try:
+            return asyncio.run(attempt())
+        except ReadError:
+            return None

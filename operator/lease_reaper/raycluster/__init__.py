@@ -1,0 +1,1 @@
+"""Clients for the GCS, raylets, workers and agents of any Ray version, with no Ray installed."""

@@ -1,0 +1,53 @@
+"""Hosts and ports."""
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+from lease_reaper.core.errors import UsageError
+
+_HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:\[\]]*)):(?P<port>[0-9]{1,5})")
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+_WANTED = "Give the address of the GCS as HOST:PORT, usually the head node's port 6379."
+_OTHER_DOORS = {"ray": "the Ray Client server", "http": "the dashboard", "https": "the dashboard"}
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @classmethod
+    def parse(cls, text: str, *, any_host: bool = False) -> "Address | None":
+        """`HOST:PORT` or `[IPV6]:PORT`, and with `any_host` also `:PORT`."""
+        match = _HOST_AND_PORT.fullmatch(text.strip())
+        if not match or not 0 < int(match["port"]) < 65536:
+            return None
+        host = match["v6"] or match["name"]
+        return cls(host, int(match["port"])) if is_host(host) or (any_host and not host) else None
+
+
+def is_host(text: str) -> bool:
+    """A host from a cluster goes into a URL, so it must be nothing but a host."""
+    return bool(_NAME.fullmatch(text)) or (ip_of(text) is not None and "%" not in text)
+
+
+def ip_of(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(text)
+    except ValueError:
+        return None
+
+
+def gcs_address(text: str | None) -> Address:
+    if not text:
+        raise UsageError(f"Neither --address nor RAY_ADDRESS is set. {_WANTED}")
+    scheme, found, _ = text.strip().partition("://")
+    if found:
+        door = _OTHER_DOORS.get(scheme.lower(), "something else")
+        raise UsageError(f"An address that begins with {scheme}:// names {door}. {_WANTED}")
+    if address := Address.parse(text):
+        return address
+    raise UsageError(f"{text!r} is not an address. {_WANTED}")

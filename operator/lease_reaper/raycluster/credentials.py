@@ -1,0 +1,110 @@
+"""One cluster's token and TLS files. No message or repr here shows their content."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lease_reaper.core.errors import Cause, ReadError
+
+_LARGEST_FILE = 1 << 20
+_TOKEN = re.compile(r"[!-~]{1,16384}")
+_KUBERNETES_TOKEN = "/var/run/secrets/ray.io/serviceaccount/token"
+TLS_VARIABLES = ("RAY_TLS_CA_CERT", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY")
+
+
+@dataclass(frozen=True, repr=False)
+class Tls:
+    authority: bytes
+    certificate: bytes
+    key: bytes
+
+    @classmethod
+    def checked(cls, files: Mapping[str, bytes]) -> "Tls":
+        """From the three files in the order of TLS_VARIABLES, each under a name for errors."""
+        for name, content in files.items():
+            if b"-----BEGIN " not in content:
+                raise ReadError(Cause.NO_CREDENTIALS, f"{name} is not a PEM file.")
+        return cls(*files.values())
+
+
+@dataclass(frozen=True)
+class Credentials:
+    token: str | None = field(default=None, repr=False)
+    tls: Tls | None = None
+    # What to do when the cluster refuses them.
+    token_cure: str = "Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to this cluster's token."
+    tls_cure: str = "If the cluster uses TLS, set RAY_USE_TLS=1 and its RAY_TLS_* files."
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self.token}"} if self.token else {}
+
+    def refused_by(self, server: str) -> str:
+        what = "refused the token" if self.token else "wants a token"
+        return f"{server} {what}. {self.token_cure}"
+
+    @classmethod
+    def from_environment(cls, env: Mapping[str, str]) -> "Credentials":
+        """By Ray's own variables. Files are read anew at each call, so they may rotate."""
+        return cls(_token(env), _tls(env))
+
+
+def is_on(value: str | None) -> bool:
+    return (value or "").strip().lower() in ("1", "true")
+
+
+def parse_token(content: bytes, source: str) -> str:
+    """Editors and shells add line ends and byte-order marks, and PowerShell writes UTF-16."""
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    token = content.decode(encoding, errors="replace").strip()
+    if not _TOKEN.fullmatch(token):
+        fault = "must hold the token alone, on one line, in ASCII" if token else "is empty"
+        raise ReadError(Cause.NO_CREDENTIALS, f"{source} {fault}.")
+    return token
+
+
+def _token(env: Mapping[str, str]) -> str | None:
+    mode = env.get("RAY_AUTH_MODE", "").strip().lower()
+    if mode == "disabled":
+        return None
+    if token := env.get("RAY_AUTH_TOKEN"):
+        return parse_token(token.encode(errors="replace"), "RAY_AUTH_TOKEN")
+    if path := env.get("RAY_AUTH_TOKEN_PATH"):
+        return parse_token(_read(path, "RAY_AUTH_TOKEN_PATH"), f"The token file {path}")
+    if is_on(env.get("RAY_ENABLE_K8S_TOKEN_AUTH")):
+        return parse_token(_read(_KUBERNETES_TOKEN, "The pod's Ray token"), "The pod's Ray token")
+    default = Path(env.get("HOME", "/"), ".ray", "auth_token")
+    if _exists(default):
+        return parse_token(_read(str(default), "The token file"), f"The token file {default}")
+    if mode == "token":
+        message = f"RAY_AUTH_MODE is token, but there is none. {Credentials.token_cure}"
+        raise ReadError(Cause.NO_CREDENTIALS, message)
+    return None
+
+
+def _tls(env: Mapping[str, str]) -> Tls | None:
+    if not is_on(env.get("RAY_USE_TLS")):
+        return None
+    if missing := [name for name in TLS_VARIABLES if not env.get(name)]:
+        raise ReadError(Cause.NO_CREDENTIALS, f"RAY_USE_TLS is on, so set {', '.join(missing)}.")
+    return Tls.checked({f"{name} ({env[name]})": _read(env[name], name) for name in TLS_VARIABLES})
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:
+        return False
+
+
+def _read(path: str, name: str) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        message = f"{name} ({path}) cannot be read: {error.strerror}."
+        raise ReadError(Cause.NO_CREDENTIALS, message) from None
+    if len(content) > _LARGEST_FILE:
+        raise ReadError(Cause.NO_CREDENTIALS, f"{name} ({path}) is too large to be a credential.")
+    return content

@@ -1,0 +1,157 @@
+"""One gRPC connection to a GCS, a raylet or a worker. Every call has a deadline."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+
+from lease_reaper.core.errors import Cause, ReadError
+from lease_reaper.raycluster import schema
+from lease_reaper.raycluster.address import Address
+from lease_reaper.raycluster.credentials import Credentials
+
+T = TypeVar("T")
+
+_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    # A kill must never be sent twice (safety rule 5).
+    ("grpc.enable_retries", 0),
+    # Or a new channel inherits the back-off of an earlier one to the same address.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.service_config_disable_resolution", 1),
+)
+
+
+@dataclass
+class Caller:
+    """What every call to one cluster carries."""
+
+    credentials: Credentials
+    timeout: float
+    cluster_id: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (*self.credentials.headers.items(), *self.cluster_id.items())
+
+
+class Server:
+    role = "The server"
+    cure = "Check that it is running, and that no firewall or NetworkPolicy is in the way."
+    error: type[ReadError] = ReadError
+    largest_reply = 16 << 20
+
+    def __init__(self, address: Address, caller: Caller) -> None:
+        self.caller = caller
+        self._name = f"{self.role} at {address}"
+        self._services: dict[str, ServiceDescriptor | None] = {}
+        self._reflecting = asyncio.Lock()
+        target = f"dns:///{address}"
+        options = (*_OPTIONS, ("grpc.max_receive_message_length", self.largest_reply))
+        if tls := caller.credentials.tls:
+            identity = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
+            self._channel = grpc.aio.secure_channel(target, identity, options)
+        else:
+            self._channel = grpc.aio.insecure_channel(target, options)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._channel.close(None)
+
+    async def offers(self, name: str) -> bool:
+        return await self._method(name) is not None
+
+    async def call(
+        self, name: str, read: Callable[[Any], T], patience: float = 1, /, **fields: object
+    ) -> T:
+        """Call `Service/Method`. A field that `read` does not find is an error, never a default."""
+        method = await self._method(name)
+        if method is None:
+            raise self._unsupported(f"does not offer {name}")
+        request_type, reply_type = map(GetMessageClass, (method.input_type, method.output_type))
+        stub: Any = self._channel.unary_unary(
+            f"/ray.rpc.{name}", request_type.SerializeToString, reply_type.FromString
+        )
+        with self._translating(name):
+            request, seconds = request_type(**fields), self.caller.timeout * patience
+            reply = await stub(request, metadata=self.caller.metadata, timeout=seconds)
+            if reply is None:
+                raise DecodeError("its reply does not fit its schema")
+            return read(reply)
+
+    async def until_disconnected(self) -> None:
+        await self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+
+    async def _method(self, name: str) -> MethodDescriptor | None:
+        service, _, method = name.partition("/")
+        async with self._reflecting:
+            if service not in self._services:
+                with self._translating("reflection"):
+                    self._services[service] = await schema.describe(
+                        self._channel, service, self.caller.metadata, self.caller.timeout
+                    )
+        found = self._services[service]
+        return found.methods_by_name.get(method) if found else None
+
+    @contextlib.contextmanager
+    def _translating(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            raise self._explain(error.code(), error.details() or "", name) from None
+        except schema.SchemaTooLarge:
+            raise self.error(Cause.TOO_LARGE, f"{self._name} sent too large a schema.") from None
+        except (AttributeError, DecodeError, KeyError, TypeError, ValueError) as error:
+            raise self._unsupported(f"answers {name} in an unknown way ({error})") from None
+
+    def _unsupported(self, fault: str) -> ReadError:
+        message = f"{self._name} {fault}. This version of Ray cannot be inspected."
+        return self.error(Cause.UNSUPPORTED, message)
+
+    def _explain(self, code: grpc.StatusCode, details: str, name: str) -> ReadError:
+        credentials, details = self.caller.credentials, details.lower()
+        status = grpc.StatusCode
+
+        def mentions(*words: str) -> bool:
+            return any(word in details for word in words)
+
+        if code in (status.UNAUTHENTICATED, status.PERMISSION_DENIED) and not mentions("cluster"):
+            return self.error(Cause.UNAUTHENTICATED, credentials.refused_by(self._name))
+        if code is status.RESOURCE_EXHAUSTED:
+            limit = f"{self.largest_reply >> 20} MiB"
+            return self.error(Cause.TOO_LARGE, f"{self._name} answers {name} with over {limit}.")
+        if code is status.UNIMPLEMENTED or mentions("http1", "http2", "settings frame"):
+            return self.error(Cause.NOT_RAY, f"{self._name} does not speak Ray's gRPC. {self.cure}")
+        if mentions("ssl", "tls", "certificate", "peer name", "empty address list"):
+            fault = f"failed the TLS handshake ({details[-160:]})"
+            cure = "Check that the cluster uses TLS, and that the certificates are its own."
+            return self.error(Cause.UNAUTHENTICATED, f"{self._name} {fault}. {cure}")
+        if code is status.DEADLINE_EXCEEDED:
+            fault = "did not answer in time."
+        elif mentions("connection refused"):
+            fault = "refused the connection."
+        elif mentions("dns", "resolv", "lookup"):
+            fault = "has a name that does not resolve."
+        elif mentions("socket closed", "connection reset", "end of tcp stream", "broken pipe"):
+            fault = f"closed the connection. {credentials.tls_cure}"
+        else:
+            fault = f"cannot be reached ({code.name}: {details[-160:]})."
+        return self.error(Cause.UNREACHABLE, f"{self._name} {fault} {self.cure}")
+
+
+def id_of(raw: bytes) -> str | None:
+    """Ray leaves an id unset either as nothing or as all ones."""
+    return raw.hex() if raw.strip(b"\xff") else None
+
+
+def name_of(message: Any, enum_field: str) -> str:
+    values = message.DESCRIPTOR.fields_by_name[enum_field].enum_type.values_by_number
+    return str(values[getattr(message, enum_field)].name)

@@ -1,0 +1,1 @@
+"""Metrics, HTTP routes, logs, tables and JSON."""

@@ -1,0 +1,68 @@
+"""The routes of the long-running commands. None of them changes anything."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.registry import Collector
+
+from lease_reaper.core.errors import UsageError
+from lease_reaper.reporting.documents import Statuses, findings_document
+from lease_reaper.reporting.metrics import Metrics
+
+# Says what is wrong, or None.
+Check = Callable[[], str | None]
+Handler = Callable[[web.Request], Awaitable[web.Response]]
+
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def application(
+    statuses: Callable[[], Statuses],
+    *,
+    live: Check = lambda: None,
+    ready: Check = lambda: None,
+    collectors: Iterable[Collector] = (),
+) -> web.Application:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    for collector in (Metrics(statuses), *collectors):
+        registry.register(collector)
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": _TEXT_FORMAT})
+
+    async def findings(_: web.Request) -> web.Response:
+        return web.json_response(findings_document(statuses()))
+
+    app = web.Application()
+    app.router.add_get("/metrics", metrics)
+    app.router.add_get("/findings", findings)
+    app.router.add_get("/healthz", _probe(live))
+    app.router.add_get("/readyz", _probe(ready))
+    return app
+
+
+def _probe(check: Check) -> Handler:
+    async def answer(_: web.Request) -> web.Response:
+        fault = check()
+        return web.Response(status=503 if fault else 200, text=f"{fault or 'ok'}\n")
+
+    return answer
+
+
+@contextlib.asynccontextmanager
+async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[None]:
+    """An empty host means every address, IPv4 and IPv6."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host or None, port).start()
+        except OSError as error:
+            cure = "Choose another address with --listen."
+            raise UsageError(f"Cannot listen on {host}:{port}: {error.strerror}. {cure}") from None
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,194 @@
+"""Prometheus metrics, made from each cluster's status at every scrape.
+
+So every series exists at 0 from a cluster's discovery, and none outlives the cluster.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from lease_reaper.core.case import Credit
+from lease_reaper.core.errors import Cause
+from lease_reaper.core.findings import Kind, Outcome
+from lease_reaper.core.policy import Mode
+from lease_reaper.core.text import printable
+from lease_reaper.engine.status import Histogram, Status
+from lease_reaper.reporting.documents import Statuses
+
+Samples = Iterable[tuple[tuple[str, ...], float]]
+
+_PREFIX = "lease_reaper_"
+_CLUSTER = ("namespace", "ray_io_cluster")
+# A user may give each node a resource of its own. Past this many, a name needs a value to be shown.
+_MOST_ZEROS = 32
+
+
+class Metrics(Collector):
+    def __init__(self, statuses: Callable[[], Statuses]) -> None:
+        self._statuses = statuses
+
+    def collect(self) -> Iterator[Metric]:
+        statuses = self._statuses()
+        for family_type, name, labels, meaning, samples in _FAMILIES:
+            family = family_type(_PREFIX + name, meaning, labels=[*_CLUSTER, *labels])
+            for cluster, status in statuses.items():
+                for values, sample in samples(status):
+                    family.add_metric([*cluster, *values], sample)
+            yield family
+        for name, meaning, histogram_of in _HISTOGRAMS:
+            histograms = HistogramMetricFamily(_PREFIX + name, meaning, labels=_CLUSTER)
+            for cluster, status in statuses.items():
+                seen = histogram_of(status)
+                buckets = [(str(float(bound)), seen.at_most[bound]) for bound in seen.bounds]
+                histograms.add_metric(cluster, [*buckets, ("+Inf", seen.count)], seen.sum)
+            yield histograms
+
+
+def _leak_kinds(status: Status) -> list[Kind]:
+    return [kind for kind in sorted(status.tally.kinds) if not kind.is_advice]
+
+
+def _by_resource(status: Status, credit: Credit) -> Samples:
+    names = sorted(status.tally.resource_names, key=lambda name: (name not in ("GPU", "CPU"), name))
+    zeros = dict.fromkeys(product(_leak_kinds(status), names[:_MOST_ZEROS]), 0.0)
+    # Two long names may be cut to the same label.
+    samples: dict[tuple[str, ...], float] = {}
+    for (kind, name), value in (zeros | credit).items():
+        key = (kind.value, printable(name))
+        samples[key] = samples.get(key, 0) + value
+    return samples.items()
+
+
+def _reaps(status: Status) -> Samples:
+    for key in product(_leak_kinds(status), (Outcome.REAPED, Outcome.FAILED)):
+        yield key, status.tally.reaps[key]
+
+
+def _findings(status: Status) -> Samples:
+    counts = Counter((finding.claim.kind, finding.outcome) for finding in status.findings)
+    for kind, outcome in product(sorted(status.tally.kinds), Outcome):
+        if kind.is_advice == (outcome is Outcome.ADVICE):
+            yield (kind, outcome), counts[kind, outcome]
+
+
+def _held(status: Status) -> Samples:
+    holds = Counter((each.claim.kind, each.hold) for each in status.findings if each.hold)
+    return holds.items()
+
+
+def _nodes(status: Status) -> Samples:
+    inspected = [node for node in status.nodes if node.inspected]
+    yield ("inspected",), len(inspected)
+    yield ("exposed",), sum(node.exposed for node in inspected)
+    yield ("uninspected",), len(status.nodes) - len(inspected)
+
+
+_Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
+_FAMILIES: tuple[tuple[_Family, str, tuple[str, ...], str, Callable[[Status], Samples]], ...] = (
+    (
+        GaugeMetricFamily,
+        "leaked_resources",
+        ("kind", "resource"),
+        "Resources held by proven leaks that have not been released yet.",
+        lambda status: _by_resource(status, status.leaked),
+    ),
+    (
+        CounterMetricFamily,
+        "leaked_resource_seconds",
+        ("kind", "resource"),
+        "Resources held by proven leaks, times the seconds since each was first seen.",
+        lambda status: _by_resource(status, status.tally.leaked_seconds),
+    ),
+    (
+        CounterMetricFamily,
+        "reclaimed_resources",
+        ("kind", "resource"),
+        "Resources that reaps have given back to the cluster. An audit never moves it.",
+        lambda status: _by_resource(status, status.tally.reclaimed),
+    ),
+    (CounterMetricFamily, "reaps", ("kind", "result"), "Kills, by their verified result.", _reaps),
+    (
+        GaugeMetricFamily,
+        "findings",
+        ("kind", "outcome"),
+        "Current findings, and those reaped in the last hour.",
+        _findings,
+    ),
+    (
+        GaugeMetricFamily,
+        "held_findings",
+        ("kind", "reason"),
+        "Proven leaks that are not being reaped, by reason.",
+        _held,
+    ),
+    (
+        CounterMetricFamily,
+        "gcs_restarts",
+        (),
+        "GCS restarts seen.",
+        lambda status: [((), status.tally.gcs_restarts)],
+    ),
+    (
+        CounterMetricFamily,
+        "scan_errors",
+        ("reason",),
+        "Failed reads of the GCS or of a node.",
+        lambda status: [((cause,), status.tally.errors[cause]) for cause in Cause],
+    ),
+    (
+        GaugeMetricFamily,
+        "nodes",
+        ("state",),
+        "Live nodes. The exposed ones are among the inspected.",
+        _nodes,
+    ),
+    (
+        GaugeMetricFamily,
+        "inspected",
+        (),
+        "1 if every node is inspected, else 0. Absent for a cluster that is off or suspended.",
+        lambda status: [] if status.dormant else [((), status.complete)],
+    ),
+    (
+        GaugeMetricFamily,
+        "last_complete_scan_timestamp_seconds",
+        (),
+        "When a sweep last inspected every node, or 0.",
+        lambda status: [((), status.tally.last_complete_scan)],
+    ),
+    (
+        GaugeMetricFamily,
+        "mode",
+        ("mode",),
+        "1 for the mode that applies.",
+        lambda status: [((mode,), mode is status.policy.mode) for mode in Mode],
+    ),
+    (
+        GaugeMetricFamily,
+        "breaker_open",
+        (),
+        "1 while the breaker holds kills.",
+        lambda status: [((), status.breaker_open)],
+    ),
+)
+
+_HISTOGRAMS: tuple[tuple[str, str, Callable[[Status], Histogram]], ...] = (
+    (
+        "time_to_reclaim_seconds",
+        "From the first sight of a leak to its kill, for reaps that worked.",
+        lambda status: status.tally.time_to_reclaim,
+    ),
+    (
+        "scan_duration_seconds",
+        "How long a sweep of every node took.",
+        lambda status: status.tally.scan_duration,
+    ),
+)
