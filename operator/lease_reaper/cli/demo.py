@@ -8,7 +8,6 @@ from lease_reaper.cli import scan
 from lease_reaper.core.errors import UsageError
 from lease_reaper.core.policy import Mode
 from lease_reaper.demo.cluster import DemoError, LocalCluster
-from lease_reaper.demo.driver import Driver
 from lease_reaper.demo.scenario import Scenario
 from lease_reaper.reporting import table
 from lease_reaper.settings import Settings
@@ -39,29 +38,25 @@ def _play(cluster: LocalCluster) -> None:
     scenario = Scenario(cluster, cluster.add_node())
 
     _say("2/6 Actor A takes the GPU. Actor B asks for one, and waits in the raylet's queue.")
-    doomed = Driver(cluster, cluster.head)
     scenario.occupy("A")
-    scenario.queue(doomed, "B")
+    scenario.queue("B")
 
-    _say("3/6 The head dies, and B's job with it. A new head starts on the same GCS store.")
+    _say("3/6 The head dies, and a new one starts on the same GCS store.")
     scenario.fail_over()
     orphan = scenario.release("A")
-    scenario.queue(scenario.driver, "C")
-    _out.print(
-        f"A ends, and the raylet grants B's old request to pid {orphan}. Nobody will use it."
-    )
-    _out.print("Actor C asks for the GPU, and would wait for ever.")
+    _out.print(f"A ends, and the raylet grants the dead GCS's request to pid {orphan}.")
+    _out.print("That worker now holds the GPU for nobody, and B would wait for ever.")
 
     _say(f"4/6 lease-reaper scan --address {cluster.address}")
     _scan(cluster, Mode.AUDIT, expected=scan.LEAK)
-    if scenario.driver.run("pid_of('C')"):
-        raise DemoError("Actor C started before the reap, so there was no leak.")
+    if scenario.driver.run("pid_of('B')"):
+        raise DemoError("Actor B started before the reap, so there was no leak.")
 
     _say(f"5/6 lease-reaper scan --address {cluster.address} --enforce")
     _scan(cluster, Mode.ENFORCE, expected=scan.NO_LEAK)
 
-    pid = scenario.driver.until("pid_of('C')", "actor C to start")
-    _say(f"6/6 Actor C has started on the reclaimed GPU, as pid {pid}.")
+    pid = scenario.driver.until("pid_of('B')", "actor B to start")
+    _say(f"6/6 Actor B has started on the reclaimed GPU, as pid {pid}.")
 
 
 def _scan(cluster: LocalCluster, mode: Mode, expected: int) -> None:

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from lease_reaper.core.facts import Dump
-from lease_reaper.core.findings import Claim, Finding, Kind
-
-Credit = dict[tuple[Kind, str], float]
+from lease_reaper.core.findings import Claim, Credit, Finding
 
 
 @dataclass(frozen=True)

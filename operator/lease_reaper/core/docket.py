@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lease_reaper.core.case import Case, Credit
+from lease_reaper.core.case import Case
 from lease_reaper.core.facts import Dump
-from lease_reaper.core.findings import Claim
+from lease_reaper.core.findings import Claim, Credit
 
 # The raylet gives a silent worker 5 s before SIGKILL, and a dump's stamp is good to 2 s.
 KILL_TAKES = 8

@@ -24,6 +24,10 @@ class Kind(StrEnum):
         return self in (Kind.STARVED_GPU, Kind.IDLE_PLACEMENT_GROUP, Kind.IDLE_DEVICE_HOLDER)
 
 
+# Amounts of resources, by the kind of leak and the resource's name.
+Credit = dict[tuple[Kind, str], float]
+
+
 class Outcome(StrEnum):
     SUSPECT = "suspect"
     WOULD_REAP = "would-reap"
@@ -107,3 +111,4 @@ class Finding:
     hold: Hold | None
     first_seen: float
     changed: float
+    inherited: Credit = field(default_factory=dict)

@@ -29,22 +29,31 @@ class Scenario:
         self.driver.run(f"start({name!r}, {options})")
         return int(self.driver.until(f"pid_of({name!r})", f"actor {name} to start"))
 
-    def queue(self, driver: Driver, *names: str, options: str = "") -> None:
+    def queue(self, *names: str, options: str = "") -> None:
         """Ask for actors that have to wait in the raylet's queue."""
         expected = self.queued() + len(names)
         for name in names:
-            driver.run(f"start({name!r}, {options})")
+            self.driver.run(f"start({name!r}, {options})")
         until(lambda: self.queued() >= expected, "the requests to reach the raylet")
+
+    def give_up(self, *names: str) -> None:
+        """End actors that wait. Only the requests of the present GCS are cancelled."""
+        expected = self.queued() - len(names)
+        for name in names:
+            self.driver.run(f"ray.kill(actors[{name!r}])")
+        until(lambda: self.queued() <= expected, "the raylet to drop the requests")
 
     def fail_over(self) -> None:
         """Replace the head, and wait for the worker node and its driver to find the new one."""
+        waiting = self.queued()
         self.cluster.fail_over()
 
         async def rejoined(ray: RayClient, node: Node) -> bool:
-            return node.id in await ray.loads() and await ray.nodes() != [node]
+            return node.id in await ray.loads()
 
         until(lambda: self._read(rejoined), "the worker node to join the new head")
-        self.driver.until("len([n for n in ray.nodes() if n['Alive']]) > 1", "the driver")
+        self.driver.until("any(not node['Alive'] for node in ray.nodes())", "the old head to go")
+        until(lambda: self.queued() >= 2 * waiting, "the new GCS to repeat the old one's requests")
 
     def release(self, name: str) -> int:
         """End an actor. Returns the pid of the worker that a stale request then gets."""

@@ -5,9 +5,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from lease_reaper.core.case import Credit
 from lease_reaper.core.errors import Cause, ReadError
-from lease_reaper.core.findings import Kind
+from lease_reaper.core.findings import Credit, Kind
 from lease_reaper.core.limits import Breaker
 from lease_reaper.core.resources import plain
 from lease_reaper.engine import clock
@@ -243,6 +242,7 @@ class ClusterWatch:
         for watch in watches:
             await watch.looked.wait()
         tally = self._reaper.tally
+        tally.last_scan = clock.now()
         tally.scan_duration.observe(clock.now() - began)
         if watches and all(watch.status.inspected for watch in self._nodes.values()):
             tally.last_complete_scan = clock.now()

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lease_reaper.core.case import Credit
 from lease_reaper.core.errors import ReadError
 from lease_reaper.core.facts import Node
-from lease_reaper.core.findings import Finding, Outcome
+from lease_reaper.core.findings import Credit, Finding, Outcome
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,8 @@ class Reaper:
         claim = _spared_if(look.dump.draining or look.node.draining, case.claim)
         verdict = self._decide(claim)
         confirmed = case.finding is not None and case.finding.outcome is not Outcome.SUSPECT
-        if verdict and (confirmed or claim.kind.is_advice):
+        ask_again = verdict == (Outcome.HELD, Hold.POLICY_UNKNOWN)
+        if verdict and not ask_again and (confirmed or claim.kind.is_advice):
             self.report(case, look.node, *verdict)
             return
 
@@ -88,7 +89,8 @@ class Reaper:
         last, kind = case.finding, case.claim.kind
         if last and (last.claim.kind, last.outcome, last.hold) == (kind, outcome, hold):
             return
-        case.finding = Finding(case.claim, node, outcome, hold, case.opened, clock.now())
+        times = case.opened, clock.now()
+        case.finding = Finding(case.claim, node, outcome, hold, *times, case.inherited)
         if is_shown(case.finding):
             self.emit(FindingChanged(case.finding, last.outcome if last else None))
 

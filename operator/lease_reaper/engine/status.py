@@ -4,10 +4,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lease_reaper.core.case import Credit
 from lease_reaper.core.errors import Cause, ReadError
 from lease_reaper.core.facts import Node
-from lease_reaper.core.findings import Finding, Kind, Outcome
+from lease_reaper.core.findings import Credit, Finding, Kind, Outcome
 from lease_reaper.core.policy import Policy
 from lease_reaper.engine.events import Event, FindingChanged, GcsRestarted, Reclaimed
 
@@ -41,6 +40,7 @@ class Tally:
         self.errors: Counter[Cause] = Counter()
         self.time_to_reclaim = Histogram((10, 15, 20, 30, 45, 60, 90, 150, 300, 900, 3600, 86400))
         self.scan_duration = Histogram((0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60))
+        self.last_scan = 0.0
         self.last_complete_scan = 0.0
         self._reaped: deque[Finding] = deque()
 

@@ -30,6 +30,8 @@ class Target:
     dashboard: Address | None = None
     # Safety rule 9: whether a host that the node table names belongs to this cluster.
     owns: Callable[[str], bool] = lambda _: True
+    # Safety rule 6: whether the host is shutting down, though Ray may not know yet.
+    leaving: Callable[[str], bool] = lambda _: False
     # A graceful-shutdown timeout that the GCS does not know of.
     graceful_shutdown: float = 0
 
@@ -73,7 +75,8 @@ class RayClient:
     async def nodes(self) -> Sequence[Node]:
         nodes = await self._gcs.nodes()
         await self._forget_all_but({node.id for node in nodes})
-        return nodes
+        leaving = self._target.leaving
+        return [replace(node, draining=True) if leaving(node.address) else node for node in nodes]
 
     async def live_actors(self) -> Sequence[Actor]:
         return await self._gcs.live_actors()

@@ -63,7 +63,7 @@ class GcsClient(Server):
                 await asyncio.wait_for(self.until_disconnected(), _PROBE_INTERVAL)
             except TimeoutError:
                 # A pod that is gone closes no socket.
-                await self._read(_CLUSTER_ID, lambda _: None)
+                await self.value("", "gcs_pid")
             else:
                 raise GcsError(Cause.UNREACHABLE, f"{self._name} went away. {self.cure}")
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from lease_reaper.core.case import Credit
-from lease_reaper.core.findings import Finding
+from lease_reaper.core.findings import Credit, Finding
 from lease_reaper.core.resources import Resources, number, plain
 from lease_reaper.engine.status import Status
 
@@ -45,6 +44,7 @@ def finding_document(finding: Finding) -> Document:
         "pid": claim.pid,
         "class_name": claim.class_name,
         "resources": amounts(claim.resources),
+        "inherited": total(finding.inherited),
         "first_seen": timestamp(finding.first_seen),
         "changed": timestamp(finding.changed),
         "evidence": {**claim.evidence, "grace_seconds": number(claim.grace)},

@@ -15,9 +15,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from lease_reaper.core.case import Credit
 from lease_reaper.core.errors import Cause
-from lease_reaper.core.findings import Kind, Outcome
+from lease_reaper.core.findings import Credit, Kind, Outcome
 from lease_reaper.core.policy import Mode
 from lease_reaper.core.text import printable
 from lease_reaper.engine.status import Histogram, Status

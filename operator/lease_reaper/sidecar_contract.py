@@ -1,0 +1,8 @@
+"""The names that the injector, the sidecar and the operator must agree on."""
+
+SIDECAR_NAME = "lease-reaper"
+SIDECAR_LABEL = "leasereaper.dev/sidecar"
+# Clear of Ray's 8080, 8265 and 52365, of Serve's 8000, and of KubeRay's collector on 8084.
+SIDECAR_PORT = 8091
+# On the operator: what a sidecar may do.
+POLICY_ROUTE = "/policy"
