@@ -55,9 +55,9 @@ def _common(
 @app.command()
 def demo() -> None:
     """Cause the leak on a real local Ray cluster, then find and reap it."""
-    from lease_reaper.cli import demo
+    from lease_reaper.cli.demo import run
 
-    raise typer.Exit(demo.run())
+    raise typer.Exit(run())
 
 
 @app.command()
@@ -71,9 +71,9 @@ def scan(
 
     Exits 0 if no leak is left, 1 if one is, and 2 if it could not see everything.
     """
-    from lease_reaper.cli import scan
+    from lease_reaper.cli.scan import run
 
-    raise typer.Exit(scan.run(_settings(enforce, dry_run, address=address, output=output)))
+    raise typer.Exit(run(_settings(enforce, dry_run, address=address, output=output)))
 
 
 @app.command()
@@ -84,17 +84,17 @@ def watch(
     listen: Listen = None,
 ) -> None:
     """Follow one Ray cluster without end."""
-    from lease_reaper.cli import watch
+    from lease_reaper.cli.watch import run
 
-    watch.run(_settings(enforce, dry_run, address=address, listen=listen))
+    run(_settings(enforce, dry_run, address=address, listen=listen))
 
 
 @app.command()
 def operator(dry_run: DryRun = False, listen: Listen = None) -> None:
     """Follow every RayCluster in the watched namespaces."""
-    from lease_reaper.cli import operator
+    from lease_reaper.cli.operator import run
 
-    operator.run(_settings(dry_run=dry_run, listen=listen))
+    run(_settings(dry_run=dry_run, listen=listen))
 
 
 def main() -> None:

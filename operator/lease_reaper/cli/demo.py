@@ -1,16 +1,16 @@
 """`lease-reaper demo`."""
 
 import importlib.util
+import os
 import signal
+import subprocess
 import sys
 
 from lease_reaper.cli import scan
 from lease_reaper.core.errors import UsageError
-from lease_reaper.core.policy import Mode
 from lease_reaper.demo.cluster import DemoError, LocalCluster
 from lease_reaper.demo.scenario import Scenario
 from lease_reaper.reporting import table
-from lease_reaper.settings import Settings
 
 _INTERRUPTED = 130
 _out = table.console()
@@ -47,22 +47,22 @@ def _play(cluster: LocalCluster) -> None:
     _out.print(f"A ends, and the raylet grants the dead GCS's request to pid {orphan}.")
     _out.print("That worker now holds the GPU for nobody, and B would wait for ever.")
 
-    _say(f"4/6 lease-reaper scan --address {cluster.address}")
-    _scan(cluster, Mode.AUDIT, expected=scan.LEAK)
+    _scan("4/6", cluster, expected=scan.LEAK)
     if scenario.driver.run("pid_of('B')"):
         raise DemoError("Actor B started before the reap, so there was no leak.")
 
-    _say(f"5/6 lease-reaper scan --address {cluster.address} --enforce")
-    _scan(cluster, Mode.ENFORCE, expected=scan.NO_LEAK)
+    _scan("5/6", cluster, "--enforce", expected=scan.NO_LEAK)
 
     pid = scenario.driver.until("pid_of('B')", "actor B to start")
     _say(f"6/6 Actor B has started on the reclaimed GPU, as pid {pid}.")
 
 
-def _scan(cluster: LocalCluster, mode: Mode, expected: int) -> None:
-    # The defaults, whatever variables the caller has set.
-    settings = Settings.model_construct(address=cluster.address, mode=mode)
-    code = scan.run(settings, cluster.env, stop_on_signals=False)
+def _scan(step: str, cluster: LocalCluster, *flags: str, expected: int) -> None:
+    arguments = ["scan", "--address", cluster.address, *flags]
+    _say(f"{step} lease-reaper {' '.join(arguments)}")
+    # With the cluster's token and the default settings, whatever variables the caller has set.
+    env = {**cluster.env, "TERM": os.environ.get("TERM", "dumb")}
+    code = subprocess.run([sys.executable, "-m", "lease_reaper", *arguments], env=env).returncode
     if code != expected:
         raise DemoError(f"The scan exited with {code}, where {expected} was expected.")
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import os
-from collections.abc import Mapping
 
 from lease_reaper.cli import wiring
 from lease_reaper.core.findings import Outcome
@@ -18,11 +16,9 @@ NO_LEAK, LEAK, INCOMPLETE = 0, 1, 2
 _MOST_ERRORS = 10
 
 
-def run(
-    settings: Settings, env: Mapping[str, str] = os.environ, *, stop_on_signals: bool = True
-) -> int:
+def run(settings: Settings) -> int:
     output = settings.output_format("table", "json")
-    status, cut_short = asyncio.run(_scan(settings, env, stop_on_signals))
+    status, cut_short = asyncio.run(_scan(settings))
     complete = status.complete and not cut_short
     if output == "json":
         document = {"schema": SCHEMA, **status_document(status), "complete": complete}
@@ -36,9 +32,7 @@ def run(
     return LEAK if any(finding.outcome.is_leaking for finding in status.findings) else NO_LEAK
 
 
-async def _scan(
-    settings: Settings, env: Mapping[str, str], stop_on_signals: bool
-) -> tuple[Status, str | None]:
+async def _scan(settings: Settings) -> tuple[Status, str | None]:
     """The last status, and why the scan did not reach its end, if it did not."""
     progress = table.console(stderr=True)
 
@@ -51,9 +45,8 @@ async def _scan(
             return
         progress.print(sentences.sentence(event), soft_wrap=True, style="dim")
 
-    cluster = wiring.one_cluster(settings, show, env)
-    signalled = wiring.stop_signal() if stop_on_signals else asyncio.Event()
-    interrupted = asyncio.create_task(signalled.wait())
+    cluster = wiring.one_cluster(settings, show)
+    interrupted = asyncio.create_task(wiring.stop_signal().wait())
     scanning = cluster.start(once=True)
     with progress.status("Comparing the raylets' leases with the GCS's actors"):
         done, _ = await asyncio.wait(

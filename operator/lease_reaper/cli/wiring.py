@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-from collections.abc import Mapping
 
 from lease_reaper.core.errors import UsageError
 from lease_reaper.core.policy import Mode
@@ -27,10 +26,8 @@ def listen_address(settings: Settings, default: str) -> Address:
     raise UsageError(f"Cannot listen on {text!r}. Give HOST:PORT, or :PORT for every address.")
 
 
-def one_cluster(
-    settings: Settings, listener: Listener, env: Mapping[str, str] = os.environ
-) -> ClusterWatch:
-    """The engine for the cluster at `--address`, with the credentials that `env` names."""
+def one_cluster(settings: Settings, listener: Listener) -> ClusterWatch:
+    """The engine for the cluster at `--address`."""
     if settings.mode is Mode.OFF:
         raise UsageError(
             "LEASE_REAPER_MODE is off, so there is nothing to do. Use audit or enforce."
@@ -42,7 +39,7 @@ def one_cluster(
             raise UsageError("LEASE_REAPER_DASHBOARD_ADDRESS must be HOST:PORT.")
 
     def target() -> Target:
-        credentials = Credentials.from_environment(env)
+        credentials = Credentials.from_environment(os.environ)
         return Target(gcs, credentials, settings.call_timeout_seconds, dashboard)
 
     # A wrong file name should end the command now, not be retried for ever.

@@ -1,6 +1,7 @@
 """Starts and ends real Ray nodes, without root. Each has its own loopback address and temp dir."""
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -25,6 +26,10 @@ T = TypeVar("T")
 # Marks every process of one node, however it has been reparented.
 _MARK = "RAY_LEASE_REAPER_LOCAL_NODE"
 _PATIENCE = 180
+# Below the range that the kernel hands out, so no outgoing connection takes one before Ray does.
+# Each process has a band of its own, for tests that run side by side.
+_BAND = 20000 + os.getpid() % 40 * 300
+_PORTS = itertools.cycle(range(_BAND, _BAND + 300))
 
 
 class DemoError(ReaperError):
@@ -41,9 +46,8 @@ def until(condition: Callable[[], T | None], what: str) -> T:
 
 
 def free_port() -> int:
-    """Below the range that the kernel hands out, so that no outgoing connection takes it first."""
     while True:
-        port = 20000 + secrets.randbelow(12000)
+        port = next(_PORTS)
         with contextlib.suppress(OSError), socket.create_server(("", port)):
             return port
 

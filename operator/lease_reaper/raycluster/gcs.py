@@ -58,14 +58,14 @@ class GcsClient(Server):
 
     async def until_broken(self) -> NoReturn:
         """gRPC would reconnect silently, perhaps to a new GCS. So any break is an error."""
-        while True:
-            try:
-                await asyncio.wait_for(self.until_disconnected(), _PROBE_INTERVAL)
-            except TimeoutError:
+        disconnected = asyncio.create_task(self.until_disconnected())
+        try:
+            while not (await asyncio.wait([disconnected], timeout=_PROBE_INTERVAL))[0]:
                 # A pod that is gone closes no socket.
                 await self.value("", "gcs_pid")
-            else:
-                raise GcsError(Cause.UNREACHABLE, f"{self._name} went away. {self.cure}")
+        finally:
+            disconnected.cancel()
+        raise GcsError(Cause.UNREACHABLE, f"{self._name} went away. {self.cure}")
 
     async def nodes(self) -> list[Node]:
         draining: set[bytes] = set()

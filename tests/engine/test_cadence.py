@@ -1,0 +1,151 @@
+"""When the engine looks, and how much it asks of the cluster."""
+
+from dataclasses import replace
+
+import pytest
+
+from lease_reaper.core.findings import Outcome
+from lease_reaper.core.policy import Policy
+from lease_reaper.engine import clock, events
+from tests.support.model import GPU
+
+pytestmark = pytest.mark.looptime
+
+
+async def calls_in(world, seconds):
+    world.calls.clear()
+    await world.run(seconds)
+    return world.calls
+
+
+async def test_a_quiet_cluster_is_swept_once_a_minute_and_no_worker_is_called(world, node):
+    world.healthy_actor(node)
+    await world.run(30)
+    calls = await calls_in(world, 600)
+    assert calls.count("live_actors") == calls.count(f"dump {node.node.id}") == 10
+    assert "ask" not in calls
+
+
+async def test_an_exposed_node_is_fetched_once_a_dump(world, node):
+    node.stale_requests.append(GPU)
+    status = await world.run(5)
+    assert [each.node for each in status.nodes if each.exposed] == [node.node]
+    calls = await calls_in(world, 600)
+    sweeps = calls.count("live_actors")
+    assert sweeps == 10
+    assert 60 <= calls.count(f"dump {node.node.id}") <= 60 + sweeps
+
+
+async def test_a_request_granted_days_later_is_reaped_as_quickly(world, node):
+    holder = world.healthy_actor(node)
+    node.stale_requests.append(GPU)
+    await world.run(86400 + 1)
+    world.end(holder)
+    granted = clock.now()
+    await world.run(30)
+    assert world.kills[0][1] - granted < 25
+
+
+async def test_an_old_leak_in_audit_costs_no_extra_reads_of_the_actors(world, node):
+    world.policy = Policy()
+    world.orphan(node)
+    await world.run(200)
+    assert (await calls_in(world, 600)).count("live_actors") == 10
+
+
+async def test_an_actor_that_ended_since_the_dump_is_no_suspect(world, node):
+    process = world.zombie(node)
+    world.before[f"dump {node.node.id}"].append(lambda: world.end(process))
+    await world.run(100)
+    assert world.events == []
+
+
+async def test_nodes_share_their_reads_of_the_gcs(world):
+    for _ in range(50):
+        world.orphan(world.add_node())
+    assert (await calls_in(world, 5)).count("live_actors") <= 3
+
+
+async def test_hanging_nodes_delay_no_other(world):
+    for _ in range(200):
+        world.add_node().fault = "hang"
+    world.orphan(world.add_node())
+    await world.run(30)
+    assert world.seconds_to_kill() < 15
+
+
+async def test_concurrency_is_bounded(world):
+    for _ in range(200):
+        world.add_node().fault = "hang"
+    assert sum(call.startswith("dump") for call in await calls_in(world, 0.2)) == 64
+
+
+@pytest.mark.parametrize("new_head", [True, False])
+async def test_a_restart_is_seen_within_five_seconds_and_counted_once(world, node, new_head):
+    await world.run(100)
+    world.gcs = replace(world.gcs, pid="2")
+    world.break_connection()
+    status = await world.run(5)
+    assert status.tally.gcs_restarts == 1
+    if new_head:
+        # It registers after its GCS first answers.
+        world.add_node(is_head=True, started=2000)
+    assert (await world.run(100)).tally.gcs_restarts == 1
+
+
+async def test_a_new_head_whose_gcs_has_the_same_pid_is_a_restart(world, node):
+    await world.run(100)
+    world.fail_over()
+    assert (await world.run(5)).tally.gcs_restarts == 1
+
+
+async def test_a_broken_connection_is_no_restart(world, node):
+    await world.run(100)
+    world.gcs_is_up = False
+    world.break_connection()
+    status = await world.run(100)
+    assert not status.complete
+    assert not any(each.inspected for each in status.nodes)
+    world.gcs_is_up = True
+    status = await world.run(5)
+    assert (status.complete, status.tally.gcs_restarts) == (True, 0)
+    assert len(world.heard(events.NotInspected)) == 1
+
+
+async def test_the_findings_of_a_node_end_with_it(world, node):
+    world.policy = Policy()
+    world.orphan(node)
+    await world.run(30)
+    del world.raylets[node.node.id]
+    world.engine.prompt()
+    status = await world.run(3)
+    assert (status.findings, status.leaked, len(status.nodes)) == ([], {}, 1)
+    assert len(world.heard(events.FindingCleared)) == 1
+
+
+class TestScan:
+    async def test_a_clean_cluster_takes_one_look(self, world, node):
+        world.healthy_actor(node)
+        await world.start(once=True)
+        assert clock.now() - world.began < 1
+        assert world.engine.status().complete
+
+    async def test_it_goes_on_until_no_stale_request_follows(self, world, node):
+        world.orphan(node)
+        node.stale_requests = [GPU, GPU]
+        await world.start(once=True)
+        assert world.outcomes == [(Outcome.REAPED, None)] * 3
+        assert world.reclaimed_gpus == 1
+
+    async def test_it_waits_for_the_budget(self, world, node):
+        world.orphan(node)
+        world.orphan(node)
+        await world.start(once=True, reaps_per_minute=1)
+        assert world.reclaimed_gpus == 2
+
+    async def test_it_does_not_wait_for_suspects_that_came_later(self, world, node):
+        world.policy = Policy()
+        world.orphan(node)
+        world.before["ask"].append(lambda: world.zombie(node))
+        await world.start(once=True)
+        assert world.outcomes == [(Outcome.WOULD_REAP, None), (Outcome.SUSPECT, None)]
