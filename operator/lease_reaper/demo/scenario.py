@@ -51,7 +51,7 @@ class Scenario:
         async def rejoined(ray: RayClient, node: Node) -> bool:
             return node.id in await ray.loads()
 
-        until(lambda: self._read(rejoined), "the worker node to join the new head")
+        until(lambda: self.read(rejoined), "the worker node to join the new head")
         self.driver.until("any(not node['Alive'] for node in ray.nodes())", "the old head to go")
         until(lambda: self.queued() >= 2 * waiting, "the new GCS to repeat the old one's requests")
 
@@ -68,13 +68,13 @@ class Scenario:
         return until(granted, "the raylet to grant the stale request")
 
     def queued(self) -> int:
-        load = until(lambda: self._read(RayClient.load), "the raylet to answer")
+        load = until(lambda: self.read(RayClient.load), "the raylet to answer")
         return sum(load.queued.values())
 
     def dump(self) -> Dump | None:
-        return self._read(RayClient.dump)
+        return self.read(RayClient.dump)
 
-    def _read(self, read: Callable[[RayClient, Node], Awaitable[T]]) -> T | None:
+    def read(self, read: Callable[[RayClient, Node], Awaitable[T]]) -> T | None:
         async def attempt() -> T | None:
             credentials = Credentials.from_environment(self.cluster.env)
             async with connect(Target(gcs_address(self.cluster.address), credentials)) as ray:

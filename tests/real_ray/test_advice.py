@@ -1,0 +1,62 @@
+"""Why a GPU is idle when the cause is not a leak."""
+
+
+from tests.support import product
+from tests.support.local_ray import alive
+from tests.support.product import outcomes, scan
+from tests.support.waiting import until
+
+ODD_NAME = '=a"b\n\x1b[31m[bold]|<i>'
+
+
+def advice(ray, **settings):
+    code, result = scan(ray.cluster, "--enforce", **settings)
+    assert code == 0
+    return result["findings"]
+
+
+def seen_by_the_gcs(ray, condition):
+    async def load(client, node):
+        return (await client.loads()).get(node.id)
+
+    until(lambda: (seen := ray.read(load)) and condition(seen), "the GCS to hear of it")
+
+
+def test_a_starved_gpu_and_its_healthy_counterparts(ray):
+    pids = [ray.occupy(name, "num_gpus=0") for name in ("first", ODD_NAME)]
+    seen_by_the_gcs(ray, lambda load: not load.available.get("CPU"))
+    until(lambda: len(ray.dump().leases) == 2, "a dump with both")
+    assert advice(ray) == [], "a free GPU that nobody wants"
+
+    ray.queue("trainer")
+    seen_by_the_gcs(ray, lambda load: load.queued)
+    [finding] = advice(ray)
+    assert outcomes([finding]) == [("starved-gpu", "advice")]
+    assert "actor Model named first" in finding["reason"]
+    assert "num_cpus=0" in finding["reason"]
+    table = product.run("scan", "--address", ray.cluster.address, env=ray.cluster.env).stdout
+    assert r"\n\x1b[31m[bold]|<i>" in table
+    assert all(map(alive, pids))
+
+    ray.driver.run("ray.kill(actors['first'])")
+    ray.driver.until("pid_of('trainer')", "the trainer")
+    ray.queue("second trainer")
+    seen_by_the_gcs(ray, lambda load: load.queued and not load.available.get("GPU"))
+    assert advice(ray) == [], "a cluster that is merely full"
+
+
+def test_an_idle_placement_group_and_its_healthy_counterparts(ray):
+    ray.driver.run("group = ray.util.placement_group([{'GPU': 1, 'CPU': 1}], name='forgotten')")
+    seen_by_the_gcs(ray, lambda load: any("GPU_group" in name for name in load.available))
+    assert advice(ray) == [], "a group that is still young"
+
+    [finding] = advice(ray, idle_placement_group_seconds=0.01)
+    assert outcomes([finding]) == [("idle-placement-group", "advice")]
+    assert finding["resources"] == {"GPU": 1}
+    assert "forgotten" in finding["reason"]
+    assert "remove_placement_group" in finding["reason"]
+
+    inside = "ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)"
+    ray.occupy("A", f"num_gpus=0, num_cpus=0.5, scheduling_strategy={inside}")
+    seen_by_the_gcs(ray, lambda load: 0.5 in load.available.values())
+    assert advice(ray, idle_placement_group_seconds=0.01) == [], "a group with work inside"

@@ -1,0 +1,58 @@
+"""The demo, on the default settings."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+
+from lease_reaper.demo.cluster import is_running
+from tests.support.product import COMMAND, environment
+
+
+def play(tmp_path, interrupt_at=None):
+    """The exit code and the output, having checked that nothing is left behind."""
+    home, seen, folders, output = tmp_path / "home", set(), set(), ""
+    home.mkdir()
+    with subprocess.Popen(
+        [*COMMAND, "demo"],
+        env=environment({"HOME": str(home)}),
+        cwd=home,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as demo:
+        for line in demo.stdout:
+            output += line
+            if line[:3] in ("2/6", "3/6", "4/6"):
+                seen.update(psutil.Process(demo.pid).children(recursive=True))
+                folders.update(temp_dirs(seen))
+            if interrupt_at and line.startswith(interrupt_at):
+                os.killpg(demo.pid, signal.SIGINT)
+    print(output)
+    assert len(seen) > 5
+    assert [process for process in seen if is_running(process)] == []
+    assert [folder.exists() for folder in folders] == [False]
+    assert list(home.iterdir()) == []
+    assert "Traceback" not in output
+    return demo.returncode, output
+
+
+def temp_dirs(processes):
+    for process in filter(is_running, processes):
+        for word in process.as_dict(["cmdline"])["cmdline"] or ():
+            if word.startswith("--temp-dir="):
+                yield Path(word.partition("=")[2]).parent
+
+
+def test_it_shows_the_audit_the_reap_and_the_waiting_actor_start(tmp_path):
+    code, output = play(tmp_path)
+    assert code == 0
+    steps = ["would-reap", "nothing was changed", "reclaimed 1 GPU", "Actor B has started"]
+    assert sorted(steps, key=output.index) == steps
+
+
+def test_ctrl_c_leaves_nothing_behind(tmp_path):
+    assert play(tmp_path, interrupt_at="3/6")[0] == 130

@@ -1,0 +1,137 @@
+"""The leak, caused by a real failover. Every cluster has token auth unless it says otherwise."""
+
+import os
+import signal
+
+from tests.support import product
+from tests.support.local_ray import (
+    QUICK,
+    alive,
+    leak,
+    old_ray_cluster,
+    ray_cluster,
+    tls_environment,
+)
+from tests.support.product import Service, outcomes, scan
+from tests.support.waiting import until
+
+REAPED = ("stale-lease", "reaped")
+
+
+def starts(ray, name):
+    return ray.driver.until(f"pid_of({name!r})", f"actor {name} to start")
+
+
+def reaps(ray, orphan, resources):
+    code, result = scan(ray.cluster, "--enforce", **QUICK)
+    assert (code, outcomes(result["findings"])) == (0, [REAPED])
+    assert (result["findings"][0]["pid"], result["reclaimed"]) == (orphan, resources)
+    assert not alive(orphan)
+
+
+def test_an_audit_finds_it_and_changes_nothing_and_enforce_frees_the_gpu(ray):
+    ray.occupy("A")
+    ray.queue("B")
+    ray.fail_over()
+    ray.give_up("B")
+    orphan = ray.release("A")
+
+    code, result = scan(ray.cluster, **QUICK)
+    assert (code, result["schema"], result["complete"], result["reclaimed"]) == (1, 1, True, {})
+    [finding] = result["findings"]
+    [lease] = ray.dump().leases
+    assert outcomes([finding]) == [("stale-lease", "would-reap")]
+    assert (finding["pid"], finding["worker_id"]) == (orphan, lease.worker_id)
+    assert finding["resources"] == {"GPU": 1, "CPU": 1}
+
+    address = ("--address", ray.cluster.address)
+    table = product.run("scan", *address, env=ray.cluster.env, mode="enforce", dry_run=1, **QUICK)
+    assert f"stale-lease   would-reap   1 GPU, 1 CPU   {orphan}" in table.stdout
+    assert "waiting out its grace" in table.stderr
+    assert alive(orphan)
+    assert ray.driver.run("free('GPU')") == 0
+
+    reaps(ray, orphan, {"GPU": 1, "CPU": 1})
+    ray.occupy("C")
+    code, result = scan(ray.cluster, "--enforce", **QUICK)
+    assert (code, result["findings"]) == (0, [])
+
+
+def test_three_queued_requests_are_three_reaps_and_one_gpu(ray):
+    leak(ray, "B", "C", "D")
+    code, result = scan(ray.cluster, "--enforce", **QUICK)
+    assert (code, outcomes(result["findings"])) == (0, [REAPED] * 3)
+    assert result["reclaimed"] == {"GPU": 1, "CPU": 1}
+    assert ray.driver.until("any(map(pid_of, 'BCD'))", "one of the waiting actors to start")
+
+
+def test_watch_sees_the_failover_and_the_waiting_actor_starts(ray, tmp_path):
+    arguments = ("watch", "--address", ray.cluster.address, "--enforce")
+    with Service(tmp_path, *arguments, env=ray.cluster.env, **QUICK) as watch:
+        watch.until_inspected(2)
+        assert watch.get("/readyz")[0] == 200
+        assert watch.metric("reclaimed_resources_total", resource="GPU") == 0
+        orphan = leak(ray)
+        assert starts(ray, "B") != orphan
+        until(lambda: watch.metric("reclaimed_resources_total", resource="GPU"), "the count")
+        assert watch.finding(outcome="reaped")["evidence"]["grace_seconds"] == 2
+        assert watch.metric("gcs_restarts_total") == watch.metric("reaps_total") == 1
+        assert watch.metric("leaked_resources") == 0
+    assert watch.killed_pids() == [orphan]
+    assert ray.cluster.env["RAY_AUTH_TOKEN"] not in watch.output
+
+
+def test_cpus_only_and_with_auth_off():
+    with ray_cluster({"gpus": 0}, env={"RAY_AUTH_MODE": "disabled"}) as ray:
+        reaps(ray, leak(ray, options="num_gpus=0, num_cpus=2"), {"CPU": 2})
+        starts(ray, "B")
+
+
+def test_in_a_placement_group(ray):
+    ray.driver.run(
+        "group = ray.util.placement_group([{'GPU': 1, 'CPU': 1}])\n"
+        "inside = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, 0)"
+    )
+    reaps(ray, leak(ray, options="scheduling_strategy=inside"), {"GPU": 1, "CPU": 1})
+    starts(ray, "B")
+
+
+def test_with_mutual_tls(tmp_path):
+    with ray_cluster(env=tls_environment(tmp_path / "ours")) as ray:
+        orphan = leak(ray)
+        for wrong in ({"RAY_USE_TLS": "0"}, tls_environment(tmp_path / "theirs")):
+            arguments = ("scan", "--address", ray.cluster.address, "--enforce")
+            refused = product.run(*arguments, env=ray.cluster.env | wrong)
+            assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
+            assert "TLS" in refused.stderr
+        reaps(ray, orphan, {"GPU": 1, "CPU": 1})
+        starts(ray, "B")
+
+
+def test_a_frozen_orphan_is_held_until_opted_in(ray):
+    orphan = leak(ray)
+    os.kill(orphan, signal.SIGSTOP)
+    graces = {"unresponsive_worker_grace_seconds": 2, "graceful_shutdown_seconds": 1}
+    settings = {**QUICK, **graces, "call_timeout_seconds": 3}
+
+    code, result = scan(ray.cluster, "--enforce", **settings)
+    assert (code, outcomes(result["findings"])) == (1, [("unresponsive-worker", "held")])
+    assert (result["findings"][0]["held_because"], alive(orphan)) == ("not-enabled", True)
+
+    code, result = scan(ray.cluster, "--enforce", reap_unresponsive_workers=True, **settings)
+    assert (code, outcomes(result["findings"])) == (0, [("unresponsive-worker", "reaped")])
+    assert not alive(orphan)
+    starts(ray, "B")
+
+
+def test_a_zombie_actor_on_ray_2_52():
+    with old_ray_cluster("2.52.1") as ray:
+        zombie = ray.occupy("A", "lifetime='detached'")
+        ray.fail_over()
+        ray.driver.run("ray.kill(actors['A'])")
+        graces = {"zombie_actor_grace_seconds": 3, "graceful_shutdown_seconds": 1}
+        code, result = scan(ray.cluster, "--enforce", **graces)
+        assert (code, outcomes(result["findings"])) == (0, [("zombie-actor", "reaped")])
+        assert result["findings"][0]["evidence"]["gcs"]["state"] == "DEAD"
+        assert not alive(zombie)
+        ray.occupy("B")

@@ -1,0 +1,70 @@
+"""One healthy worker killed is worse than any leak missed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from lease_reaper.demo.driver import Driver
+from tests.support.local_ray import QUICK, ray_cluster
+from tests.support.product import Service, environment
+from tests.support.tiers import ROOT, program, require_root
+from tests.support.waiting import until
+
+FINISHED_JOB = """
+class Parent:
+    def adopt(self):
+        self.child = ray.remote(Model).options(name="child-of-a-finished-job").remote()
+        return ray.get(self.child.pid.remote())
+parent = ray.remote(Parent).options(name="parent", lifetime="detached").remote()
+ray.get(parent.adopt.remote())
+ray.shutdown()
+"""
+
+
+def test_every_lookalike_runs_to_its_result_beside_an_enforcing_reaper(tmp_path):
+    gate = tmp_path / "gate"
+
+    def reached(*names):
+        until(lambda: all(Path(f"{gate}.{name}").exists() for name in names), names)
+
+    # Far more eager than the defaults. Only the zombie's grace must outlast a real shutdown.
+    eager = {**QUICK, "stale_lease_grace_seconds": 2, "reap_unresponsive_workers": True}
+    patient_start = {"worker_register_timeout_seconds": 600}
+    with ray_cluster({"cpus": 4, "slot": 1}, patient_start) as ray:
+        Driver(ray.cluster, ray.node).run(FINISHED_JOB)
+        arguments = ("watch", "--address", ray.cluster.address, "--enforce")
+        with Service(tmp_path, *arguments, env=ray.cluster.env, **eager) as watch:
+            source = Path(__file__).with_name("lookalikes.py").read_text()
+            ray.driver.run(f"GATE = {str(gate)!r}\n{source}\nbefore_failover()")
+            reached("task-called-init", "blocked", "borrower")
+            ray.occupy("A", "num_cpus=0")
+            ray.queue("B", options="num_cpus=0")
+            ray.fail_over()
+            ray.driver.run("after_failover()")
+            reached("actor-unpickling", "task-unpickling", "environment", "shutting-down")
+            titles = [" ".join(process.cmdline()) for process in ray.node.processes()]
+            assert any(title.startswith("ray::IDLE_Spill") for title in titles)
+
+            # A real leak beside them shows that the reaper is judging this very node.
+            ray.driver.run("ray.kill(actors['A'])")
+            orphan = watch.finding(outcome="reaped")["pid"]
+            reached("shut-down")
+            gate.touch()
+            results = ray.driver.run("results()")
+            assert [name for name, right in results.items() if not right] == []
+            assert ray.driver.until("pid_of('B')", "actor B") != orphan
+        assert watch.killed_pids() == [orphan]
+        assert {line["finding"]["outcome"] for line in watch.logged("finding")} == {
+            "suspect",
+            "reaped",
+        }
+
+
+def test_a_grant_cut_off_from_the_gcs_for_25_seconds_survives(tmp_path):
+    tier = "cut link"
+    require_root(tier)
+    program(tier, "nft")
+    inside = f"ip link set lo up && exec {sys.executable} -m tests.real_ray.cut_link {tmp_path}"
+    env = environment()
+    env["PATH"] += ":/usr/sbin:/sbin"
+    subprocess.run(["unshare", "--net", "sh", "-c", inside], cwd=ROOT, env=env, check=True)
