@@ -67,6 +67,18 @@ class Settings(BaseSettings):
     leader_election_namespace: str | None = None
     leader_election_lease_seconds: int = Field(default=15, ge=3)
 
+    namespace: str = ""
+    cluster: str = ""
+    operator_url: Annotated[str, Field(pattern=r"^https?://[^\s/?#]+/?$")] | None = None
+    ray_temp_dir: str | None = None
+    look_interval_seconds: Seconds = 5
+    device_patterns: Words = (
+        *("/dev/nvidia[0-9]*", "/dev/nvidia-uvm"),
+        *("/dev/kfd", "/dev/dri/renderD*"),
+        *("/dev/accel*", "/dev/vfio/[0-9]*"),
+    )
+    image: str | None = None
+
     @classmethod
     def load(cls, **flags: Any) -> "Settings":
         """Read the environment. A flag that is None was not given."""

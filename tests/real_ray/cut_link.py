@@ -18,7 +18,7 @@ SLOT = "num_gpus=0, num_cpus=0, resources={'slot': 1}"
 
 
 def cut_between(gcs, raylet):
-    """Drop what the raylet sends on the connections that the GCS opened: replies to its requests."""
+    """Drop what the raylet sends on the connections that the GCS opened: its replies."""
     listening = {c.laddr.port for c in raylet.net_connections() if c.status == psutil.CONN_LISTEN}
     links = [c for c in gcs.net_connections() if c.raddr and c.raddr.port in listening]
     assert links

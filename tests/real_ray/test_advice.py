@@ -1,6 +1,5 @@
 """Why a GPU is idle when the cause is not a leak."""
 
-
 from tests.support import product
 from tests.support.local_ray import alive
 from tests.support.product import outcomes, scan

@@ -8,7 +8,7 @@ import pytest
 
 from lease_reaper.core.errors import Cause, ReadError
 from lease_reaper.raycluster.address import gcs_address
-from lease_reaper.raycluster.client import Target, connect
+from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.raylet import RayletClient
 from tests.support import product
@@ -29,7 +29,7 @@ def ray():
 def with_client(ray, work, **target):
     async def run():
         credentials = Credentials.from_environment(ray.cluster.env)
-        async with connect(
+        async with RayClient(
             Target(gcs_address(ray.cluster.address), credentials, **target)
         ) as client:
             [node] = [node for node in await client.nodes() if node.address == ray.node.ip]

@@ -1,4 +1,4 @@
-"""A model of a GCS, raylets and workers on a virtual clock, for faults that real Ray cannot give."""
+"""A model of a GCS, raylets and workers on a virtual clock, for faults that Ray cannot give."""
 
 import asyncio
 import contextlib

@@ -21,6 +21,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+# Where `helm install ray-lease-reaper -n ray-system` puts it.
+_USUAL_OPERATOR = "http://ray-lease-reaper.ray-system.svc:8080"
+
 AddressFlag = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="The GCS. Default: RAY_ADDRESS.")
 ]
@@ -97,11 +100,76 @@ def operator(dry_run: DryRun = False, listen: Listen = None) -> None:
     run(_settings(dry_run=dry_run, listen=listen))
 
 
-def main() -> None:
+@app.command()
+def sidecar(
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The GCS. Default: the raylet's.")
+    ] = None,
+    enforce: Enforce = False,
+    dry_run: DryRun = False,
+    listen: Listen = None,
+) -> None:
+    """Follow the one raylet in this PID namespace, and its processes."""
+    from lease_reaper.cli.sidecar import run
+
+    run(_settings(enforce, dry_run, address=address, listen=listen))
+
+
+@app.command()
+def inject(
+    file: Annotated[str, typer.Argument(metavar="[FILE]", help="Default: stdin.")] = "-",
+    image: Annotated[str | None, typer.Option(help="The reaper's image.")] = None,
+    operator_url: Annotated[
+        str | None, typer.Option(metavar="URL", help=f"Default: {_USUAL_OPERATOR}")
+    ] = None,
+    standalone: Annotated[bool, typer.Option("--standalone", help="Use no operator.")] = False,
+    enforce: Annotated[bool, typer.Option("--enforce", help="With --standalone: reap.")] = False,
+    uid: Annotated[int | None, typer.Option(min=0, help="Ray's, if the pod does not say.")] = None,
+    gid: Annotated[int | None, typer.Option(min=0, help="Ray's, if the pod does not say.")] = None,
+) -> None:
+    """Print a RayCluster, RayService or RayJob manifest with the sidecar added."""
+    from lease_reaper.cli.inject import run
+    from lease_reaper.sidecar.inject import Options
+
+    if standalone and operator_url:
+        raise UsageError("--standalone and --operator-url contradict each other. Give one of them.")
+    if enforce and not standalone:
+        raise UsageError("The operator sets the mode. Give --enforce only with --standalone.")
+    settings = _settings(image=image, operator_url=operator_url)
+    url = None if standalone else settings.operator_url or _USUAL_OPERATOR
+    image = settings.image or f"ray-lease-reaper:{version('ray-lease-reaper')}"
+    run(file, Options(image, url, enforce, uid, gid))
+
+
+@app.command()
+def report(
+    namespace: Annotated[str | None, typer.Option("--namespace", "-n")] = None,
+    everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A")] = False,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="table|json|csv|markdown")
+    ] = None,
+    context: Annotated[str | None, typer.Option(help="A context of the kubeconfig.")] = None,
+) -> None:
+    """Show what the operator has found, from the LeaseReports."""
+    from lease_reaper.cli.report import run
+
+    if namespace and everywhere:
+        raise UsageError("-n and -A contradict each other. Give one of them.")
+    run(_settings(namespace=namespace, output=output), everywhere=everywhere, context=context)
+
+
+def kubectl_plugin() -> None:
+    """`kubectl lease-reaper`, which is `report` unless it names another command."""
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        sys.argv.insert(1, "report")
+    main("kubectl lease-reaper")
+
+
+def main(name: str = "lease-reaper") -> None:
     # gRPC's own log would repeat, less clearly, what our errors say.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
-        app(prog_name="lease-reaper")
+        app(prog_name=name)
     except ReaperError as error:
         print(f"lease-reaper: {error}", file=sys.stderr)
         sys.exit(2)

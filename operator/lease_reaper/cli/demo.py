@@ -6,14 +6,15 @@ import signal
 import subprocess
 import sys
 
+import typer
+
 from lease_reaper.cli import scan
 from lease_reaper.core.errors import UsageError
 from lease_reaper.demo.cluster import DemoError, LocalCluster
 from lease_reaper.demo.scenario import Scenario
-from lease_reaper.reporting import table
 
 _INTERRUPTED = 130
-_out = table.console()
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run() -> int:
@@ -44,8 +45,8 @@ def _play(cluster: LocalCluster) -> None:
     _say("3/6 The head dies, and a new one starts on the same GCS store.")
     scenario.fail_over()
     orphan = scenario.release("A")
-    _out.print(f"A ends, and the raylet grants the dead GCS's request to pid {orphan}.")
-    _out.print("That worker now holds the GPU for nobody, and B would wait for ever.")
+    typer.echo(f"A ends, and the raylet grants the dead GCS's request to pid {orphan}.")
+    typer.echo("That worker now holds the GPU for nobody, and B would wait for ever.")
 
     _scan("4/6", cluster, expected=scan.LEAK)
     if scenario.driver.run("pid_of('B')"):
@@ -68,10 +69,16 @@ def _scan(step: str, cluster: LocalCluster, *flags: str, expected: int) -> None:
 
 
 def _interrupt_on_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    """Only at the first, so that another cannot cut the clean-up short."""
+
+    def interrupt(*_: object) -> None:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in _SIGNALS:
+        signal.signal(number, interrupt)
 
 
 def _say(step: str) -> None:
-    _out.print()
-    _out.print(step, style="bold", soft_wrap=True)
+    typer.secho(f"\n{step}", bold=True)

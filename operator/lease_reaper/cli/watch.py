@@ -5,6 +5,7 @@ import logging
 
 from lease_reaper.cli import wiring
 from lease_reaper.reporting import http, log
+from lease_reaper.reporting.metrics import Metrics
 from lease_reaper.settings import Settings
 
 
@@ -23,7 +24,7 @@ async def _watch(settings: Settings) -> None:
         status = cluster.status()
         return str(status.error) if status.error else None if status.nodes else "Connecting."
 
-    app = http.application(lambda: {("", name): cluster.status()}, ready=ready)
+    app = http.application(Metrics(lambda: {("", name): cluster.status()}), ready=ready)
     async with http.serving(app, *listen):
         message = "Watching %s in %s mode. Metrics are at http://%s/metrics."
         logging.getLogger(__name__).info(message, name, settings.policy().mode, listen)

@@ -10,7 +10,7 @@ from lease_reaper.engine.cluster import ClusterWatch
 from lease_reaper.engine.events import Listener
 from lease_reaper.engine.ports import FixedWarden
 from lease_reaper.raycluster.address import Address, gcs_address
-from lease_reaper.raycluster.client import Target, connect
+from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.settings import Settings
 
@@ -45,7 +45,7 @@ def one_cluster(settings: Settings, listener: Listener) -> ClusterWatch:
     # A wrong file name should end the command now, not be retried for ever.
     target()
     warden = FixedWarden(settings.policy())
-    return ClusterWatch(lambda: connect(target()), warden, settings.tuning(), [listener])
+    return ClusterWatch(lambda: RayClient(target()), warden, settings.tuning(), [listener])
 
 
 def stop_signal() -> asyncio.Event:

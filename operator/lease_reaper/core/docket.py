@@ -7,8 +7,6 @@ from lease_reaper.core.case import Case
 from lease_reaper.core.facts import Dump
 from lease_reaper.core.findings import Claim, Credit
 
-# The raylet gives a silent worker 5 s before SIGKILL, and a dump's stamp is good to 2 s.
-KILL_TAKES = 8
 # A failed kill is not retried. After this long the leak may be proven afresh.
 COOL_OFF = 300
 # On a node that is always starting workers, freed resources are not kept in doubt for ever.
@@ -88,7 +86,7 @@ class Docket:
             review.reaped.append(self.cases.pop(claim.subject))
             self._free({(claim.kind, name): amount for name, amount in claim.resources.items()})
             self._last_reap = now
-        elif case.killed is not None and dump.written > case.killed + KILL_TAKES:
+        elif case.killed is not None and dump.written > case.killed + claim.kill_takes:
             case.killed, case.failed = None, now
             case.restart_clock()
             review.failed.append(case)

@@ -51,6 +51,7 @@ class Hold(StrEnum):
     WORKER_IN_USE = "worker-in-use"
     NODE_DRAINING = "node-draining"
     UNBOUNDED_SHUTDOWN = "unbounded-shutdown"
+    SURVIVED_SIGKILL = "survived-sigkill"
     PAUSED = "paused"
     BREAKER_OPEN = "breaker-open"
     BUDGET_SPENT = "budget-spent"
@@ -76,6 +77,8 @@ _EXPLANATIONS = {
     Hold.NODE_DRAINING: "The node is draining or shutting down, and the leak ends with it.",
     Hold.UNBOUNDED_SHUTDOWN: "The cluster lets a dead actor take for ever to shut down. "
     "Set a finite actor_graceful_shutdown_timeout_ms.",
+    Hold.SURVIVED_SIGKILL: "It outlived SIGKILL, so it is stuck in the kernel. "
+    "The node may need a reboot.",
     Hold.PAUSED: "Kills are paused. Remove the annotation leasereaper.dev/paused-until to go on.",
     Hold.BREAKER_OPEN: "Reaps in a row freed nothing. Find out why, then reset the breaker.",
     Hold.BUDGET_SPENT: "The reaps of this minute are used up. It goes on by itself.",
@@ -101,6 +104,9 @@ class Claim:
     class_name: str | None = None
     # Set where the proof itself falls short of a kill.
     hold: Hold | None = None
+    # A kill has failed if a dump written this much later still shows the subject. The raylet gives
+    # a silent worker 5 s before SIGKILL, and a dump's stamp is good to 2 s.
+    kill_takes: float = 8
 
 
 @dataclass(frozen=True, slots=True)

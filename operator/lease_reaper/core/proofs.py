@@ -15,6 +15,11 @@ def may_be_for_an_actor(lease: Lease) -> bool:
     return lease.language != "PYTHON" or lease.class_name is not None
 
 
+def is_above_suspicion(worker: Worker) -> bool:
+    """A driver, an I/O worker, or one at work: a constructor that is unpickling, for instance."""
+    return not worker.runs_tasks or (not worker.actor_id and worker.tasks_running > 0)
+
+
 def judge_actor(
     lease: Lease, worker: Worker, actor: Actor | None, graces: Graces, cluster_shutdown: float
 ) -> Claim | None:
@@ -48,7 +53,7 @@ def judge_non_actor(
     lease: Lease, worker: Worker, actors: LiveActors, graces: Graces, *, no_grant_in_flight: bool
 ) -> Claim | None:
     """A lease whose worker says that it is no actor."""
-    if worker.id in actors.bound or worker.tasks_running:
+    if worker.id in actors.bound:
         return None
     if not worker.pristine and lease.class_name is None:
         return None

@@ -56,6 +56,8 @@ def free_port() -> int:
 class LocalNode:
     ip: str
     folder: Path
+    flags: Sequence[str]
+    env: Mapping[str, str]
     mark: str = field(default_factory=lambda: secrets.token_hex(8))
     launched: list[subprocess.Popen[Any]] = field(default_factory=list)
 
@@ -179,12 +181,16 @@ class LocalCluster:
         return process
 
     def _start(self, ip: str, flags: Sequence[str], env: Mapping[str, str]) -> LocalNode:
-        node = LocalNode(ip, self.folder / str(len(self.nodes)))
+        node = LocalNode(ip, self.folder / str(len(self.nodes)), flags, env)
         node.folder.mkdir()
         self.nodes.append(node)
-        launcher = self.spawn(
-            node, self._command(node, flags), env={**env, "PYTHONUNBUFFERED": "1"}
-        )
+        self.restart(node)
+        return node
+
+    def restart(self, node: LocalNode) -> None:
+        """Start Ray on a node that is not running it."""
+        (node.folder / "output.log").write_text("")
+        launcher = self.spawn(node, self._command(node), env={**node.env, "PYTHONUNBUFFERED": "1"})
 
         def started() -> bool:
             output = (node.folder / "output.log").read_text(errors="replace")
@@ -192,12 +198,11 @@ class LocalCluster:
                 raise DemoError(f"Ray did not start: {output[-700:]}")
             return "Ray runtime started" in output
 
-        until(started, f"Ray to start on {ip}")
-        return node
+        until(started, f"Ray to start on {node.ip}")
 
-    def _command(self, node: LocalNode, flags: Sequence[str]) -> list[str]:
+    def _command(self, node: LocalNode) -> list[str]:
         return [
-            *(self.python, "-m", "ray.scripts.scripts", "start", "--block", *flags),
+            *(self.python, "-m", "ray.scripts.scripts", "start", "--block", *node.flags),
             "--disable-usage-stats",
             "--object-store-memory=100000000",
             f"--node-ip-address={node.ip}",

@@ -15,6 +15,8 @@ class Model:
         return os.getpid()
 
 
+# Made once, so that all requests of one shape wait in one queue, in order.
+RemoteModel = ray.remote(Model)
 # Old versions of Ray end an actor whose handle is dropped.
 actors: dict[str, Any] = {}
 
@@ -22,7 +24,7 @@ actors: dict[str, Any] = {}
 def start(name: str, **options: Any) -> None:
     """Ask for an actor. It gets one GPU and one CPU unless the options say otherwise."""
     options = {"num_gpus": 1, "num_cpus": 1, **options}
-    actors[name] = ray.remote(Model).options(name=name, **options).remote()
+    actors[name] = RemoteModel.options(name=name, **options).remote()
 
 
 def pid_of(name: str, patience: float = 1) -> int | None:

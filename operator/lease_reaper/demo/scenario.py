@@ -9,7 +9,7 @@ from lease_reaper.core.facts import Dump, Node
 from lease_reaper.demo.cluster import LocalCluster, LocalNode, until
 from lease_reaper.demo.driver import Driver
 from lease_reaper.raycluster.address import gcs_address
-from lease_reaper.raycluster.client import RayClient, Target, connect
+from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 
 T = TypeVar("T")
@@ -49,7 +49,8 @@ class Scenario:
         self.cluster.fail_over()
 
         async def rejoined(ray: RayClient, node: Node) -> bool:
-            return node.id in await ray.loads()
+            dumps = [await ray.dump(each) for each in await ray.nodes()]
+            return len(dumps) > 1 and node.id in await ray.loads()
 
         until(lambda: self.read(rejoined), "the worker node to join the new head")
         self.driver.until("any(not node['Alive'] for node in ray.nodes())", "the old head to go")
@@ -77,7 +78,7 @@ class Scenario:
     def read(self, read: Callable[[RayClient, Node], Awaitable[T]]) -> T | None:
         async def attempt() -> T | None:
             credentials = Credentials.from_environment(self.cluster.env)
-            async with connect(Target(gcs_address(self.cluster.address), credentials)) as ray:
+            async with RayClient(Target(gcs_address(self.cluster.address), credentials)) as ray:
                 node = next((n for n in await ray.nodes() if n.address == self.node.ip), None)
                 return await read(ray, node) if node else None
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from lease_reaper.core import advice
 from lease_reaper.core.docket import Inspection
 from lease_reaper.core.errors import Cause, ReadError
-from lease_reaper.core.facts import Load, PlacementGroup
+from lease_reaper.core.facts import LiveActors, Load, PlacementGroup
 from lease_reaper.core.findings import Claim, Kind
 from lease_reaper.core.resources import Resources
 from lease_reaper.engine.ports import Approve, Look
@@ -55,16 +55,22 @@ class Adviser:
         groups = usage.groups.get(look.node.id, ())
         claims = [advice.judge_group(group, usage.loads, least_age) for group in groups]
         if usage.unmet and (load := usage.loads.get(look.node.id)):
-            actors = await self._session.actors.recent()
+            actors = await self._actors()
             claims.append(advice.judge_starvation(look.dump, load, usage.unmet, actors))
         return [claim for claim in claims if claim]
 
+    async def _loads(self) -> Mapping[str, Load]:
+        return await self._session.loads.fresh()
+
+    async def _actors(self) -> LiveActors:
+        return await self._session.actors.recent()
+
     async def _read(self) -> _Usage:
         try:
-            loads = await self._session.loads.fresh()
-            # The table keeps removed groups too, so it is read only while some group holds a GPU.
-            names = (name for load in loads.values() for name in load.total)
-            reserved = any(name.startswith("GPU_group_") for name in names)
+            loads = await self._loads()
+            # The table keeps removed groups too, so it is read only while a group has a free GPU.
+            free = (item for load in loads.values() for item in load.available.items())
+            reserved = any(name.startswith("GPU_group_") and amount > 0 for name, amount in free)
             return _Usage(loads, await self._session.ray.placement_groups() if reserved else ())
         except ReadError as error:
             if error.cause not in (Cause.UNSUPPORTED, Cause.TOO_LARGE):

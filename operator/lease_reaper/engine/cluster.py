@@ -127,7 +127,8 @@ class ClusterWatch:
 
     @property
     def _has_kills_under_way(self) -> bool:
-        return any(watch.kills_under_way for watch in self._nodes.values())
+        """And a chance of seeing what comes of them."""
+        return not self._error and any(watch.kills_under_way for watch in self._nodes.values())
 
     async def _run(self, once: bool) -> None:
         while True:
@@ -164,7 +165,8 @@ class ClusterWatch:
         if not self._error or self._error.cause is not error.cause:
             self._reaper.emit(NotInspected(None, error))
         self._error, self._dormant = error, None
-        return _RETRY_SOON if error.cause is Cause.UNREACHABLE else _RETRY_LATER
+        passing = error.cause in (Cause.UNREACHABLE, Cause.NO_PROCESSES)
+        return _RETRY_SOON if passing else _RETRY_LATER
 
     async def _serve(self, session: Session, once: bool) -> None:
         inspectors = self._inspectors(session)

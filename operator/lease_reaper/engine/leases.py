@@ -91,7 +91,7 @@ class LeaseInspector:
     ) -> Claim | None:
         """The GCS is read after the worker, so an actor that has just been placed shows in it."""
         shutdown = self._ray.gcs.graceful_shutdown
-        if worker and not worker.runs_tasks:
+        if worker and proofs.is_above_suspicion(worker):
             return None
         if worker and worker.actor_id:
             actor = await self._ray.actor(worker.actor_id)

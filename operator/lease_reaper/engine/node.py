@@ -177,6 +177,8 @@ class NodeWatch:
         return any(not case.claim.kind.is_advice for case in self.docket.cases.values())
 
     def _pause(self, session: Session, dump: Dump) -> float | None:
+        if session.tuning.look_interval:
+            return session.tuning.look_interval
         cases = self.docket.cases.values()
         open_cases = any(not c.finding or c.finding.outcome is not Outcome.ADVICE for c in cases)
         if not (self._exposed or open_cases or self.docket.freed):

@@ -12,3 +12,5 @@ class Tuning:
     breaker_threshold: int = 3
     # For quiet nodes. An exposed or suspect node is followed dump by dump.
     sweep_interval: float = 60
+    # The sidecar's pace. It has one node, and must see a child while its parent still lives.
+    look_interval: float | None = None

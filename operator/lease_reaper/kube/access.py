@@ -1,7 +1,6 @@
 """Finds a cluster's token and TLS files where its head pod finds them."""
 
 import base64
-import math
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
@@ -32,14 +31,6 @@ class HeadPod:
     def setting(self, name: str) -> str:
         """A variable that is written out in the pod's spec."""
         return str(self._env.get(name, {}).get("value", "")).strip()
-
-    @property
-    def graceful_shutdown(self) -> float:
-        try:
-            seconds = int(self.setting("RAY_actor_graceful_shutdown_timeout_ms")) / 1000
-        except ValueError:
-            return 0
-        return math.inf if seconds < 0 else seconds
 
     async def credentials(self, wishes: Wishes) -> Credentials:
         token, tls = await self._token(wishes), await self._tls(wishes)

@@ -1,6 +1,7 @@
 """The Kubernetes API, as plain JSON. The client library does the login, TLS and token refresh."""
 
 import json
+import logging
 import os
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
@@ -60,6 +61,8 @@ def in_cluster() -> bool:
 async def load_configuration(context: str | None = None) -> Any:
     """From the pod's ServiceAccount, or else the kubeconfig. It reads the files anew."""
     configuration = client.Configuration()
+    # Its warning of a missing file would come before our own error, which says more.
+    logging.getLogger("kubernetes.aio.config.kube_config").setLevel(logging.ERROR)
     try:
         if in_cluster():
             config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
@@ -68,7 +71,7 @@ async def load_configuration(context: str | None = None) -> Any:
                 context=context, client_configuration=configuration, persist_config=False
             )
     except config.ConfigException as error:
-        raise UsageError(f"Cannot log in to Kubernetes: {error} Check KUBECONFIG.") from None
+        raise UsageError(f"Cannot log in to Kubernetes ({error}). Check KUBECONFIG.") from None
     except Exception as error:
         # The library passes on whatever its parsers raise, and they quote the file's content.
         fault = f"The kubeconfig cannot be read ({type(error).__name__})."

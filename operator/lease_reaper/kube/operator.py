@@ -19,6 +19,7 @@ from lease_reaper.kube.inventory import Inventory
 from lease_reaper.kube.steward import Steward
 from lease_reaper.reporting import http
 from lease_reaper.reporting.documents import Statuses
+from lease_reaper.reporting.metrics import Metrics
 from lease_reaper.settings import Settings
 from lease_reaper.sidecar_contract import POLICY_ROUTE
 
@@ -54,7 +55,7 @@ class Operator(Collector):
 
     def application(self) -> web.Application:
         app = http.application(
-            self._statuses,
+            Metrics(self._statuses),
             live=self._discovery.stalled,
             ready=lambda: self._discovery.unready,
             collectors=[self],

@@ -22,7 +22,8 @@ from lease_reaper.kube.objects import Cluster, Pod
 from lease_reaper.kube.sidecars import sidecar_findings
 from lease_reaper.kube.warden import ClusterWarden
 from lease_reaper.raycluster.address import Address, ip_of
-from lease_reaper.raycluster.client import Target, connect
+from lease_reaper.raycluster.client import RayClient, Target
+from lease_reaper.raycluster.gcs import SHUTDOWN_VARIABLE, shutdown_seconds
 from lease_reaper.reporting.documents import Document, total
 from lease_reaper.reporting.log import audit_trail
 from lease_reaper.settings import Settings
@@ -129,9 +130,9 @@ class Steward:
             self._settings.call_timeout_seconds,
             owns=lambda host: str(ip_of(host)) in self._hosts,
             leaving=lambda host: self._hosts.get(str(ip_of(host)), False),
-            graceful_shutdown=head.graceful_shutdown,
+            graceful_shutdown=shutdown_seconds(head.setting(SHUTDOWN_VARIABLE)),
         )
-        async with connect(target) as ray:
+        async with RayClient(target) as ray:
             yield ray
 
     async def _read_head(self) -> Body:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import aiohttp
 
@@ -36,23 +36,26 @@ class Target:
     graceful_shutdown: float = 0
 
 
-@contextlib.asynccontextmanager
-async def connect(target: Target) -> AsyncIterator["RayClient"]:
-    async with contextlib.AsyncExitStack() as resources:
-        client = RayClient(target, resources)
-        await client.open()
-        yield client
-
-
 class RayClient:
-    def __init__(self, target: Target, resources: contextlib.AsyncExitStack) -> None:
+    def __init__(self, target: Target) -> None:
         self._target = target
-        self._resources = resources
+        self._resources = contextlib.AsyncExitStack()
         self._caller = Caller(target.credentials, target.timeout)
         self._readers: dict[str, DumpReader] = {}
         self._raylets: dict[str, RayletClient] = {}
 
-    async def open(self) -> None:
+    async def __aenter__(self) -> Self:
+        try:
+            await self._open()
+        except BaseException:
+            await self._resources.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._resources.aclose()
+
+    async def _open(self) -> None:
         enter = self._resources.enter_async_context
         self._gcs = await enter(GcsClient(self._target.gcs, self._caller))
         gcs = await self._gcs.introduce()
@@ -73,7 +76,7 @@ class RayClient:
         await self._gcs.until_broken()
 
     async def nodes(self) -> Sequence[Node]:
-        nodes = await self._gcs.nodes()
+        nodes = await self._read_nodes()
         await self._forget_all_but({node.id for node in nodes})
         leaving = self._target.leaving
         return [replace(node, draining=True) if leaving(node.address) else node for node in nodes]
@@ -118,6 +121,9 @@ class RayClient:
         # The host is the node's, whatever the row says.
         async with WorkerClient(self._on(node, row.port), self._caller) as client:
             yield Line(worker_id, not row.alive, client, lambda: self._raylet(node))
+
+    async def _read_nodes(self) -> Sequence[Node]:
+        return await self._gcs.nodes()
 
     def _on(self, node: Node, port: int) -> Address:
         if not (is_host(node.address) and self._target.owns(node.address)):

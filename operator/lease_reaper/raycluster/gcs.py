@@ -16,6 +16,8 @@ from lease_reaper.raycluster.rpc import Server, id_of, name_of
 
 T = TypeVar("T")
 
+SHUTDOWN_VARIABLE = "RAY_actor_graceful_shutdown_timeout_ms"
+
 _CLUSTER_ID = "NodeInfoGcsService/GetClusterId"
 _DRAINING = "NodeResourceInfoGcsService/GetDrainingNodes"
 _PROBE_INTERVAL = 2
@@ -67,7 +69,7 @@ class GcsClient(Server):
             disconnected.cancel()
         raise GcsError(Cause.UNREACHABLE, f"{self._name} went away. {self.cure}")
 
-    async def nodes(self) -> list[Node]:
+    async def nodes(self, only: str | None = None) -> list[Node]:
         draining: set[bytes] = set()
         if await self.offers(_DRAINING):
             draining = await self._read(_DRAINING, _draining)
@@ -76,7 +78,14 @@ class GcsClient(Server):
             alive = (row for row in reply.node_info_list if name_of(row, "state") == "ALIVE")
             return [_node(row, row.node_id in draining) for row in alive]
 
-        return await self._read("NodeInfoGcsService/GetAllNodeInfo", read, _BULK)
+        name, fields = "NodeInfoGcsService/GetAllNodeInfo", {}
+        if only:
+            # Each generation of Ray has its own way to ask for one node, and the oldest has none.
+            one = {"node_id": bytes.fromhex(only)}
+            ways = {"node_selectors": [one], "filters": one}
+            fields = {key: ways[key] for key in ways.keys() & await self.request_fields(name)}
+        nodes = await self._read(name, read, _BULK, **fields)
+        return [node for node in nodes if only in (None, node.id)]
 
     async def live_actors(self) -> list[Actor]:
         def read(reply: Any) -> list[Actor]:
@@ -153,10 +162,17 @@ class GcsClient(Server):
 def _gcs(cluster_id: str, pid: str, system_config: str) -> Gcs:
     config = json.loads(system_config or "{}")
     period = float(config.get("debug_dump_period_milliseconds", 0)) / 1000
-    shutdown = float(config.get("actor_graceful_shutdown_timeout_ms", 0)) / 1000
-    return Gcs(
-        cluster_id, pid, period if period > 0 else 10, math.inf if shutdown < 0 else shutdown
-    )
+    shutdown = shutdown_seconds(str(config.get(SHUTDOWN_VARIABLE.removeprefix("RAY_"))))
+    return Gcs(cluster_id, pid, period if period > 0 else 10, shutdown)
+
+
+def shutdown_seconds(milliseconds: str) -> float:
+    """0 if it is not set. Ray takes -1 for no limit."""
+    try:
+        seconds = float(milliseconds) / 1000
+    except ValueError:
+        return 0
+    return seconds if seconds >= 0 else math.inf
 
 
 def _json(stored: bytes | None) -> object:

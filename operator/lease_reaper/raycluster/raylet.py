@@ -29,6 +29,11 @@ class RayletClient(Server):
 
         return await self.call("NodeManagerService/GetNodeStats", read)
 
+    async def live_pids(self) -> set[int] | None:
+        """The workers that it has not written off. None if this Ray cannot say."""
+        name = "NodeManagerService/GetWorkerPIDs"
+        return await self.call(name, lambda r: set(r.pids)) if await self.offers(name) else None
+
     async def kills(self) -> bool:
         return await self.offers(_KILL)
 

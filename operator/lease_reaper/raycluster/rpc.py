@@ -69,6 +69,10 @@ class Server:
     async def offers(self, name: str) -> bool:
         return await self._method(name) is not None
 
+    async def request_fields(self, name: str) -> set[str]:
+        method = await self._method(name)
+        return set(method.input_type.fields_by_name) if method else set()
+
     async def call(
         self, name: str, read: Callable[[Any], T], patience: float = 1, /, **fields: object
     ) -> T:

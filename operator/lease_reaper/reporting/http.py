@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.registry import Collector
 
 from lease_reaper.core.errors import UsageError
-from lease_reaper.reporting.documents import Statuses, findings_document
+from lease_reaper.reporting.documents import findings_document
 from lease_reaper.reporting.metrics import Metrics
 
 # Says what is wrong, or None.
@@ -19,7 +19,7 @@ _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def application(
-    statuses: Callable[[], Statuses],
+    cluster_metrics: Metrics,
     *,
     live: Check = lambda: None,
     ready: Check = lambda: None,
@@ -27,14 +27,14 @@ def application(
 ) -> web.Application:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    for collector in (Metrics(statuses), *collectors):
+    for collector in (cluster_metrics, *collectors):
         registry.register(collector)
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": _TEXT_FORMAT})
 
     async def findings(_: web.Request) -> web.Response:
-        return web.json_response(findings_document(statuses()))
+        return web.json_response(findings_document(cluster_metrics.statuses()))
 
     app = web.Application()
     app.router.add_get("/metrics", metrics)

@@ -28,14 +28,18 @@ _PREFIX = "lease_reaper_"
 _CLUSTER = ("namespace", "ray_io_cluster")
 # A user may give each node a resource of its own. Past this many, a name needs a value to be shown.
 _MOST_ZEROS = 32
+_ABOUT_THE_CLUSTER = (
+    *("gcs_restarts", "nodes", "inspected", "mode"),
+    *("last_complete_scan_timestamp_seconds", "scan_duration_seconds"),
+)
 
 
 class Metrics(Collector):
     def __init__(self, statuses: Callable[[], Statuses]) -> None:
-        self._statuses = statuses
+        self.statuses = statuses
 
     def collect(self) -> Iterator[Metric]:
-        statuses = self._statuses()
+        statuses = self.statuses()
         for family_type, name, labels, meaning, samples in _FAMILIES:
             family = family_type(_PREFIX + name, meaning, labels=[*_CLUSTER, *labels])
             for cluster, status in statuses.items():
@@ -49,6 +53,22 @@ class Metrics(Collector):
                 buckets = [(str(float(bound)), seen.at_most[bound]) for bound in seen.bounds]
                 histograms.add_metric(cluster, [*buckets, ("+Inf", seen.count)], seen.sum)
             yield histograms
+
+
+class SidecarMetrics(Metrics):
+    """Beside an operator, a sidecar leaves out what the operator already says of the cluster."""
+
+    def __init__(self, statuses: Callable[[], Statuses], *, alone: bool) -> None:
+        super().__init__(statuses)
+        self._left_out = () if alone else [_PREFIX + name for name in _ABOUT_THE_CLUSTER]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from (family for family in super().collect() if family.name not in self._left_out)
+        meaning = "1 if this sidecar can see its raylet and Ray's processes, or is off."
+        sight = GaugeMetricFamily(_PREFIX + "sidecar_inspecting", meaning, labels=_CLUSTER)
+        for cluster, status in self.statuses().items():
+            sight.add_metric(cluster, status.complete or bool(status.dormant))
+        yield sight
 
 
 def _leak_kinds(status: Status) -> list[Kind]:

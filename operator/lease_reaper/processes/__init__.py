@@ -1,0 +1,1 @@
+"""/proc and signals, for the sidecar."""

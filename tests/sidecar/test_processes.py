@@ -1,0 +1,133 @@
+"""/proc and signals, on real processes."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from lease_reaper.core.facts import Lease, Worker
+from lease_reaper.core.findings import Hold, Kind
+from lease_reaper.core.grace import Graces
+from lease_reaper.core.strays import judge_ghost, judge_lingering, judge_pooled, process_claim
+from lease_reaper.processes.signals import terminate
+from lease_reaper.processes.table import Table, read_row
+from tests.support import product
+from tests.support.product import Service
+from tests.support.tiers import ROOT, require_root
+from tests.support.waiting import until
+
+PID_REUSE = """
+import asyncio, subprocess
+from pathlib import Path
+from lease_reaper.processes.signals import terminate
+from lease_reaper.processes.table import Table, read_row
+
+async def main():
+    first = subprocess.Popen(["sleep", "0.1"])
+    suspect = read_row(first.pid).process
+    first.wait()
+    Path("/proc/sys/kernel/ns_last_pid").write_text(str(first.pid - 1))
+    second = subprocess.Popen(["sleep", "600"])
+    assert second.pid == suspect.pid
+    assert suspect not in Table()
+    assert terminate(suspect) is None
+    assert second.poll() is None
+asyncio.run(main())
+"""
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(code=""):
+        script = f"import signal, threading, time\n{code}\nprint(flush=True)\ntime.sleep(600)"
+        started.append(subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE))
+        started[-1].stdout.readline()
+        return started[-1], read_row(started[-1].pid).process
+
+    yield start
+    for child in started:
+        child.kill()
+        child.communicate()
+
+
+@pytest.mark.parametrize(
+    ("code", "ended_by"),
+    [("", signal.SIGTERM), ("signal.signal(signal.SIGTERM, signal.SIG_IGN)", signal.SIGKILL)],
+)
+async def test_term_comes_before_kill(start, code, ended_by):
+    child, process = start(code)
+    await terminate(process, patience=0.2 if code else 600)
+    assert await asyncio.to_thread(child.wait) == -ended_by
+
+
+def test_a_new_process_that_reuses_a_suspects_pid_survives():
+    require_root("pid reuse")
+    own_pids = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    subprocess.run([*own_pids, sys.executable, "-c", PID_REUSE], cwd=ROOT, check=True)
+
+
+def test_a_defunct_process_counts_as_gone(start):
+    child, process = start()
+    child.kill()
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    assert process.folder.exists()
+    assert not process.is_alive()
+
+
+def test_a_name_cannot_pass_for_other_fields(start):
+    child, process = start("open('/proc/self/comm', 'w').write(') Z 1 (')")
+    assert (Table().rows[child.pid].name, process.is_alive()) == (") Z 1 (", True)
+    assert process in Table().children(read_row(os.getpid()).process)
+
+
+def test_with_no_raylet_in_sight_it_says_so_and_stays_healthy(tmp_path):
+    with Service(tmp_path, "sidecar", "--enforce", ray_temp_dir=tmp_path) as sidecar:
+        [line] = until(lambda: sidecar.logged("not-inspected"), "the complaint")
+        assert "shareProcessNamespace" in line["message"]
+        assert (sidecar.document()["complete"], sidecar.findings()) == (False, [])
+        assert sidecar.get("/readyz")[0] == 200
+
+
+def test_it_imports_neither_kopf_nor_kubernetes_nor_ray():
+    code = "import sys, lease_reaper.cli.app, lease_reaper.cli.sidecar; print(*sys.modules)"
+    modules = product.run("-c", code, command=[sys.executable]).stdout.split()
+    assert "lease_reaper.sidecar.engine" in modules
+    assert {"kopf", "kubernetes", "ray"}.isdisjoint(modules)
+
+
+class TestProofs:
+    """For the states that real Ray cannot be made to hold."""
+
+    lease = Lease("PYTHON", "Model.__init__", 7, "worker", {"GPU": 1})
+    about = process_claim(Kind.LINGERING_WORKER, "7@1", 7, "worker", [], Graces())
+
+    def lingering(self, answer, shutdown=0, dropped=True):
+        signs = {"dead_in_gcs": False, "dropped_by_raylet": dropped}
+        return judge_lingering(self.about, answer, Graces(), shutdown, **signs)
+
+    def test_a_lease_is_no_ghost_while_its_pid_exists_or_its_worker_answers(self):
+        def ghost(answer, exists):
+            return judge_ghost(self.lease, answer, Graces(), pid_exists=exists, raylet_kills=True)
+
+        assert ghost(None, False).kind is Kind.GHOST_LEASE
+        assert ghost(None, True) is None
+        assert ghost(Worker("worker"), False) is None
+
+    def test_a_wedged_idle_worker_is_held_while_it_owns_objects(self):
+        assert self.lingering(Worker("worker", tasks_run=3)).hold is None
+        assert self.lingering(Worker("worker", owned=1)).hold is Hold.WORKER_IN_USE
+        assert self.lingering(Worker("worker", runs_tasks=False)) is None
+        assert self.lingering(None, dropped=False) is None
+
+    def test_a_lingering_worker_outlasts_the_graceful_shutdown(self):
+        assert self.lingering(None).grace == 120
+        assert self.lingering(None, shutdown=600).grace > 605
+
+    def test_a_blocked_worker_is_not_pooled(self):
+        assert judge_pooled(self.about, Worker("worker"), ["/dev/nvidia0"])
+        assert not judge_pooled(self.about, Worker("worker", tasks_running=1), ["/dev/nvidia0"])
