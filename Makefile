@@ -1,0 +1,59 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Two Ray clusters fit on two cores. The pod tier needs them both, and runs by itself afterwards.
+JOBS ?= 2
+# uv trusts what pip trusts: the system's certificates.
+export UV_NATIVE_TLS = 1
+
+.PHONY: demo test lint quick generate lock bench tools clean
+
+demo: .venv/installed ## Cause the leak on a real local Ray cluster, then find and reap it
+	@$(BIN)/lease-reaper demo
+
+test: lint tools ## Every check and every tier
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --ignore tests/pods
+	$(BIN)/pytest tests/pods
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+quick: lint ## The tests that need neither Ray nor Kubernetes
+	$(BIN)/pytest tests/engine tests/raycluster tests/reporting tests/cli
+
+generate: tools ## The dashboard's JSON and manifests/
+	scripts/generate
+
+bench: .venv/installed ## The figures in docs/benchmarks.md
+	$(BIN)/python -m benchmarks.time_to_reclaim
+	$(BIN)/python -m benchmarks.sidecar_cost
+
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+lock: $(BIN)/uv
+	$(COMPILE) pyproject.toml --output-file requirements/runtime.txt
+	$(COMPILE) pyproject.toml --extra demo --group dev --constraint requirements/runtime.txt \
+		--output-file requirements/dev.txt
+	$(COMPILE) requirements/ray-2.52.1.in --output-file requirements/ray-2.52.1.txt
+
+tools: .venv/installed .tools/ray-2.52.1/installed
+	scripts/install-tools
+
+clean:
+	rm -rf .venv .tools
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+# Without bytecode, Ray can take 40 s to start on busy cores.
+.venv/installed: requirements/dev.txt pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode --requirement $<
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --editable .
+	touch $@
+
+.tools/ray-%/installed: requirements/ray-%.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode --requirement $<
+	touch $@

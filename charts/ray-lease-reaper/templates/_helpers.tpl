@@ -1,0 +1,94 @@
+{{- define "ray-lease-reaper.name" -}}
+{{- default .Chart.Name .Values.nameOverride | trunc 63 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "ray-lease-reaper.fullname" -}}
+{{- $name := include "ray-lease-reaper.name" . }}
+{{- $usual := ternary .Release.Name (printf "%s-%s" .Release.Name $name) (contains $name .Release.Name) }}
+{{- default $usual .Values.fullnameOverride | trunc 53 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "ray-lease-reaper.selectorLabels" -}}
+app.kubernetes.io/name: {{ include "ray-lease-reaper.name" . | quote }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "ray-lease-reaper.labels" -}}
+{{ include "ray-lease-reaper.selectorLabels" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Takes the root, and optionally a name suffix, a namespace and more labels. */}}
+{{- define "ray-lease-reaper.metadata" -}}
+name: {{ include "ray-lease-reaper.fullname" .root }}{{ .suffix }}
+namespace: {{ .namespace | default .root.Release.Namespace | quote }}
+labels:
+  {{- merge (dict) (.labels | default dict) (include "ray-lease-reaper.labels" .root | fromYaml) | toYaml | nindent 2 }}
+{{- end }}
+
+{{- define "ray-lease-reaper.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{- define "ray-lease-reaper.serviceAccountName" -}}
+{{- .Values.serviceAccount.name | default (ternary (include "ray-lease-reaper.fullname" .) "default" .Values.serviceAccount.create) }}
+{{- end }}
+
+{{/* Separated by spaces. Empty means every namespace. */}}
+{{- define "ray-lease-reaper.namespaces" -}}
+{{- join " " .Values.watchNamespace | default (ternary .Release.Namespace "" .Values.singleNamespaceInstall) }}
+{{- end }}
+
+{{- define "ray-lease-reaper.mode" -}}
+{{- if kindIs "bool" .Values.mode }}off{{ else }}{{ .Values.mode }}{{ end }}
+{{- end }}
+
+{{/* docs/security.md says what each permission is for. */}}
+{{- define "ray-lease-reaper.rules" -}}
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get, list, watch]
+- apiGroups: [ray.io]
+  resources: [rayclusters, rayservices, rayjobs]
+  verbs: [get, list, watch]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+- apiGroups: [leasereaper.dev]
+  resources: [leasereports]
+  verbs: [get, list, create, update, delete]
+{{- if .Values.rbac.secrets.enabled }}
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get]
+  {{- with .Values.rbac.secrets.names }}
+  resourceNames: {{ toJson . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root, and the kind and name of a role. */}}
+{{- define "ray-lease-reaper.binding" -}}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ .kind }}
+  name: {{ .name }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "ray-lease-reaper.serviceAccountName" .root }}
+    namespace: {{ .root.Release.Namespace | quote }}
+{{- end }}
+
+{{/* What the operator's pod and the test's have in common. */}}
+{{- define "ray-lease-reaper.placement" -}}
+enableServiceLinks: false
+securityContext:
+  {{- toYaml .Values.podSecurityContext | nindent 2 }}
+{{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" }}
+{{- with index $.Values $key }}
+{{ $key }}:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- end }}

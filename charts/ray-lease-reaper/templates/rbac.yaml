@@ -1,0 +1,69 @@
+{{- $name := include "ray-lease-reaper.fullname" . }}
+{{- if .Values.serviceAccount.create }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "ray-lease-reaper.serviceAccountName" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "ray-lease-reaper.labels" . | nindent 4 }}
+{{- end }}
+{{- if .Values.rbacEnable }}
+{{- if .Values.singleNamespaceInstall }}
+{{- range $namespace := include "ray-lease-reaper.namespaces" . | splitList " " }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "ray-lease-reaper.metadata" (dict "root" $ "namespace" $namespace) | nindent 2 }}
+rules:
+  {{- include "ray-lease-reaper.rules" $ | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "ray-lease-reaper.metadata" (dict "root" $ "namespace" $namespace) | nindent 2 }}
+{{ include "ray-lease-reaper.binding" (dict "root" $ "kind" "Role" "name" $name) }}
+{{- end }}
+{{- else }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "ray-lease-reaper.labels" . | nindent 4 }}
+rules:
+  {{- include "ray-lease-reaper.rules" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "ray-lease-reaper.labels" . | nindent 4 }}
+{{ include "ray-lease-reaper.binding" (dict "root" . "kind" "ClusterRole" "name" $name) }}
+{{- end }}
+{{- if .Values.leaderElectionEnabled }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "ray-lease-reaper.metadata" (dict "root" . "suffix" "-election") | nindent 2 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $name }}]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "ray-lease-reaper.metadata" (dict "root" . "suffix" "-election") | nindent 2 }}
+{{ include "ray-lease-reaper.binding" (dict "root" . "kind" "Role" "name" (printf "%s-election" $name)) }}
+{{- end }}
+{{- end }}

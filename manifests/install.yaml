@@ -1,0 +1,339 @@
+# Generated from the chart by `make generate`.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: ray-system
+---
+# Source: ray-lease-reaper/crds/leasereports.yaml
+# A stored format: fields may be added, and never renamed, retyped or removed.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: leasereports.leasereaper.dev
+spec:
+  group: leasereaper.dev
+  scope: Namespaced
+  names: {kind: LeaseReport, plural: leasereports, singular: leasereport}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Mode, type: string, jsonPath: .status.mode}
+        - {name: Leaked GPUs, type: number, jsonPath: .status.leakedGPUs}
+        - {name: Reclaimed GPUs, type: number, jsonPath: .status.reclaimedGPUs}
+        - {name: Nodes, type: integer, jsonPath: .status.nodes}
+        - {name: Inspected, type: integer, jsonPath: .status.nodesInspected}
+        - {name: Last scan, type: date, jsonPath: .status.lastScanTime}
+        - name: State
+          type: string
+          jsonPath: .status.conditions[?(@.type=="Inspected")].reason
+      schema:
+        openAPIV3Schema:
+          type: object
+          description: What the operator has found in the RayCluster of the same name. Only the operator writes it.
+          properties:
+            status:
+              type: object
+              properties:
+                clusterUID: {type: string}
+                owner:
+                  type: object
+                  description: The RayService or RayJob that owns the cluster, and this report.
+                  properties:
+                    kind: {type: string}
+                    name: {type: string}
+                mode: {type: string, description: "audit, enforce or off."}
+                leakedGPUs: {type: number, description: Held by proven leaks now.}
+                reclaimedGPUs: {type: number, description: Given back by reaps so far.}
+                nodes: {type: integer}
+                nodesInspected: {type: integer}
+                uninspectedNodes:
+                  type: array
+                  description: The ids of up to 100 nodes that could not be read. Their sidecars stand in.
+                  items: {type: string}
+                lastScanTime:
+                  type: string
+                  format: date-time
+                  description: The last sweep. While nothing changes it is written every five minutes.
+                goneSince:
+                  type: string
+                  format: date-time
+                  description: When the RayCluster was found to be gone. The report is deleted 30 days later.
+                conditions:
+                  type: array
+                  description: Inspected, KillsHeld and NeedsSidecar. Each message says what to do.
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string}
+                      status: {type: string}
+                      reason: {type: string}
+                      message: {type: string}
+                      lastTransitionTime: {type: string, format: date-time}
+                findings:
+                  type: array
+                  description: Up to 50 current findings, leaks of GPUs first.
+                  items: &finding
+                    type: object
+                    properties:
+                      kind: {type: string}
+                      outcome: {type: string}
+                      heldBecause: {type: string}
+                      reason: {type: string}
+                      nodeID: {type: string}
+                      nodeAddress: {type: string}
+                      workerID: {type: string}
+                      pid: {type: integer}
+                      className: {type: string}
+                      resources: &amounts
+                        type: object
+                        additionalProperties: {type: number}
+                      firstSeen: {type: string}
+                      changed: {type: string}
+                      seenBy: {type: string, description: operator or sidecar.}
+                      evidence: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                findingsOmitted: {type: integer}
+                recentReaps:
+                  type: array
+                  description: The latest 20, newest first.
+                  items: *finding
+                pastFindings:
+                  type: array
+                  description: The latest 20 proven leaks that ended without a reap.
+                  items: *finding
+                totals:
+                  type: object
+                  properties:
+                    reaps: {type: integer}
+                    failedReaps: {type: integer}
+                    gcsRestarts: {type: integer}
+                    reclaimed: *amounts
+                    leakedSeconds: *amounts
+                countedSidecarReaps:
+                  type: array
+                  description: Digests that keep a sidecar's reap from being added to the totals twice.
+                  items: {type: string}
+                breaker:
+                  type: object
+                  properties:
+                    open: {type: boolean}
+                    failures: {type: integer, description: Reaps in a row that freed nothing.}
+                    lastReset: {type: string, description: The value of leasereaper.dev/reset-breaker last acted on.}
+---
+# Source: ray-lease-reaper/templates/poddisruptionbudget.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: ray-lease-reaper
+  namespace: "ray-system"
+  labels:
+    app.kubernetes.io/instance: ray-lease-reaper
+    app.kubernetes.io/name: ray-lease-reaper
+    app.kubernetes.io/version: 0.1.0
+spec:
+  # Never blocks a drain, even with one replica.
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: "ray-lease-reaper"
+      app.kubernetes.io/instance: "ray-lease-reaper"
+---
+# Source: ray-lease-reaper/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: ray-lease-reaper
+  namespace: "ray-system"
+  labels:
+    app.kubernetes.io/name: "ray-lease-reaper"
+    app.kubernetes.io/instance: "ray-lease-reaper"
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: ray-lease-reaper/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: ray-lease-reaper
+  labels:
+    app.kubernetes.io/name: "ray-lease-reaper"
+    app.kubernetes.io/instance: "ray-lease-reaper"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch]
+  - apiGroups: [ray.io]
+    resources: [rayclusters, rayservices, rayjobs]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [leasereaper.dev]
+    resources: [leasereports]
+    verbs: [get, list, create, update, delete]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+---
+# Source: ray-lease-reaper/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: ray-lease-reaper
+  labels:
+    app.kubernetes.io/name: "ray-lease-reaper"
+    app.kubernetes.io/instance: "ray-lease-reaper"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: ray-lease-reaper
+subjects:
+  - kind: ServiceAccount
+    name: ray-lease-reaper
+    namespace: "ray-system"
+---
+# Source: ray-lease-reaper/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: ray-lease-reaper-election
+  namespace: "ray-system"
+  labels:
+    app.kubernetes.io/instance: ray-lease-reaper
+    app.kubernetes.io/name: ray-lease-reaper
+    app.kubernetes.io/version: 0.1.0
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [ray-lease-reaper]
+    verbs: [get, update]
+---
+# Source: ray-lease-reaper/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: ray-lease-reaper-election
+  namespace: "ray-system"
+  labels:
+    app.kubernetes.io/instance: ray-lease-reaper
+    app.kubernetes.io/name: ray-lease-reaper
+    app.kubernetes.io/version: 0.1.0
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: ray-lease-reaper-election
+subjects:
+  - kind: ServiceAccount
+    name: ray-lease-reaper
+    namespace: "ray-system"
+---
+# Source: ray-lease-reaper/templates/service.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: ray-lease-reaper
+  namespace: "ray-system"
+  labels:
+    app.kubernetes.io/instance: ray-lease-reaper
+    app.kubernetes.io/name: ray-lease-reaper
+    app.kubernetes.io/version: 0.1.0
+spec:
+  type: ClusterIP
+  selector:
+    app.kubernetes.io/name: "ray-lease-reaper"
+    app.kubernetes.io/instance: "ray-lease-reaper"
+  ports:
+    - name: http
+      port: 8080
+      targetPort: http
+---
+# Source: ray-lease-reaper/templates/deployment.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: ray-lease-reaper
+  namespace: "ray-system"
+  labels:
+    app.kubernetes.io/instance: ray-lease-reaper
+    app.kubernetes.io/name: ray-lease-reaper
+    app.kubernetes.io/version: 0.1.0
+spec:
+  replicas: 1
+  strategy:
+    type: RollingUpdate
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: "ray-lease-reaper"
+      app.kubernetes.io/instance: "ray-lease-reaper"
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: ray-lease-reaper
+        app.kubernetes.io/name: ray-lease-reaper
+        app.kubernetes.io/version: 0.1.0
+    spec:
+      serviceAccountName: ray-lease-reaper
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: operator
+          image: "ray-lease-reaper:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args: [operator]
+          env:
+            - name: LEASE_REAPER_DRY_RUN
+              value: "false"
+            - name: LEASE_REAPER_LEADER_ELECTION
+              value: "true"
+            - name: LEASE_REAPER_LEADER_ELECTION_NAME
+              value: "ray-lease-reaper"
+            - name: LEASE_REAPER_LOG_LEVEL
+              value: "info"
+            - name: LEASE_REAPER_MODE
+              value: "audit"
+            - name: LEASE_REAPER_READ_SECRETS
+              value: "true"
+            - name: LEASE_REAPER_REAP_ORPHAN_CHILDREN
+              value: "false"
+            - name: LEASE_REAPER_REAP_UNRESPONSIVE_WORKERS
+              value: "false"
+            - name: LEASE_REAPER_WATCH_NAMESPACES
+              value: ""
+          ports:
+            - name: http
+              containerPort: 8080
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            limits:
+              memory: 512Mi
+            requests:
+              cpu: 50m
+              memory: 192Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true

@@ -1,0 +1,305 @@
+"""Prints the Grafana dashboard. `make generate` writes it into the chart."""
+
+import json
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common as shapes
+from grafana_foundation_sdk.models import dashboard as model
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+
+SOURCE = shapes.DataSourceRef(type_val="prometheus", uid="${datasource}")
+CLUSTER = "namespace, ray_io_cluster"
+NAME = "{{namespace}}/{{ray_io_cluster}}"
+GPU = 'resource="GPU"'
+
+
+def select(metric: str, *filters: str) -> str:
+    chosen = ('namespace=~"$namespace"', 'ray_io_cluster=~"$cluster"', *filters)
+    return f"lease_reaper_{metric}{{{', '.join(chosen)}}}"
+
+
+def gauge(metric: str, *filters: str, by: str = "") -> str:
+    """Sidecars add up. Operator replicas do not, though two may be scraped around a handover."""
+    series, replicas = select(metric, *filters), "on (job, instance) lease_reaper_leader"
+    once = f"max without (instance, pod) ({series} and {replicas})"
+    return f"sum by ({by}) ({once} or ({series} unless {replicas}))"
+
+
+def rise(metric: str, *filters: str, by: str = "", over: str = "$__range", join: str = "sum") -> str:
+    """How far a counter rose.
+
+    `increase()` would show one GPU as 1.08, and miss a reap made before the first scrape. So it
+    is used only for a counter that was reset.
+    """
+    series = select(metric, *filters)
+    last = f"max_over_time({series}[{over}])"
+    first = f"(last_over_time({series}[15m] offset {over}) or {last} * 0)"
+    exact = f"({last} - {first} >= 0 unless resets({series}[{over}]) > 0)"
+    return f"{join} by ({by}) ({exact} or increase({series}[{over}]))"
+
+
+def query(expr: str, ref: str = "A") -> prometheus.Dataquery:
+    return prometheus.Dataquery().datasource(SOURCE).ref_id(ref).expr(expr)
+
+
+def figure(title: str, about: str, expr: str, unit: str = "none", alarm: bool = False) -> stat.Panel:
+    steps = [model.Threshold(color="green" if alarm else "text")]
+    steps += [model.Threshold(value=0.0001, color="red")] if alarm else []
+    return (
+        stat.Panel()
+        .title(title)
+        .description(about)
+        .datasource(SOURCE)
+        .span(4)
+        .height(4)
+        .unit(unit)
+        .no_value("-")
+        .graph_mode(shapes.BigValueGraphMode.NONE)
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .thresholds(dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps))
+        .with_target(query(expr).instant())
+    )
+
+
+def graph(title: str, about: str, expr: str, legend: str, span: int = 12) -> timeseries.Panel:
+    bars = "$__interval" in expr
+    return (
+        timeseries.Panel()
+        .title(title)
+        .description(about)
+        .datasource(SOURCE)
+        .span(span)
+        .height(8)
+        .min(0)
+        .interval("1m")
+        .draw_style(shapes.GraphDrawStyle.BARS if bars else shapes.GraphDrawStyle.LINE)
+        .line_interpolation(shapes.LineInterpolation.STEP_AFTER)
+        .fill_opacity(80 if bars else 15)
+        .legend(common.VizLegendOptions().show_legend(True))
+        .with_target(query(expr).range().legend_format(legend))
+    )
+
+
+def listing(title: str, about: str, columns: dict[str, str], span: int = 12) -> table.Panel:
+    panel = table.Panel().title(title).description(about).datasource(SOURCE).span(span).height(8)
+    names = {"namespace": "Namespace", "ray_io_cluster": "Cluster"}
+    for ref, (heading, expr) in zip("ABCDEFGH", columns.items(), strict=False):
+        panel.with_target(query(expr, ref).instant().format(PromQueryFormat.TABLE))
+        names[f"Value #{ref}" if len(columns) > 1 else "Value"] = heading
+    options = {"excludeByName": {"Time": True}, "renameByName": names}
+    for step in (("merge", {}), ("organize", options)):
+        panel.with_transformation(model.DataTransformerConfig(id_val=step[0], options=step[1]))
+    return panel
+
+
+def headline() -> list[stat.Panel]:
+    hours = f"{rise('leaked_resource_seconds_total', GPU)} / 3600"
+    waited, reaps = (rise(f"time_to_reclaim_seconds_{part}") for part in ("sum", "count"))
+    return [
+        figure(
+            "GPUs leaked now",
+            "Held by proven leaks, on the nodes that could be inspected.",
+            gauge("leaked_resources", GPU),
+            alarm=True,
+        ),
+        figure(
+            "GPUs reclaimed",
+            "In this time range. A GPU that passes through several stale requests counts once.",
+            rise("reclaimed_resources_total", GPU),
+        ),
+        figure(
+            "GPU-hours lost to leaks",
+            "In this time range, from when each leak was first seen. Earlier loss is not known.",
+            hours,
+        ),
+        figure(
+            "Cost of those hours",
+            "At the price typed above. It is what leaks cost, not what reaping saved.",
+            f"{hours} * $price",
+        ).decimals(2),
+        figure(
+            "Time to reclaim",
+            "Mean time from the first sight of a leak to its kill, time spent in audit included.",
+            f"{waited} / ({reaps} > 0)",
+            unit="s",
+        ),
+        figure(
+            "Nodes not inspected",
+            "The operator cannot see leaks on these. A sidecar there may.",
+            gauge("nodes", 'state="uninspected"'),
+            alarm=True,
+        ),
+    ]
+
+
+def leaks() -> list[timeseries.Panel | table.Panel]:
+    return [
+        graph(
+            "Leaked GPUs",
+            "Held by proven leaks. GCS restarts are marked.",
+            gauge("leaked_resources", GPU, by=CLUSTER),
+            NAME,
+        ),
+        graph(
+            "Reaps",
+            "Kills, by kind and by what the next dump showed.",
+            f"{rise('reaps_total', by='kind, result', over='$__interval')} > 0",
+            "{{kind}} {{result}}",
+        ),
+        listing(
+            "By cluster",
+            "Leaked GPUs and the mode are as of now. The rest is for this time range.",
+            {
+                "Enforcing": gauge("mode", 'mode="enforce"', by=CLUSTER),
+                "GPUs leaked": gauge("leaked_resources", GPU, by=CLUSTER),
+                "GPUs reclaimed": rise("reclaimed_resources_total", GPU, by=CLUSTER),
+                "GPU-hours lost": f"{rise('leaked_resource_seconds_total', GPU, by=CLUSTER)} / 3600",
+                "Reaps": rise("reaps_total", 'result="reaped"', by=CLUSTER),
+                "GCS restarts": rise("gcs_restarts_total", by=CLUSTER, join="max"),
+            },
+            span=24,
+        ),
+    ]
+
+
+def left_alone() -> list[table.Panel]:
+    def findings(outcome: str) -> str:
+        return gauge("findings", f'outcome="{outcome}"', by=f"{CLUSTER}, kind") + " > 0"
+
+    held = gauge("held_findings", by=f"{CLUSTER}, kind, reason")
+    return [
+        listing("What audit mode would reap", _MORE, {"Leaks": findings("would-reap")}, span=8),
+        listing("What is held, and why", _MORE, {"Leaks": held}, span=8),
+        listing("Idle GPUs that are not leaks", _MORE, {"Findings": findings("advice")}, span=8),
+    ]
+
+
+_MORE = "As of now. `lease-reaper report` has the evidence."
+
+
+def other_resources() -> list[timeseries.Panel | table.Panel]:
+    other = 'resource!="GPU"'
+    return [
+        graph(
+            "Other resources leaked",
+            "CPUs and custom resources, each in its own unit.",
+            f"{gauge('leaked_resources', other, by='resource')} > 0",
+            "{{resource}}",
+        ),
+        listing(
+            "Other resources reclaimed",
+            "In this time range.",
+            {"Reclaimed": f"{rise('reclaimed_resources_total', other, by='resource')} > 0"},
+        ),
+    ]
+
+
+def health() -> list[stat.Panel | timeseries.Panel]:
+    swept, sweeps = (rise(f"scan_duration_seconds_{part}") for part in ("sum", "count"))
+    scanned = f"max by ({CLUSTER}) ({select('last_complete_scan_timestamp_seconds')})"
+    inspected = gauge("inspected", by=CLUSTER)
+    return [
+        figure("Leaders", "Should be 1 for each install.", "sum(lease_reaper_leader)"),
+        figure(
+            "Clusters not inspected",
+            "Wholly or in part. Their LeaseReports say why.",
+            f"sum({inspected} == bool 0)",
+            alarm=True,
+        ),
+        figure("Open breakers", "Each holds kills.", gauge("breaker_open"), alarm=True),
+        figure(
+            "Blind sidecars",
+            "They cannot see their raylet or Ray's processes.",
+            f"sum({select('sidecar_inspecting')} == bool 0)",
+            alarm=True,
+        ),
+        figure(
+            "Oldest complete scan",
+            "Of the clusters that are running and have had one.",
+            f"time() - min({scanned} > 0 and {inspected})",
+            unit="s",
+        ),
+        figure("Sweep time", "Mean, for one cluster.", f"{swept} / ({sweeps} > 0)", unit="s"),
+        graph(
+            "Nodes",
+            "An exposed node has outlived a GCS and may still grant a stale request.",
+            gauge("nodes", by="state"),
+            "{{state}}",
+        ),
+        graph(
+            "Failed reads",
+            "Some are normal while a head is being replaced.",
+            f"{rise('scan_errors_total', by='reason', over='$__interval')} > 0",
+            "{{reason}}",
+        ),
+    ]
+
+
+def choice(name: str, label: str, among: str = "") -> dashboard.QueryVariable:
+    return (
+        dashboard.QueryVariable(name)
+        .label(name.title())
+        .datasource(SOURCE)
+        .query(f"label_values(lease_reaper_breaker_open{{{among}}}, {label})")
+        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")
+        .current(model.VariableOption(text="All", value="$__all"))
+    )
+
+
+def build() -> model.Dashboard:
+    restarts = rise("gcs_restarts_total", by=CLUSTER, over="$__interval", join="max")
+    price = model.VariableOption(text="2", value="2")
+    board = (
+        dashboard.Dashboard("Ray lease reaper: reclaimed GPUs")
+        .uid("ray-lease-reaper")
+        .tags(["ray", "kuberay", "gpu"])
+        .time("now-7d", "now")
+        .refresh("1m")
+        .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+        .with_variable(choice("namespace", "namespace"))
+        .with_variable(choice("cluster", "ray_io_cluster", 'namespace=~"$namespace"'))
+        .with_variable(
+            dashboard.TextBoxVariable("price")
+            .label("Price of a GPU-hour")
+            .default_value("2")
+            .current(price)
+        )
+        .annotation(
+            dashboard.AnnotationQuery()
+            .name("GCS restarts")
+            .datasource(SOURCE)
+            .enable(True)
+            .icon_color("orange")
+            .expr(f"{restarts} > 0")
+        )
+    )
+    rows = {
+        None: headline(),
+        "Leaks and reaps": leaks(),
+        "Left alone": left_alone(),
+        "CPUs and other resources": other_resources(),
+        "The reaper's health": health(),
+    }
+    for title, panels in rows.items():
+        if title:
+            board.with_row(dashboard.Row(title))
+        for panel in panels:
+            board.with_panel(panel)
+    return board.build()
+
+
+def as_json() -> str:
+    board = json.loads(JSONEncoder().encode(build()))
+    for number, panel in enumerate(board["panels"], 1):
+        panel["id"] = number
+    # The builder does not know the fields that a Prometheus annotation adds.
+    board["annotations"]["list"][0] |= {"step": "1m", "titleFormat": f"GCS restart in {NAME}"}
+    return json.dumps(board, indent=2, sort_keys=True)
+
+
+if __name__ == "__main__":
+    print(as_json())
