@@ -12,6 +12,7 @@ demo: .venv/installed ## Cause the leak on a real local Ray cluster, then find a
 
 test: lint tools ## Every check and every tier
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --ignore tests/pods
+	scripts/build-test-images
 	$(BIN)/pytest tests/pods
 
 lint: .venv/installed

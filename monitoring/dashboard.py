@@ -26,7 +26,9 @@ def gauge(metric: str, *filters: str, by: str = "") -> str:
     return f"sum by ({by}) ({once} or ({series} unless {replicas}))"
 
 
-def rise(metric: str, *filters: str, by: str = "", over: str = "$__range", join: str = "sum") -> str:
+def rise(
+    metric: str, *filters: str, by: str = "", over: str = "$__range", join: str = "sum"
+) -> str:
     """How far a counter rose.
 
     `increase()` would show one GPU as 1.08, and miss a reap made before the first scrape. So it
@@ -43,7 +45,9 @@ def query(expr: str, ref: str = "A") -> prometheus.Dataquery:
     return prometheus.Dataquery().datasource(SOURCE).ref_id(ref).expr(expr)
 
 
-def figure(title: str, about: str, expr: str, unit: str = "none", alarm: bool = False) -> stat.Panel:
+def figure(
+    title: str, about: str, expr: str, unit: str = "none", alarm: bool = False
+) -> stat.Panel:
     steps = [model.Threshold(color="green" if alarm else "text")]
     steps += [model.Threshold(value=0.0001, color="red")] if alarm else []
     return (
@@ -259,7 +263,9 @@ def build() -> model.Dashboard:
         .tags(["ray", "kuberay", "gpu"])
         .time("now-7d", "now")
         .refresh("1m")
-        .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+        .with_variable(
+            dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
+        )
         .with_variable(choice("namespace", "namespace"))
         .with_variable(choice("cluster", "ray_io_cluster", 'namespace=~"$namespace"'))
         .with_variable(

@@ -31,7 +31,7 @@ def test_every_lookalike_runs_to_its_result_beside_an_enforcing_reaper(tmp_path)
     eager = {**QUICK, "stale_lease_grace_seconds": 2, "reap_unresponsive_workers": True}
     patient_start = {"worker_register_timeout_seconds": 600}
     with ray_cluster({"cpus": 4, "slot": 1}, patient_start) as ray:
-        Driver(ray.cluster, ray.node).run(FINISHED_JOB)
+        Driver.on(ray.cluster, ray.node).run(FINISHED_JOB)
         arguments = ("watch", "--address", ray.cluster.address, "--enforce")
         with Service(tmp_path, *arguments, env=ray.cluster.env, **eager) as watch:
             source = Path(__file__).with_name("lookalikes.py").read_text()

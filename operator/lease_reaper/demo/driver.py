@@ -1,24 +1,28 @@
-"""A Ray driver in a process of its own, which can be made to die with its node."""
+"""A Ray driver in a process of its own, so that it can run under another Ray, or in a pod."""
 
 import json
 import select
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from lease_reaper.demo.cluster import DemoError, LocalCluster, LocalNode, until
 
-_PROGRAM = Path(__file__).with_name("job.py")
+PROGRAM = Path(__file__).with_name("job.py")
+PIPES: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 _PATIENCE = 180
 
 
 class Driver:
-    def __init__(self, cluster: LocalCluster, node: LocalNode) -> None:
+    def __init__(self, process: Any, log: Path) -> None:
+        self._process = process
+        self._log = log
+
+    @classmethod
+    def on(cls, cluster: LocalCluster, node: LocalNode) -> Self:
         # -P keeps this folder off the module path, and so off that of Ray's workers.
-        command = [cluster.python, "-P", str(_PROGRAM), cluster.address, node.ip]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._process = cluster.spawn(node, command, **pipes)
-        self._log = node.folder / "output.log"
+        command = [cluster.python, "-P", str(PROGRAM), cluster.address, node.ip]
+        return cls(cluster.spawn(node, command, **PIPES), node.folder / "output.log")
 
     def run(self, code: str) -> Any:
         """Run Python beside the names of `job.py`. Returns the value of a last expression."""

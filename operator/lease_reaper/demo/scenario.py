@@ -22,7 +22,7 @@ class Scenario:
         self.cluster = cluster
         self.node = node
         # On the worker node, so it survives a failover.
-        self.driver = Driver(cluster, node)
+        self.driver = Driver.on(cluster, node)
 
     def occupy(self, name: str, options: str = "") -> int:
         """Start an actor, and return its pid."""

@@ -1,0 +1,210 @@
+"""The chart and the image, beside real Ray in real pods. Token auth is on throughout."""
+
+import contextlib
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.pods.node import KubeNode
+from tests.pods.ray_pods import KUBERAY, RayInPods, container_id, manifest
+from tests.support import product
+from tests.support.chart import CHART, NAME, NAMESPACE
+from tests.support.kuberay import condition, event_reasons
+from tests.support.waiting import until
+
+IMAGE = "localhost/ray-lease-reaper:test"
+ENFORCE = {"leasereaper.dev/mode": "enforce"}
+
+
+@pytest.fixture(scope="module")
+def kube(tmp_path_factory):
+    with KubeNode(tmp_path_factory.mktemp("node")) as node:
+        node.kubectl("create", "namespace", NAMESPACE)
+        node.kubectl(
+            "label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted"
+        )
+        if KUBERAY:
+            node._spawn("kuberay", "--enable-leader-election=false", path=KUBERAY)
+        yield node
+
+
+@pytest.fixture
+def start_ray(kube, tmp_path):
+    store = tmp_path / "store"
+    store.mkdir()
+    store.chmod(0o777)
+    with contextlib.ExitStack() as stack:
+
+        def start(name, annotations=None, edit=lambda body: body):
+            ray = RayInPods(kube, edit(manifest(name, store, annotations)))
+            stack.callback(ray.close)
+            return ray
+
+        yield start
+        for pod in operator_pods(kube):
+            print(*kube.logs(pod, "operator"), sep="\n")
+
+
+def install(kube, *values, major=4):
+    repository, _, tag = IMAGE.partition(":")
+    settings = [
+        f"--set={each}" for each in (f"image.repository={repository}", f"image.tag={tag}", *values)
+    ]
+    flags = ("--install", "--reset-values", "--wait", "--namespace", NAMESPACE)
+    kube.helm("upgrade", NAME, CHART, *flags, *settings, major=major)
+
+
+def operator_pods(kube):
+    pods = kube.list("pods", NAMESPACE, f"--selector=app.kubernetes.io/name={NAME}")
+    return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
+
+def logged(kube, pod, container, event):
+    lines = map(json.loads, kube.logs(pod, container))
+    return [line for line in lines if line.get("event") == event]
+
+
+def metric(kube, pod, name, port=8080, **labels):
+    place = f"{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}:{port}"
+    found = kube.kubectl("get", f"--raw=/api/v1/namespaces/{place}/proxy/metrics", check=False)
+    return product.total(found.stdout, name, **labels)
+
+
+def leader(kube):
+    def found():
+        return [pod for pod in operator_pods(kube) if metric(kube, pod, "leader")]
+
+    [pod] = until(found, "a leader", interval=1)
+    return pod
+
+
+def starts(ray, name):
+    ray.driver.until(f"pid_of({name!r})", f"actor {name} to start")
+
+
+def test_audit_then_enforce_for_both_kinds_of_restart_then_upgrade_and_uninstall(kube, start_ray):
+    install(kube)
+    kube.helm("test", NAME, "--namespace", NAMESPACE)
+    ray = start_ray("first")
+    ray.occupy("A")
+
+    for reaps, (holder, waiting, in_place) in enumerate([("A", "B", False), ("B", "C", True)], 1):
+        orphan = ray.leak(holder, waiting, in_place=in_place)
+        ray.until_report(lambda status: status.get("leakedGPUs") == 1, "the leak to be reported")
+        [finding] = ray.report()["status"]["findings"]
+        assert (finding["outcome"], finding["pid"]) == ("would-reap", orphan)
+        assert ray.alive(orphan)
+        row = kube.kubectl("get", "leasereports", "-A", "--no-headers").stdout.split()
+        assert row[:5] == ["default", "first", "audit", "1", str(reaps - 1)]
+
+        kube.kubectl("annotate", "raycluster/first", "leasereaper.dev/mode=enforce")
+        starts(ray, waiting)
+        ray.until_report(lambda status, n=reaps: status["reclaimedGPUs"] == n, "the count")
+        kube.kubectl("annotate", "raycluster/first", "leasereaper.dev/mode-")
+
+    assert container_id(ray.running("worker"), "ray") == container_id(ray.worker, "ray")
+    reasons = event_reasons(kube, "first")
+    assert reasons.count("GcsRestarted") == reasons.count("LeakReaped") == 2
+
+    before = ray.report()
+    install(kube, "mode=enforce")
+    ray.until_report(lambda status: status["mode"] == "enforce", "the new operator")
+    after = ray.report()
+    assert after["metadata"]["uid"] == before["metadata"]["uid"]
+    assert after["status"]["recentReaps"] == before["status"]["recentReaps"]
+    assert (after["status"]["reclaimedGPUs"], after["status"]["totals"]["reaps"]) == (2, 2)
+    requests = kube.requests_by(NAMESPACE, NAME)
+    assert [each["requestURI"] for each in requests if each["responseStatus"]["code"] == 403] == []
+
+    kube.helm("uninstall", NAME, "--namespace", NAMESPACE, "--wait")
+    kube.kubectl("delete", "raycluster/first", "--wait=false")
+    assert KUBERAY or kube.get("raycluster", "first") is None
+
+
+def test_a_killed_leader_and_an_outage_of_the_api_server(kube, start_ray):
+    # A grace that leaves time to strike in the middle of it.
+    install(kube, "replicas=2", "settings.exposedGraceSeconds=15", major=3)
+    ray = start_ray("second", ENFORCE)
+    ray.occupy("A")
+    first_leader = leader(kube)
+
+    orphan = ray.leak("A", "B")
+    until(lambda: logged(kube, first_leader, "operator", "finding"), "the grace to begin")
+    kill = kube.ctr("tasks", "kill", "--signal=KILL", container_id(first_leader, "operator"))
+    subprocess.run(kill, check=True)
+    starts(ray, "B")
+    ray.until_report(lambda status: status["reclaimedGPUs"] == 1, "the count")
+    pods = operator_pods(kube)
+
+    def kills():
+        lines = [line for pod in pods for line in logged(kube, pod, "operator", "kill")]
+        return [line["finding"]["pid"] for line in lines]
+
+    assert kills() == [orphan]
+
+    second_leader = leader(kube)
+    second = ray.leak("B", "C")
+    kube.stop_api_server()
+    try:
+        stood_down = lambda: "no longer the leader" in str(kube.logs(second_leader, "operator"))  # noqa: E731
+        until(stood_down, "the leader to stand down")
+        assert ray.alive(second)
+        assert kills() == [orphan]
+    finally:
+        kube.start_api_server()
+    starts(ray, "C")
+    ray.until_report(lambda status: status["totals"]["reaps"] == 2, "the count")
+    assert sorted(kills()) == sorted([orphan, second])
+
+
+def test_an_injected_sidecar_with_the_operator_down_and_then_up(kube, start_ray):
+    def with_sidecar(body):
+        body = json.loads(product.run("inject", "--image", IMAGE, stdin=json.dumps(body)).stdout)
+        quick = {
+            "PROCESS_GRACE": 2,
+            "GRACEFUL_SHUTDOWN": 1,
+            "SWEEP_INTERVAL": 8,
+            "LOOK_INTERVAL": 2,
+        }
+        sidecar = body["spec"]["workerGroupSpecs"][0]["template"]["spec"]["initContainers"][0]
+        sidecar["env"] += [
+            {"name": f"LEASE_REAPER_{name}_SECONDS", "value": str(seconds)}
+            for name, seconds in quick.items()
+        ]
+        return body
+
+    # Without Secrets the operator has no way in, so the stale lease is the sidecar's too.
+    values = ("rbac.secrets.enabled=false", "settings.sweepIntervalSeconds=5")
+    install(kube, *values, "replicas=0")
+    ray = start_ray("third", ENFORCE, with_sidecar)
+    strays = (Path(__file__).parents[1] / "sidecar/strays.py").read_text()
+    ray.driver.run(f"DEVICE = ''\n{strays}")
+    hung = ray.driver.run("hung_worker(deaf=False)")
+    ray.occupy("A")
+    orphan = ray.leak("A", "B")
+
+    def outcomes():
+        lines = logged(kube, ray.worker, "lease-reaper", "finding")
+        return [(line["finding"]["pid"], line["finding"]["outcome"]) for line in lines]
+
+    until(lambda: (hung, "would-reap") in outcomes(), "the sidecar's audit")
+    assert ray.alive(hung)
+    assert ray.alive(orphan)
+    kube.kubectl("wait", "--for=condition=Ready", "pods", "--selector=ray.io/cluster=third")
+
+    install(kube, *values)
+    starts(ray, "B")
+    ray.until_report(lambda status: status.get("totals", {}).get("reaps") == 2, "both reaps")
+    report = ray.report()
+    assert not ray.alive(hung)
+    assert condition(report, "NeedsSidecar")["status"] == "True"
+    reaps = {
+        (each["kind"], each["pid"], each["seenBy"]) for each in report["status"]["recentReaps"]
+    }
+    assert reaps == {("stale-lease", orphan, "sidecar"), ("lingering-worker", hung, "sidecar")}
+    gpus = {"name": "reclaimed_resources_total", "resource": "GPU", "ray_io_cluster": "third"}
+    assert report["status"]["reclaimedGPUs"] == metric(kube, ray.worker, port=8091, **gpus) == 1
+    assert metric(kube, leader(kube), **gpus) == 0
+    assert ray.running("worker")["status"]["initContainerStatuses"][0]["restartCount"] == 0
