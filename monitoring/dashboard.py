@@ -138,6 +138,7 @@ def headline() -> list[stat.Panel]:
 
 
 def leaks() -> list[timeseries.Panel | table.Panel]:
+    lost = rise("leaked_resource_seconds_total", GPU, by=CLUSTER)
     return [
         graph(
             "Leaked GPUs",
@@ -158,7 +159,7 @@ def leaks() -> list[timeseries.Panel | table.Panel]:
                 "Enforcing": gauge("mode", 'mode="enforce"', by=CLUSTER),
                 "GPUs leaked": gauge("leaked_resources", GPU, by=CLUSTER),
                 "GPUs reclaimed": rise("reclaimed_resources_total", GPU, by=CLUSTER),
-                "GPU-hours lost": f"{rise('leaked_resource_seconds_total', GPU, by=CLUSTER)} / 3600",
+                "GPU-hours lost": f"{lost} / 3600",
                 "Reaps": rise("reaps_total", 'result="reaped"', by=CLUSTER),
                 "GCS restarts": rise("gcs_restarts_total", by=CLUSTER, join="max"),
             },

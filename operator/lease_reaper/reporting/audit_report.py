@@ -32,6 +32,8 @@ _SECTIONS = {
     Outcome.FAILED: "Reaps that failed",
     Outcome.ADVICE: "Idle GPUs that are not leaks",
 }
+# An owner's name comes from an ownerReference, which may hold anything, and goes into a shell.
+_NO_NAME = re.compile(r"[^a-z0-9./-]")
 _MARKUP = re.compile(r"([\\`*_\[\]|~#!$@])")
 
 
@@ -196,7 +198,7 @@ def _is_live(report: Report) -> bool:
 def _commands(reports: Sequence[Report]) -> list[str]:
     targets = {(each.namespace, each.owner or f"raycluster/{each.name}") for each in reports}
     return [
-        f"kubectl annotate --overwrite -n {namespace} {re.sub(r'[^a-z0-9./-]', '', target.lower())} "
+        f"kubectl annotate --overwrite -n {namespace} {_NO_NAME.sub('', target.lower())} "
         "leasereaper.dev/mode=enforce"
         for namespace, target in sorted(targets)
     ]
