@@ -14,9 +14,9 @@ NAMESPACE = "ray-system"
 CHART = ROOT / "charts" / NAME
 
 
-def template(values=None, major=4):
+def template(values=None, major=4, namespace=NAMESPACE):
     helm = program("Helm", "helm", HELM_FOLDERS[major])
-    flags = ("--namespace", NAMESPACE, "--kube-version=1.34.0", "--values=-")
+    flags = ("--namespace", namespace, "--kube-version=1.34.0", "--values=-")
     return subprocess.run(
         [helm, "template", NAME, CHART, *flags],
         input=values if isinstance(values, str) else json.dumps(values or {}),
@@ -26,8 +26,8 @@ def template(values=None, major=4):
     )
 
 
-def render(values=None, major=4):
-    done = template(values, major)
+def render(values=None, major=4, namespace=NAMESPACE):
+    done = template(values, major, namespace)
     assert done.returncode == 0, done.stderr
     return [each for each in YAML(typ="safe").load_all(done.stdout) if each]
 

@@ -7,6 +7,7 @@ import sys
 import urllib.error
 import urllib.request
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from lease_reaper.demo.cluster import free_port
@@ -115,6 +116,10 @@ class Service:
 
     def killed_pids(self):
         return [line["finding"]["pid"] for line in self.logged("kill")]
+
+    def peer_ports(self):
+        connections = psutil.Process(self.process.pid).net_connections()
+        return {each.raddr.port for each in connections if each.raddr}
 
     def get(self, route):
         assert self.process.poll() is None, self.output

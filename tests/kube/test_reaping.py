@@ -1,0 +1,213 @@
+"""The operator and a real API server, with pod objects that stand for real local Ray nodes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+from tests.kube.site import ENFORCE, Site, cluster_spec, control_plane
+from tests.support import kuberay
+from tests.support.local_ray import alive, leak, ray_cluster, tls_environment
+from tests.support.product import Service, environment
+from tests.support.tiers import ROOT, require_root
+from tests.support.waiting import until
+
+GPUS = {"name": "reclaimed_resources_total", "resource": "GPU"}
+FAR_OFF = "2999-01-01T00:00:00Z"
+
+
+def starts(ray, name):
+    ray.driver.until(f"pid_of({name!r})", f"actor {name} to start")
+
+
+def test_the_head_is_replaced_the_gpu_returns_and_nothing_of_rays_is_written_to(site, ray):
+    cluster = site.stand_for(ray, annotations=ENFORCE)
+    everywhere = {"singleNamespaceInstall": False, "watchNamespace": [site.namespace]}
+    with site.operator(everywhere, log_level="debug") as operator:
+        site.until_condition("Inspected", "AllNodesInspected")
+        assert operator.metric(**GPUS, namespace=site.namespace, ray_io_cluster="ray") == 0
+        ray.occupy("A")
+        ray.queue("B")
+        site.replace_head(ray, cluster)
+        ray.driver.run("ray.kill(actors['A'])")
+        starts(ray, "B")
+
+        status = site.until_status(reclaimedGPUs=1, leakedGPUs=0, nodesInspected=2)
+        assert [each["pid"] for each in status["recentReaps"]] == operator.killed_pids()
+        assert operator.metric(**GPUS) == operator.metric("gcs_restarts_total") == 1
+        site.until_event("LeakReaped")
+        reasons = [each for each in site.event_reasons() if each != "NotInspected"]
+        assert sorted(reasons) == ["GcsRestarted", "LeakFound", "LeakReaped"]
+
+    requests = site.requests()
+    writes = [each for each in requests if each["verb"] not in ("get", "list", "watch")]
+    assert {each["objectRef"]["resource"] for each in writes} == {"events", "leasereports"}
+    assert [each["requestURI"] for each in requests if each["responseStatus"]["code"] == 403] == []
+    assert ray.cluster.env["RAY_AUTH_TOKEN"] not in operator.output + json.dumps(site.report())
+
+
+def test_audit_dry_run_a_bad_annotation_a_pause_and_the_breaker_each_hold_the_kill(site, ray):
+    orphan = leak(ray)
+    site.stand_for(ray)
+    with site.operator() as operator:
+        site.until_status(mode="audit", leakedGPUs=1)
+        site.until_event("LeakFound")
+        row = site.kubectl("get", "leasereports", "--no-headers").stdout.split()
+        assert row[:6] == ["ray", "audit", "1", "0", "2", "2"]
+
+        site.annotate(mode=" Enforce ", paused_until="tomorrow")
+        assert "'tomorrow'" in site.until_condition("KillsHeld", "InvalidAnnotation")["message"]
+        site.until_event("InvalidAnnotation")
+        site.annotate(paused_until=FAR_OFF)
+        operator.finding(outcome="held", held_because="paused")
+        site.until_event("ReapHeld")
+
+    site.annotate(paused_until=None)
+    with site.operator({"dryRun": True}) as operator:
+        operator.finding(outcome="would-reap")
+        site.until_condition("KillsHeld", "DryRun")
+
+    opened = {"status": {"breaker": {"open": True, "failures": 3}, "totals": {"reaps": 7}}}
+    site.kubectl("patch", "leasereport/ray", "--type=merge", f"--patch={json.dumps(opened)}")
+    with site.operator() as operator:
+        operator.finding(outcome="held", held_because="breaker-open")
+        site.until_condition("KillsHeld", "BreakerOpen")
+        assert operator.metric("breaker_open") == 1
+        assert alive(orphan)
+
+        site.annotate(reset_breaker="1")
+        starts(ray, "B")
+        status = site.until_status(reclaimedGPUs=1)
+        assert status["totals"]["reaps"] == 8
+        assert status["breaker"] == {"open": False, "failures": 0, "lastReset": "1"}
+        outcomes = [line["finding"]["outcome"] for line in operator.logged("finding")]
+        assert outcomes == ["suspect", "held", "suspect", "reaped"]
+
+
+def test_no_kill_on_an_old_policy_while_the_api_server_is_down(tmp_path, ray):
+    with control_plane(tmp_path) as plane:
+        site = Site(plane, tmp_path)
+        site.stand_for(ray, annotations=ENFORCE)
+        ray.occupy("A")
+        ray.queue("B")
+        ray.fail_over()
+        with site.operator() as operator:
+            site.until_condition("Inspected", "AllNodesInspected")
+            plane.stop_api_server()
+            orphan = ray.release("A")
+            operator.finding(outcome="held", held_because="policy-unknown")
+            assert alive(orphan)
+            assert operator.get("/healthz")[0] == 200
+            assert operator.get(f"/policy?namespace={site.namespace}&cluster=ray&fresh")[0] == 503
+
+            plane.start_api_server()
+            starts(ray, "B")
+            site.until_status(reclaimedGPUs=1)
+            site.until_event("LeakReaped")
+
+
+def test_of_two_replicas_one_acts_and_a_frozen_leader_wakes_up_harmless(site, ray):
+    site.stand_for(ray, annotations={"leasereaper.dev/paused-until": FAR_OFF, **ENFORCE})
+    orphan = leak(ray)
+    values = {"leaderElectionEnabled": True, "replicas": 2}
+    with site.operator(values, leader_election_lease_seconds=9) as first:
+        first.finding(held_because="paused")
+        with site.operator(values, leader_election_lease_seconds=9) as second:
+            until(lambda: second.get("/readyz")[0] == 200, "the standby")
+            assert (first.metric("leader"), second.metric("leader")) == (1, 0)
+            assert second.metric("leaked_resources") is None
+
+            first.process.send_signal(signal.SIGSTOP)
+            try:
+                second.finding(held_because="paused")
+                site.annotate(paused_until=None)
+            finally:
+                first.process.send_signal(signal.SIGCONT)
+            starts(ray, "B")
+            assert site.until_status(reclaimedGPUs=1)["totals"]["reaps"] == 1
+            assert first.killed_pids() + second.killed_pids() == [orphan]
+
+
+def test_a_rayservice_with_two_clusters_on_the_hosts_network(site, ray):
+    """The two share their addresses, and each has its own ports and token."""
+    service = site.create("RayService", "serve", {"rayClusterConfig": cluster_spec()})
+    orphan = leak(ray)
+    with ray_cluster() as new, site.operator() as operator:
+        # The copy of the owner's annotations is out of date.
+        site.stand_for(ray, "serve-old", ENFORCE, service, hostNetwork=True)
+        site.stand_for(new, "serve-new", ENFORCE, service, hostNetwork=True)
+        healthy = new.occupy("A")
+        site.until_status("serve-old", mode="audit", leakedGPUs=1)
+        site.until_status("serve-new", mode="audit", leakedGPUs=0, nodesInspected=2)
+
+        site.annotate("rayservice/serve", mode="enforce")
+        site.until_status("serve-old", reclaimedGPUs=1)
+        [kill] = operator.logged("kill")
+        assert (kill["finding"]["pid"], kill["cluster"]) == (orphan, "serve-old")
+        assert kill["owner"] == {"kind": "RayService", "name": "serve"}
+        assert alive(healthy)
+        assert operator.metric("gcs_restarts_total") == 0
+
+        site.kubectl("delete", "raycluster/serve-old")
+        site.until_condition("Inspected", "ClusterGone", "serve-old")
+        kept = site.report("serve-old")
+        assert kept["status"]["reclaimedGPUs"] == 1
+        assert kept["metadata"]["ownerReferences"][0]["uid"] == service["metadata"]["uid"]
+        assert "serve-old" not in operator.get("/metrics")[1]
+        assert ray.cluster.port not in operator.peer_ports()
+        assert new.cluster.port in operator.peer_ports()
+
+
+def test_tls_from_a_secret_a_token_that_rotates_and_a_node_that_is_no_pod(site, tmp_path):
+    tls = tls_environment(tmp_path / "tls")
+    names = {"RAY_TLS_CA_CERT": "ca.crt", "RAY_TLS_SERVER_CERT": "tls.crt"}
+    names |= {"RAY_TLS_SERVER_KEY": "tls.key"}
+    site.secret("tls", **{key: (tmp_path / "tls" / name).read_text() for name, key in names.items()})
+    site.secret("ray", auth_token="an-earlier-token")
+    with ray_cluster(env=tls) as ray, site.operator():
+        annotations = {"leasereaper.dev/tls-secret": "tls"}
+        cluster = site.create("RayCluster", "ray", cluster_spec(ray.cluster.port), annotations)
+        site.pod(cluster, "head", ray.cluster.head.ip, kuberay.token_from("ray"))
+        site.until_condition("Inspected", "Unauthenticated")
+
+        # It has the labels of a pod of the cluster, but another controller.
+        site.pod(cluster | {"metadata": cluster["metadata"] | {"uid": "x"}}, "worker", ray.node.ip)
+        site.secret("ray", auth_token=ray.cluster.env["RAY_AUTH_TOKEN"])
+        assert ray.node.ip in site.until_condition("Inspected", "NotOwned")["message"]
+
+        site.pod(cluster, "worker", ray.node.ip)
+        site.until_condition("Inspected", "AllNodesInspected")
+
+
+def test_a_pause_stops_the_sidecar_too_and_each_leak_has_one_reaper(site, ray, tmp_path):
+    ray.driver.run(f"DEVICE = ''\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
+    hung, orphan = ray.driver.run("hung_worker(deaf=False)"), leak(ray)
+    site.stand_for(ray, annotations={"leasereaper.dev/paused-until": FAR_OFF, **ENFORCE})
+    settings = {"namespace": site.namespace, "cluster": "ray", "ray_temp_dir": ray.node.folder}
+    settings |= {"process_grace_seconds": 2, "graceful_shutdown_seconds": 1}
+    settings |= {"exposed_grace_seconds": 1, "look_interval_seconds": 1}
+    with (
+        site.operator() as operator,
+        Service(tmp_path, "sidecar", operator_url=operator.url, **settings) as sidecar,
+    ):
+        operator.finding(pid=orphan, held_because="paused")
+        sidecar.finding(pid=hung, held_because="paused")
+        site.annotate(paused_until=None)
+        operator.finding(pid=orphan, outcome="reaped")
+        sidecar.finding(pid=hung, outcome="reaped")
+        assert (operator.killed_pids(), sidecar.killed_pids()) == ([orphan], [hung])
+        assert operator.metric("reaps_total") == sidecar.metric("reaps_total") == 1
+
+
+def test_ipv6(tmp_path):
+    require_root("IPv6")
+    done = subprocess.run(
+        ["unshare", "--net", sys.executable, "-m", "tests.kube.ipv6", tmp_path],
+        env=environment({"KUBERAY_CRDS": os.environ.get("KUBERAY_CRDS", "")}),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == {"nodeAddress": "fd00::3", "gpus": 1}
