@@ -1,5 +1,6 @@
 import pytest
 
+from lease_reaper.kube.api import Api
 from tests.kube.site import Site, control_plane
 
 
@@ -12,3 +13,10 @@ def plane(tmp_path_factory):
 @pytest.fixture
 def site(plane, tmp_path):
     return Site(plane, tmp_path)
+
+
+@pytest.fixture
+async def api(plane, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(plane.kubeconfig))
+    async with Api() as client:
+        yield client

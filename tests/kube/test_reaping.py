@@ -163,7 +163,9 @@ def test_tls_from_a_secret_a_token_that_rotates_and_a_node_that_is_no_pod(site, 
     tls = tls_environment(tmp_path / "tls")
     names = {"RAY_TLS_CA_CERT": "ca.crt", "RAY_TLS_SERVER_CERT": "tls.crt"}
     names |= {"RAY_TLS_SERVER_KEY": "tls.key"}
-    site.secret("tls", **{key: (tmp_path / "tls" / name).read_text() for name, key in names.items()})
+    site.secret(
+        "tls", **{key: (tmp_path / "tls" / name).read_text() for name, key in names.items()}
+    )
     site.secret("ray", auth_token="an-earlier-token")
     with ray_cluster(env=tls) as ray, site.operator():
         annotations = {"leasereaper.dev/tls-secret": "tls"}

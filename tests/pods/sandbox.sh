@@ -21,7 +21,7 @@ if [[ $(wc -l </proc/self/cgroup) == 1 ]]; then
   mount -t cgroup2 cgroup2 /sys/fs/cgroup
   # Under cgroup v2, a group that hands controllers down may hold no process itself.
   mkdir /sys/fs/cgroup/init
-  for pid in 1 $$; do echo $pid >/sys/fs/cgroup/init/cgroup.procs; done
+  for pid in 1 $$; do echo "$pid" >/sys/fs/cgroup/init/cgroup.procs; done
   read -ra controllers </sys/fs/cgroup/cgroup.controllers
   echo "${controllers[@]/#/+}" >/sys/fs/cgroup/cgroup.subtree_control
 else

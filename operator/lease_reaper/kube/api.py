@@ -58,6 +58,11 @@ def in_cluster() -> bool:
     return "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
 
 
+def _kubeconfig() -> str:
+    """The library reads the variable only once, when it is imported."""
+    return os.environ.get("KUBECONFIG") or "~/.kube/config"
+
+
 async def load_configuration(context: str | None = None) -> Any:
     """From the pod's ServiceAccount, or else the kubeconfig. It reads the files anew."""
     configuration = client.Configuration()
@@ -68,7 +73,7 @@ async def load_configuration(context: str | None = None) -> Any:
             config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
         else:
             await config.load_kube_config(  # type: ignore[no-untyped-call]
-                context=context, client_configuration=configuration, persist_config=False
+                _kubeconfig(), context, configuration, persist_config=False
             )
     except config.ConfigException as error:
         raise UsageError(f"Cannot log in to Kubernetes ({error}). Check KUBECONFIG.") from None
@@ -82,7 +87,7 @@ async def load_configuration(context: str | None = None) -> Any:
 def default_namespace(context: str | None = None) -> str:
     if in_cluster():
         return _OWN_NAMESPACE.read_text().strip()
-    contexts, current = config.list_kube_config_contexts()  # type: ignore[no-untyped-call]
+    contexts, current = config.list_kube_config_contexts(_kubeconfig())  # type: ignore[no-untyped-call]
     chosen = next((each for each in contexts if each["name"] == context), current)
     return str(chosen["context"].get("namespace") or "default")
 

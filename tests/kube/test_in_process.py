@@ -1,0 +1,157 @@
+"""The operator's parts, one at a time, against a real API server."""
+
+import asyncio
+import itertools
+import time
+
+import pytest
+
+from lease_reaper.core.errors import Cause, ReadError
+from lease_reaper.core.findings import Hold
+from lease_reaper.core.policy import Mode
+from lease_reaper.engine import clock
+from lease_reaper.kube import watches
+from lease_reaper.kube.access import HeadPod
+from lease_reaper.kube.annotations import Wishes
+from lease_reaper.kube.discovery import Discovery
+from lease_reaper.kube.election import Election
+from lease_reaper.kube.inventory import Inventory
+from lease_reaper.kube.warden import ClusterWarden
+from lease_reaper.settings import Settings
+from tests.kube.site import ENFORCE, cluster_spec
+from tests.support import kuberay
+
+PEM = "-----BEGIN {}-----"
+
+
+def variables(**values):
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def mounted(volume, **mount):
+    mounts = [{"name": "files", "mountPath": "/etc/ray", **mount}]
+    return {"volumeMounts": mounts, "volumes": [{"name": "files", **volume}]}
+
+
+TOKEN_FILE = variables(RAY_AUTH_TOKEN_PATH="/etc/ray/token")
+RENAMED = [{"key": "auth_token", "path": "token"}]
+TLS = variables(
+    RAY_USE_TLS="1",
+    RAY_TLS_CA_CERT="/etc/ray/ca.crt",
+    RAY_TLS_SERVER_CERT="/etc/ray/tls.crt",
+    RAY_TLS_SERVER_KEY="/etc/ray/tls.key",
+)
+
+
+class TestCredentials:
+    @pytest.fixture
+    def credentials(self, site, api):
+        site.secret("token", auth_token="first\n", TOKEN="second")
+        site.secret("tls", **{key: PEM.format(key) for key in ("ca.crt", "tls.crt", "tls.key")})
+
+        async def of(wishes=None, read_secrets=True, volumes=(), **container):
+            spec = {"containers": [container], "volumes": volumes}
+            pod = {"metadata": {"namespace": site.namespace}, "spec": spec}
+            return await HeadPod(api, pod, read_secrets=read_secrets).credentials(
+                wishes or Wishes()
+            )
+
+        return of
+
+    async def test_a_token_is_found_where_the_head_finds_it(self, credentials):
+        secret = {"secret": {"secretName": "token", "items": RENAMED}}
+        projected = {"projected": {"sources": [{"secret": {"name": "token", "items": RENAMED}}]}}
+        one_file = {"mountPath": "/etc/ray/token", "subPath": "TOKEN"}
+        sources = [{"prefix": "RAY_AUTH_", "secretRef": {"name": "token"}}]
+        cases = [
+            ({"env": kuberay.token_from("token")}, "first"),
+            ({"env": TOKEN_FILE, **mounted(secret)}, "first"),
+            ({"env": TOKEN_FILE, **mounted(projected)}, "first"),
+            (
+                {"env": TOKEN_FILE, **mounted({"secret": {"secretName": "token"}}, **one_file)},
+                "second",
+            ),
+            ({"envFrom": [*sources, {"secretRef": {"name": "absent"}}]}, "second"),
+            ({"wishes": Wishes(token_secret="token/TOKEN")}, "second"),
+            ({"env": variables(RAY_AUTH_MODE="disabled", RAY_AUTH_TOKEN="unused")}, None),
+            ({}, None),
+        ]
+        assert [(await credentials(**pod)).token for pod, _ in cases] == [x for _, x in cases]
+
+    async def test_tls_files_from_a_mounted_secret(self, credentials):
+        tls = (await credentials(env=TLS, **mounted({"secret": {"secretName": "tls"}}))).tls
+        assert (tls.authority, tls.key) == tuple(
+            PEM.format(x).encode() for x in ("ca.crt", "tls.key")
+        )
+
+    async def test_what_is_missing_is_named(self, credentials):
+        from_secret = {"env": kuberay.token_from("token")}
+        cases = [
+            ({"env": TLS, **mounted({"emptyDir": {}})}, Cause.NEEDS_SIDECAR, "RAY_TLS_CA_CERT"),
+            ({"env": variables(RAY_AUTH_MODE="token")}, Cause.NO_CREDENTIALS, "token-secret"),
+            ({"env": kuberay.token_from("absent")}, Cause.NO_CREDENTIALS, "does not exist"),
+            ({"wishes": Wishes(token_secret="tls")}, Cause.NO_CREDENTIALS, "no key auth_token"),
+            ({**from_secret, "read_secrets": False}, Cause.NO_CREDENTIALS, "rbac.secrets"),
+        ]
+        for pod, cause, words in cases:
+            with pytest.raises(ReadError, match=words) as raised:
+                await credentials(**pod)
+            assert raised.value.cause is cause
+
+    async def test_a_serviceaccounts_token_goes_to_no_ray_pod(self, site, credentials):
+        secret = kuberay.secret("account", site.namespace, token="kubernetes")
+        secret["metadata"]["annotations"] = {"kubernetes.io/service-account.name": "default"}
+        site.plane.apply(secret | {"type": "kubernetes.io/service-account-token"})
+        with pytest.raises(ReadError, match="goes to no Ray pod"):
+            await credentials(Wishes(token_secret="account/token"))
+
+
+@pytest.mark.parametrize("target", ["raycluster/ray", "rayjob/job"])
+async def test_the_mode_is_read_again_before_a_kill_whatever_the_watch_says(site, api, target):
+    inventory, job = Inventory(), None
+    if target == "rayjob/job":
+        job = site.create("RayJob", "job", {"entrypoint": "true"}, ENFORCE)
+        inventory.owners["RayJob"].put(job)
+    outdated = site.create("RayCluster", "ray", cluster_spec(), ENFORCE, job)
+    inventory.clusters.put(outdated)
+    [cluster] = inventory.clusters.items.values()
+    leading = True
+    warden = ClusterWarden(cluster, api, inventory, Settings(), lambda: leading)
+
+    site.annotate(target, mode="audit")
+    assert (warden.policy.mode, warden.policy.hold) == (Mode.ENFORCE, None)
+    await warden.refresh()
+    inventory.clusters.hear(outdated, deleted=False)
+    assert warden.policy.mode is Mode.AUDIT
+    leading = False
+    assert warden.policy.hold is Hold.NOT_LEADER
+
+
+async def test_a_leader_that_cannot_renew_stops_before_another_starts(site, api, monkeypatch):
+    seconds = [time.time()]
+    monkeypatch.setattr(clock, "now", lambda: seconds[0])
+    first, second = (Election(api, site.namespace, "lease", 15, lambda: None) for _ in range(2))
+    await first._campaign()
+    leaders = []
+    for _ in range(20):
+        await second._campaign()
+        leaders.append((first.leads(), second.leads()))
+        seconds[0] += 1
+    assert leaders == [(True, False)] * 10 + [(False, False)] * 6 + [(False, True)] * 4
+    await first._campaign()
+    assert not first.leads()
+
+
+async def test_a_watch_that_misses_changes_is_a_stall(site, api, monkeypatch):
+    monkeypatch.setattr(watches, "watch", lambda *_: asyncio.Event().wait())
+    inventory = Inventory()
+    discovery = Discovery(api, inventory, [site.namespace], interval=0.01)
+    running = asyncio.create_task(discovery.run())
+    for number in itertools.takewhile(lambda _: not discovery.stalled(), range(10)):
+        site.create("RayCluster", f"ray-{number}", cluster_spec())
+        while not inventory.named(site.namespace, f"ray-{number}"):
+            inventory.changed.clear()
+            await inventory.changed.wait()
+        await api.serves(inventory.clusters.resource)
+    running.cancel()
+    assert "rayclusters has stopped" in discovery.stalled()

@@ -1,0 +1,116 @@
+"""`LeaseReport`s in a real API server, and `lease-reaper report`."""
+
+import csv
+import json
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from lease_reaper.kube import archive
+from lease_reaper.kube.archive import ReportFile
+from lease_reaper.kube.objects import Cluster
+from lease_reaper.reporting.documents import timestamp
+from tests.kube.site import cluster_spec
+from tests.support import product
+from tests.support.tiers import ROOT
+
+STORED = ROOT / "tests/data/reports"
+
+
+def store(site, version="v1alpha1", name="ray", **changes):
+    body = json.loads((STORED / f"{version}.json").read_text())
+    body["metadata"] = {"namespace": site.namespace, "name": name}
+    body["status"] |= changes
+    site.kubectl("create", "--filename=-", stdin=json.dumps(body))
+    return body["status"]
+
+
+def report(site, *flags):
+    return product.run("report", *flags, env={"KUBECONFIG": str(site.plane.kubeconfig)})
+
+
+@pytest.mark.parametrize("version", [path.stem for path in STORED.iterdir()])
+def test_a_stored_report_opens_whole_and_its_history_carries_on(site, version):
+    stored = store(site, version)
+    assert site.report()["status"] == stored
+    [printed] = json.loads(report(site, "-n", site.namespace, "-o", "json").stdout)["reports"]
+    assert printed["findings"] == stored["findings"]
+
+    site.create("RayCluster", "ray", cluster_spec())
+    with site.operator():
+        site.until_condition("Inspected", "Dormant")
+    history = ("totals", "reclaimedGPUs", "recentReaps", "pastFindings", "countedSidecarReaps")
+    after = site.report()["status"]
+    assert [after[field] for field in history] == [stored[field] for field in history]
+
+
+def test_the_four_formats_and_the_kubectl_plugin(site):
+    store(site)
+    here = ("-n", site.namespace)
+    table = report(site, *here).stdout
+    row = next(line for line in table.splitlines() if site.namespace in line).split()
+    assert row[1:9] == ["ray", "RayService/serve", "audit", "2/3", "2", "2.50", "1.5", "3"]
+    assert "Node 10.244.0.9 (7e7e7e7e7e7e) was not inspected." in table
+
+    rows = csv.DictReader(report(site, *here, "--output", "csv").stdout.splitlines())
+    assert [(row["state"], row["pid"], row["gpus"]) for row in rows] == [
+        *(("current", "301", "1"), ("current", "302", "1")),
+        *(("reaped", "259", "1"), ("ended", "120", "1")),
+    ]
+    everywhere = json.loads(report(site, "-A", "--output", "json").stdout)["reports"]
+    assert site.namespace in [each["namespace"] for each in everywhere]
+
+    markdown = report(site, *here, "--output", "markdown").stdout
+    assert "**2 GPU leaked now**, 2.50 GPU-hours lost" in markdown
+    assert "## What enforce would reap" in markdown
+    site.create("RayService", "serve", {"rayClusterConfig": cluster_spec()})
+    [command] = [line for line in markdown.splitlines() if line.startswith("kubectl ")]
+    site.plane.kubectl(*command.split()[1:])
+    service = site.plane.get("rayservice", "serve", site.namespace)
+    assert service["metadata"]["annotations"] == {"leasereaper.dev/mode": "enforce"}
+
+    kubectl = ROOT / ".tools/kube/bin/kubectl"
+    path = f"PATH={Path(sys.executable).parent}"
+    assert site.plane.run("env", path, kubectl, "lease-reaper", *here).stdout == table
+
+
+def test_no_reports_is_no_error(site):
+    done = report(site)
+    assert (done.returncode, done.stdout) == (0, "")
+    assert "No LeaseReports in the namespace default. Try -A" in done.stderr
+
+
+async def test_it_is_written_only_on_a_change_or_at_the_heartbeat(site, api, monkeypatch):
+    file = ReportFile(api, Cluster.read(site.create("RayCluster", "ray", cluster_spec())))
+
+    async def writes_after(second, mode):
+        moving = {"lastScanTime": timestamp(second), "totals": {"leakedSeconds": {"GPU": second}}}
+        await file.store({"mode": mode, **moving})
+        return site.report()["metadata"]["generation"]
+
+    modes = ["audit", "audit", "enforce", "enforce"]
+    assert [await writes_after(*each) for each in enumerate(modes)] == [1, 1, 2, 2]
+    monkeypatch.setattr(archive, "_HEARTBEAT", 0)
+    assert await writes_after(9, "enforce") == 3
+
+
+async def test_the_report_of_a_gone_cluster_goes_at_once_if_empty_and_else_in_30_days(site, api):
+    def days_ago(days):
+        return timestamp(time.time() - days * 86400)
+
+    store(site, name="empty", findings=[], recentReaps=[], pastFindings=[], totals={})
+    store(site, name="just-gone")
+    store(site, name="recent", goneSince=days_ago(29))
+    store(site, name="old", goneSince=days_ago(31))
+    store(site, name="unnoticed")
+    site.create("RayCluster", "unnoticed", cluster_spec())
+
+    await archive.tidy(api, [site.namespace], lambda *_: False)
+    reports = site.plane.list("leasereports", site.namespace)
+    left = {each["metadata"]["name"]: each["status"] for each in reports}
+    gone = {name: "goneSince" in status for name, status in left.items()}
+    assert gone == {"just-gone": True, "recent": True, "unnoticed": False}
+    assert [each["pid"] for each in left["just-gone"]["pastFindings"]] == [301, 302, 120]
+    assert left["just-gone"]["leakedGPUs"] == 0

@@ -1,0 +1,76 @@
+"""What goes into a LeaseReport, and what comes out of annotations."""
+
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from lease_reaper.core.policy import Mode, Policy
+from lease_reaper.kube import report
+from lease_reaper.kube.annotations import PREFIX, Wishes, read_wishes
+from lease_reaper.reporting.documents import finding_document
+
+
+@pytest.mark.looptime
+async def test_a_report_is_bounded_whatever_the_cluster_does(world, node):
+    world.policy, long = Policy(), "\N{SNOWMAN}" * 500
+    for _ in range(120):
+        resources = {"GPU": 1} | {f"{number}{long}": 1 for number in range(30)}
+        world.orphan(node, resources, function=f"{long}.__init__")
+    status, history = await world.run(30), report.History({})
+    documents = [finding_document(finding) for finding in status.findings]
+    history.remember(map(report.entry, documents))
+    for pid in range(1, 1200):
+        history.record_sidecar(documents[0] | {"outcome": "reaped", "pid": pid})
+
+    fields = report.present_fields(status, []) | history.fields({})
+    assert (fields["leakedGPUs"], fields["findingsOmitted"]) == (120, 70)
+    assert len(json.dumps(fields, ensure_ascii=False).encode()) < 256 << 10
+
+
+@pytest.mark.looptime
+async def test_a_sidecars_reaps_are_counted_once_across_restarts(world, node):
+    world.orphan(node)
+    node.stale_requests = [{"GPU": 1, "CPU": 1}] * 2
+    reaps = [finding_document(finding) for finding in (await world.run(120)).findings]
+    stored = {}
+    for _ in range(2):
+        history = report.History(stored)
+        for finding in reaps:
+            history.record_sidecar(finding)
+        stored = history.fields({})
+    assert (stored["totals"]["reaps"], stored["reclaimedGPUs"]) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("annotations", "wishes"),
+    [
+        ({}, Wishes()),
+        ({"MODE": " Enforce\n"}, Wishes(Mode.ENFORCE)),
+        ({"mode": "Dry-Run"}, Wishes(Mode.AUDIT)),
+        (
+            {"paused-until": " 2027-01-31t10:00:00+01:00 "},
+            Wishes(paused_until=datetime(2027, 1, 31, 9, tzinfo=UTC).timestamp()),
+        ),
+    ],
+)
+def test_annotations(annotations, wishes):
+    assert read_wishes({PREFIX + key: value for key, value in annotations.items()}) == wishes
+
+
+@pytest.mark.parametrize(
+    ("annotations", "named"),
+    [
+        ({"mode": "enforced"}, "'enforced'"),
+        ({"mode": ""}, "the modes are"),
+        ({"Mode": "audit"}, "set twice"),
+        ({"pause-until": "2999-01-01T00:00:00Z"}, f"use {PREFIX}paused-until"),
+        ({"paused-until": "2027-01-31T09:00:00"}, "not like"),
+        ({"paused-until": "2027-02-31T09:00:00Z"}, "not like"),
+    ],
+)
+def test_what_cannot_be_read_means_audit(annotations, named):
+    given = {"mode": "enforce"} | annotations
+    wishes = read_wishes({PREFIX + key: value for key, value in given.items()})
+    assert wishes.mode is Mode.AUDIT
+    assert named in wishes.faults[0]

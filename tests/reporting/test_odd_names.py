@@ -1,0 +1,91 @@
+"""Whatever a cluster names stays text in every output."""
+
+import csv
+import io
+import json
+import logging
+from dataclasses import replace
+
+import pytest
+from markdown_it import MarkdownIt
+from prometheus_client import generate_latest
+
+from lease_reaper.core.findings import Outcome
+from lease_reaper.core.policy import Policy
+from lease_reaper.engine.events import FindingChanged
+from lease_reaper.kube.events import Herald
+from lease_reaper.kube.objects import Cluster
+from lease_reaper.kube.report import present_fields
+from lease_reaper.reporting import audit_report, log, table
+from lease_reaper.reporting.metrics import Metrics
+from tests.support.product import total
+
+pytestmark = pytest.mark.looptime
+
+ODD = '=1+"a",b\r\n\x1b[2J\u202e[bold]:smile:|<img src=x> [l](u) *e* `c` &lt; \\'
+SHOWN = r'=1+"a",b\r\n\x1b[2J\u202e[bold]:smile:|<img src=x> [l](u) *e* `c` &lt; ' + "\\"
+
+
+@pytest.fixture
+async def status(world, node):
+    world.policy = Policy()
+    node.node = replace(node.node, resources={"GPU": 1, ODD: 1})
+    world.orphan(node, {"GPU": 1, ODD: 1}, function=f"{ODD}.__init__")
+    status = await world.run(30)
+    assert world.outcomes == [(Outcome.WOULD_REAP, None)]
+    return status
+
+
+@pytest.fixture
+def reports(status):
+    return [audit_report.Report("team", "ray", present_fields(status, []))]
+
+
+def printed(show):
+    out = table.console()
+    with out.capture() as captured:
+        show(out)
+    return captured.get()
+
+
+async def test_in_the_tables(status, reports):
+    scan = printed(lambda out: table.print_findings(status, out, complete=True))
+    report = printed(lambda out: audit_report.print_table(reports, out))
+    for text in (scan, report):
+        assert f"for {SHOWN}.__init__;" in text
+        assert text.replace("\n", "").isprintable()
+
+
+async def test_in_the_log(world, status, caplog):
+    with caplog.at_level(logging.INFO):
+        log.audit_trail({})(world.heard(FindingChanged)[-1])
+    line = log.JsonFormatter().format(caplog.records[0])
+    assert line.isprintable()
+    assert json.loads(line)["finding"]["class_name"] == ODD
+    assert SHOWN in json.loads(line)["message"]
+
+
+async def test_in_a_label(status):
+    exposition = generate_latest(Metrics(lambda: {("team", "ray"): status})).decode()
+    assert total(exposition, "leaked_resources", resource=SHOWN) == 1
+
+
+async def test_in_an_event(world, status):
+    herald, cluster = Herald(None), Cluster("uid", "team", "ray", {}, None, "6379", False)
+    herald.tell(cluster, world.heard(FindingChanged)[-1])
+    message = herald._queue.get_nowait()["message"]
+    assert SHOWN in message
+    assert message.isprintable()
+
+
+async def test_in_csv(reports):
+    [row] = csv.DictReader(io.StringIO(audit_report.as_csv(reports)))
+    assert row["className"] == f"'{SHOWN}"
+
+
+async def test_in_markdown(reports):
+    tokens = MarkdownIt().enable("table").parse(audit_report.as_markdown(reports, "now"))
+    [cell] = [token for token in tokens if "The raylet leases" in token.content]
+    [text] = cell.children
+    assert text.type == "text"
+    assert f"for {SHOWN}.__init__; the GCS has no live actor" in text.content
