@@ -303,6 +303,10 @@ def as_json() -> str:
     board = json.loads(JSONEncoder().encode(build()))
     for number, panel in enumerate(board["panels"], 1):
         panel["id"] = number
+        # The builder's defaults include some that Grafana's schema does not have.
+        panel.get("options", {}).pop("footer", None)
+    for variable in board["templating"]["list"]:
+        del variable["auto"], variable["auto_count"], variable["auto_min"]
     # The builder does not know the fields that a Prometheus annotation adds.
     board["annotations"]["list"][0] |= {"step": "1m", "titleFormat": f"GCS restart in {NAME}"}
     return json.dumps(board, indent=2, sort_keys=True)

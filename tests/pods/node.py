@@ -72,7 +72,11 @@ COREFILE = """.:53 {{
 class KubeNode(ControlPlane):
     address = ADDRESS
     server_names = ("10.96.0.1", "kubernetes.default.svc")
-    api_server_flags = ("--kubelet-preferred-address-types=InternalIP",)
+    api_server_flags = (
+        "--kubelet-preferred-address-types=InternalIP",
+        # The controller that would lift the taint does not run.
+        "--disable-admission-plugins=TaintNodesByCondition",
+    )
 
     def __init__(self, folder):
         require_root(TIER)
@@ -119,7 +123,6 @@ class KubeNode(ControlPlane):
         )
         self._spawn("coredns", "-conf", "Corefile")
         until(self._node_is_ready, "the node", timeout=300)
-        self.kubectl("taint", "node/node", "node.kubernetes.io/not-ready-", check=False)
         until(lambda: self.get("serviceaccount", "default"), "the default ServiceAccount")
 
     def _node_is_ready(self):

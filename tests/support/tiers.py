@@ -18,9 +18,9 @@ def unavailable(tier, why):
     pytest.skip(message)
 
 
-def program(tier, name, folder=None):
-    """The path of a program, from `.tools/FOLDER/bin` if a folder is named, else from PATH."""
-    path = str(TOOLS / folder / "bin") if folder else f"{os.environ['PATH']}:/usr/sbin:/sbin"
+def program(tier, name, folder=None, inside="bin"):
+    """The path of a program, from `.tools/FOLDER/INSIDE` if a folder is named, else from PATH."""
+    path = str(TOOLS / folder / inside) if folder else f"{os.environ['PATH']}:/usr/sbin:/sbin"
     return shutil.which(name, path=path) or unavailable(tier, f"{name} is not installed")
 
 

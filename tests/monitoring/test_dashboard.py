@@ -1,0 +1,183 @@
+"""A real Prometheus scrapes two replicas and a sidecar through a real leak. Every panel is read."""
+
+import contextlib
+import re
+import subprocess
+import time
+from datetime import datetime
+
+import pytest
+
+from tests.kube.site import Site, control_plane
+from tests.monitoring.prometheus import PRICE, prometheus
+from tests.support.product import Service
+from tests.support.tiers import ROOT, program
+from tests.support.waiting import until
+
+REPLICAS = {"replicas": 2, "leaderElectionEnabled": True}
+QUIET = {
+    "GCS restarts": {},
+    "GPUs leaked now": {"": 0},
+    "GPUs reclaimed": {"": 0},
+    "GPU-hours lost to leaks": {"": 0},
+    "Cost of those hours": {"": 0},
+    "Time to reclaim": {},
+    "Nodes not inspected": {"": 0},
+    "Leaked GPUs": {"ray": 0},
+    "Reaps": {},
+    "By cluster: Enforcing": {"ray": 0},
+    "By cluster: GPUs leaked": {"ray": 0},
+    "By cluster: GPUs reclaimed": {"ray": 0},
+    "By cluster: GPU-hours lost": {"ray": 0},
+    "By cluster: Reaps": {"ray": 0},
+    "By cluster: GCS restarts": {"ray": 0},
+    "What audit mode would reap": {},
+    "What is held, and why": {},
+    "Idle GPUs that are not leaks": {},
+    "Other resources leaked": {},
+    "Other resources reclaimed": {},
+    "Leaders": {"": 1},
+    "Clusters not inspected": {"": 0},
+    "Open breakers": {"": 0},
+    "Blind sidecars": {"": 0},
+    "Nodes": {"inspected": 2, "exposed": 0, "uninspected": 0},
+}
+LEAKING = {
+    "GCS restarts": {"ray": 1},
+    "By cluster: GCS restarts": {"ray": 1},
+    "GPUs leaked now": {"": 1},
+    "Leaked GPUs": {"ray": 1},
+    "By cluster: GPUs leaked": {"ray": 1},
+    "Other resources leaked": {"CPU": 1},
+    "Nodes": {"inspected": 2, "exposed": 1, "uninspected": 0},
+}
+REAPED = {
+    "GCS restarts": {"ray": 1},
+    "By cluster: GCS restarts": {"ray": 1},
+    "By cluster: Enforcing": {"ray": 1},
+    "GPUs reclaimed": {"": 1},
+    "By cluster: GPUs reclaimed": {"ray": 1},
+    "Other resources reclaimed": {"CPU": 1},
+    "Reaps": {"stale-lease reaped": 3},
+    "By cluster: Reaps": {"ray": 3},
+}
+
+
+class Between:
+    def __init__(self, least, most):
+        self.bounds = least, most
+
+    def __eq__(self, value):
+        return self.bounds[0] <= value <= self.bounds[1]
+
+    def __repr__(self):
+        return f"Between{self.bounds}"
+
+
+def lost(least, most):
+    hours = Between(least / 3600, most / 3600)
+    return {
+        "GPU-hours lost to leaks": {"": hours},
+        "By cluster: GPU-hours lost": {"ray": hours},
+        "Cost of those hours": {"": Between(*(PRICE * bound for bound in hours.bounds))},
+    }
+
+
+def seconds_to_kill(line):
+    killed, seen = map(datetime.fromisoformat, (line["time"], line["finding"]["first_seen"]))
+    return (killed - seen).total_seconds()
+
+
+class Scene:
+    def __init__(self, stack, ray, folder):
+        self.began = time.time()
+        self.site = site = Site(stack.enter_context(control_plane(folder)), folder)
+        self.cluster = site.stand_for(ray)
+        # No term lapses, however busy the machine is.
+        self.leader = stack.enter_context(site.operator(REPLICAS, leader_election_lease_seconds=60))
+        self.leader.until_inspected(2)
+        self.standby = stack.enter_context(site.operator(REPLICAS))
+        here = {"namespace": site.namespace, "cluster": "ray", "ray_temp_dir": ray.node.folder}
+        here |= {"operator_url": self.standby.url, "look_interval_seconds": 1}
+        self.sidecar = stack.enter_context(Service(folder, "sidecar", **here))
+        self.running = [self.leader, self.standby, self.sidecar]
+        jobs = {"operator": [self.leader.listen, self.standby.listen], "pod": [self.sidecar.listen]}
+        self.prometheus = stack.enter_context(prometheus(folder, **jobs))
+
+    def panels(self, exposed):
+        """Those whose value is known exactly, or within bounds that the test works out."""
+        leader = self.running[0]
+        until(lambda: self.sidecar.metric("sidecar_inspecting"), "the sidecar to see")
+        leader.until_inspected(2)
+        until(lambda: leader.metric("nodes", state="exposed") == exposed, "the exposure")
+        leader.until_swept(1)
+        self.prometheus.catch_up(len(self.running))
+        panels = self.prometheus.dashboard()
+        for title in ("Oldest complete scan", "Sweep time"):
+            assert panels.pop(title) == {"": Between(1e-6, time.time() - self.began)}
+        self.failed_reads = panels.pop("Failed reads")
+        return panels
+
+
+@pytest.fixture
+def scene(ray, tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield Scene(stack, ray, tmp_path)
+
+
+def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, scene):
+    site, leader = scene.site, scene.leader
+    assert scene.panels(exposed=0) == QUIET
+
+    ray.occupy("A")
+    ray.queue("B", "C", "D")
+    site.replace_head(ray, scene.cluster)
+    ray.give_up("B", "C", "D")
+    released = time.time()
+    ray.release("A")
+    leader.finding(outcome="would-reap")
+    audited = {"What audit mode would reap": {"stale-lease ray": 1}}
+    assert scene.panels(exposed=1) == QUIET | LEAKING | audited | lost(2, time.time() - released)
+    errors = [each.metric("scan_errors_total") or 0 for each in scene.running]
+    assert sum(scene.failed_reads.values()) == Between(1, sum(errors))
+
+    site.annotate(mode="enforce", paused_until="2999-01-01T00:00:00Z")
+    leader.finding(outcome="held")
+    held = {"What is held, and why": {"stale-lease ray paused": 1}}
+    held |= {"By cluster: Enforcing": {"ray": 1}}
+    assert scene.panels(exposed=1) == QUIET | LEAKING | held | lost(2, time.time() - released)
+    check_metrics(scene.running)
+
+    site.annotate(paused_until=None)
+    site.until_status(reclaimedGPUs=1)
+    # The log's times are whole seconds.
+    waited = sum(map(seconds_to_kill, leader.logged("kill")))
+    reaped = QUIET | REAPED | lost(waited - 3, waited + 3)
+    reaped["Time to reclaim"] = {"": Between(waited / 3 - 1, waited / 3 + 1)}
+    assert scene.panels(exposed=0) == reaped
+    assert ray.driver.until("free('GPU')", "the GPU") == 1
+    assert scene.prometheus.dashboard(cluster="another")["GPUs reclaimed"] == {}
+
+    scene.running.remove(leader)
+    leader.process.terminate()
+    leader.process.wait()
+    assert scene.panels(exposed=0) == reaped
+
+    for name in ("first", "second"):
+        ray.occupy(name, "num_gpus=0")
+    ray.queue("starved")
+    scene.standby.finding(outcome="advice")
+    advised = {"Idle GPUs that are not leaks": {"starved-gpu ray": 1}}
+    assert scene.panels(exposed=0) == reaped | advised
+
+
+def check_metrics(services):
+    """promtool takes them, and the manual lists exactly these."""
+    names = set()
+    for service in services:
+        text = service.get("/metrics")[1]
+        promtool = [program("Prometheus", "promtool"), "check", "metrics"]
+        subprocess.run(promtool, input=text, text=True, check=True)
+        names |= set(re.findall(r"# TYPE lease_reaper_(\w+) (\w+)", text))
+    page = (ROOT / "docs/monitoring.md").read_text()
+    assert names == set(re.findall(r"^\| `(\w+)` \| (\w+) ", page, re.MULTILINE))
