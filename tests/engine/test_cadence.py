@@ -99,6 +99,15 @@ async def test_a_new_head_whose_gcs_has_the_same_pid_is_a_restart(world, node):
     assert (await world.run(5)).tally.gcs_restarts == 1
 
 
+async def test_a_gcs_that_is_met_before_its_head_has_registered(world):
+    head = world.raylets.pop(world.head.node.id)
+    await world.run(5)
+    world.raylets[head.node.id] = head
+    assert (await world.run(15)).complete
+    world.fail_over()
+    assert (await world.run(5)).tally.gcs_restarts == 1
+
+
 async def test_a_broken_connection_is_no_restart(world, node):
     await world.run(100)
     world.gcs_is_up = False

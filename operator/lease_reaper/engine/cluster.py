@@ -28,7 +28,7 @@ Inspectors = Callable[[Session], Sequence[Inspector]]
 _RETRY_SOON = 1
 _RETRY_LATER = 15
 _SURVEY_PAUSE = 2
-# A new GCS answers before its head and the other raylets have registered again.
+# A new GCS answers before its head and the other raylets have registered.
 _SETTLING = 30
 # One dump and a kill, within the 30 s that Kubernetes allows a pod to stop.
 _LAST_VERIFICATION = 20
@@ -205,6 +205,8 @@ class ClusterWatch:
             tasks.create_task(sweep_for_ever())
             while True:
                 await asyncio.sleep(_SURVEY_PAUSE)
+                if not self._nodes:
+                    settling = clock.now() + _SETTLING
                 if clock.now() > settling:
                     await self._prompted.wait()
                 self._prompted.clear()
