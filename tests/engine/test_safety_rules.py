@@ -67,6 +67,19 @@ class TestRule2BadReads:
         assert (status.findings, world.kills) == ([], [])
         assert len(world.heard(events.NotInspected)) == 1
 
+    async def test_a_cut_list_is_judged_as_far_as_it_goes_and_is_never_clean(self, world, node):
+        node.in_dumps["workers"] = 200
+        orphan = world.orphan(node)
+        status = await world.run(LONG)
+        assert (orphan.alive, world.reclaimed_gpus, status.complete) == (False, 1, False)
+
+    async def test_a_lease_that_drops_off_a_cut_list_is_not_reaped(self, world, node):
+        node.in_dumps["workers"] = 200
+        world.orphan(node).dies = False
+        world.before["kill"].append(lambda: node.in_dumps.update(leases=()))
+        await world.run(100)
+        assert (len(world.changes_to(Outcome.FAILED)), world.reclaimed_gpus) == (1, 0)
+
     async def test_an_actor_that_the_gcs_has_no_row_for_is_held(self, world, node):
         world.orphan(node, actor_id="forgotten")
         await world.run(LONG)
@@ -125,6 +138,13 @@ class TestRule3TwoDumps:
         process.answers = False
         await world.run(LONG)
         assert world.seconds_to_kill() >= 55 + 120
+
+    async def test_the_time_in_use_does_not_count_towards_the_grace(self, world):
+        process = world.orphan(world.add_node(started=5000), owned=1)
+        await world.run(200)
+        process.become(owned=0)
+        await world.run(LONG)
+        assert world.seconds_to_kill() >= 200 + 120
 
     @pytest.mark.parametrize(("allowed", "least"), [(0, 60), (300, 305)])
     async def test_a_zombie_outlasts_the_graceful_shutdown(self, world, node, allowed, least):

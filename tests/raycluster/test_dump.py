@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lease_reaper.core.errors import Cause, ReadError
+from lease_reaper.core.facts import Gcs
 from lease_reaper.core.resources import plain
 from lease_reaper.raycluster.dump import parse_dump
 from tests.support.tiers import ROOT
@@ -85,10 +86,13 @@ def test_a_changed_format_is_refused(old, new):
     assert refused.value.cause is Cause.UNSUPPORTED
 
 
-def test_a_list_that_the_raylet_may_have_cut_is_partial():
-    with pytest.raises(ReadError) as refused:
-        parse_dump(changed("num PYTHON workers: 1", "num PYTHON workers: 1000"))
-    assert refused.value.cause is Cause.PARTIAL
+@pytest.mark.parametrize(
+    ("workers", "idle", "omits"), [(128, 0, False), (200, 199, False), (200, 198, True)]
+)
+def test_a_long_list_may_be_cut_unless_every_worker_is_accounted_for(workers, idle, omits):
+    text = changed("num PYTHON workers: 1", f"num PYTHON workers: {workers}")
+    dump = parse_dump(text.replace(b"num idle workers: 0", b"num idle workers: %d" % idle))
+    assert dump.may_omit_leases(Gcs("cluster", "1")) == omits
 
 
 @pytest.mark.parametrize("name", ['a "b" pid=1', "two\nlines", "}\n}", "\x1b[2J", "=1+1"])

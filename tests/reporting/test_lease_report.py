@@ -25,7 +25,8 @@ async def test_a_report_is_bounded_whatever_the_cluster_does(world, node):
 
     fields = report.present_fields(status, []) | history.fields({})
     assert (fields["leakedGPUs"], fields["findingsOmitted"]) == (120, 70)
-    assert len(json.dumps(fields, ensure_ascii=False).encode()) < 256 << 10
+    fields["uninspectedNodes"] = ["f" * report.NODE_DIGITS] * report.MOST_NODES
+    assert len(json.dumps(fields, ensure_ascii=False).encode()) < 384 << 10
 
 
 @pytest.mark.looptime

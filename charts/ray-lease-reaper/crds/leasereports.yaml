@@ -43,7 +43,7 @@ spec:
                 nodesInspected: {type: integer}
                 uninspectedNodes:
                   type: array
-                  description: The ids of up to 100 nodes that could not be read. Their sidecars stand in.
+                  description: The first ten digits of the ids of up to 5,000 nodes that could not be read. Their sidecars stand in.
                   items: {type: string}
                 lastScanTime:
                   type: string

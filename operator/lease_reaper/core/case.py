@@ -37,7 +37,9 @@ class Case:
         self._clocks: list[_Clock] = []
 
     def see(self, claim: Claim, dump: Dump, now: float) -> None:
-        if (claim.kind, claim.actor_id) != (self.claim.kind, self.claim.actor_id):
+        # A worker that was held as in use may only have missed one call.
+        hold_lifted = self.claim.hold and not claim.hold
+        if hold_lifted or (claim.kind, claim.actor_id) != (self.claim.kind, self.claim.actor_id):
             self.restart_clock()
         self.claim = claim
         # A short grace counts only while every look allows it. A long one counts from the first.

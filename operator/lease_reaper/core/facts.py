@@ -19,6 +19,8 @@ class Gcs:
     dump_period: float = 10
     # How long a dead actor may take to shut down, where the cluster sets that.
     graceful_shutdown: float = 0
+    # `worker_max_resource_analysis_iteration`: how many workers, idle ones too, a dump looks at.
+    listed_workers: int = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,9 +116,14 @@ class Dump:
     # Requests that have been given their resources, and wait for a worker to start.
     starting: int = 0
     draining: bool = False
+    workers: int = 0
+    idle_workers: int = 0
     gcs_restarts: int = 0
     # When it was written, on the reader's clock.
     written: float = 0
+
+    def may_omit_leases(self, gcs: Gcs) -> bool:
+        return self.workers > max(gcs.listed_workers, self.idle_workers + len(self.leases))
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from lease_reaper.core.docket import Inspection
 from lease_reaper.core.facts import Lease, LiveActors, Worker
 from lease_reaper.core.findings import Claim, Kind
 from lease_reaper.core.grace import queue_accounts_for
-from lease_reaper.engine.ports import Approve, Look
+from lease_reaper.engine.ports import Approve, Look, Ray
 from lease_reaper.engine.session import Session
 
 T = TypeVar("T")
@@ -34,6 +34,17 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[R]]) -> lis
             task.cancel()
 
 
+async def still_leased(ray: Ray, look: Look, kinds: frozenset[Kind]) -> frozenset[str]:
+    """Worker ids. Where a dump may omit leases, a kill has worked once the raylet has said so."""
+    listed = {lease.worker_id for lease in look.dump.leases if lease.worker_id}
+    if look.dump.may_omit_leases(ray.gcs):
+        killed = {claim.worker_id for claim in look.killed.values() if claim.kind in kinds}
+        for worker_id in filter(None, killed - listed):
+            async with ray.worker(look.node, worker_id) as line:
+                listed |= set() if line.written_off else {worker_id}
+    return frozenset(listed)
+
+
 class LeaseInspector:
     kinds = frozenset({Kind.STALE_LEASE, Kind.ZOMBIE_ACTOR, Kind.UNRESPONSIVE_WORKER})
 
@@ -52,7 +63,7 @@ class LeaseInspector:
         claims = await for_each(unbound, lambda lease: self._examine(look, lease, known))
         return Inspection(
             claims=[claim for claim in claims if claim],
-            present=frozenset(lease.worker_id for lease in look.dump.leases if lease.worker_id),
+            present=await still_leased(self._ray, look, self.kinds),
             # The dump leaves out blocked workers, so one that was spared may be missing from it.
             healthy=frozenset(subject for subject in look.killed if subject in known.bound),
         )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lease_reaper.core.case import Case
 from lease_reaper.core.docket import Docket, Inspection
 from lease_reaper.core.errors import Cause, GcsError, ReadError
-from lease_reaper.core.facts import Dump, Node
+from lease_reaper.core.facts import Dump, Gcs, Node
 from lease_reaper.core.findings import Hold, Outcome
 from lease_reaper.engine import clock
 from lease_reaper.engine.events import KillUnverified, NotInspected, Reclaimed
@@ -32,14 +32,14 @@ class NodeWatch:
         self.looked = asyncio.Event()
         self._reaper = reaper
         self._wake = asyncio.Event()
-        self._inspected = False
+        self._judged = False
         self._error: ReadError | None = None
         self._exposed = False
         self._drained = False
 
     @property
     def status(self) -> NodeStatus:
-        return NodeStatus(self.node, self._inspected, self._exposed, self._error)
+        return NodeStatus(self.node, self._judged, self._exposed, self._error)
 
     @property
     def kills_under_way(self) -> list[Case]:
@@ -59,7 +59,7 @@ class NodeWatch:
                 pause = await self._try_to_look(session, inspectors)
                 self.looked.set()
                 first = set(self.docket.cases) if first is None else first
-                if once and (self._error or not self._awaits_more(first)):
+                if once and not (self._judged and self._awaits_more(first)):
                     return
                 await clock.wait(self._wake, pause)
         finally:
@@ -68,7 +68,7 @@ class NodeWatch:
     def lose_sight(self) -> None:
         """Safety rule 3: the next GCS, or the next good read, starts every clock anew."""
         self.docket.restart_clocks()
-        self._inspected = self._drained = False
+        self._judged = self._drained = False
 
     def close(self) -> None:
         """The node is gone, or the reaper is stopping."""
@@ -111,10 +111,14 @@ class NodeWatch:
             if is_leaking(case):
                 self._charge(case)
 
-        if look.dump.written > session.started and not (look.dump.queued or self._leases_in_doubt):
+        self._judged, dump = True, look.dump
+        if dump.may_omit_leases(session.ray.gcs):
+            self._complain(_too_many_workers(session.ray.gcs))
+            return dump
+        if dump.written > session.started and not (dump.queued or self._leases_in_doubt):
             self._drained, self._exposed = True, False
-        self._inspected, self._error = True, None
-        return look.dump
+        self._error = None
+        return dump
 
     def _frame(self, session: Session, dump: Dump) -> Look:
         """Check that a dump may be judged (safety rule 2), and add what is known of the node."""
@@ -138,13 +142,13 @@ class NodeWatch:
             for subject, case in self.docket.cases.items()
             if case.failed is not None or case.watched_for(now) > long
         )
-        killed = (case.claim.subject for case in self.kills_under_way)
+        killed = {case.claim.subject: case.claim for case in self.kills_under_way}
         suspects = (
             subject
             for subject, case in self.docket.cases.items()
             if case.finding and case.finding.outcome is Outcome.SUSPECT
         )
-        return Look(self.node, dump, self._exposed, *map(frozenset, (settled, killed, suspects)))
+        return Look(self.node, dump, self._exposed, frozenset(settled), killed, frozenset(suspects))
 
     def _review(self, inspection: Inspection, dump: Dump) -> None:
         review = self.docket.review(inspection, dump, clock.now())
@@ -167,6 +171,9 @@ class NodeWatch:
 
     def _fail(self, error: ReadError) -> None:
         self.lose_sight()
+        self._complain(error)
+
+    def _complain(self, error: ReadError) -> None:
         self._reaper.tally.errors[error.cause] += 1
         if not self._error or self._error.cause is not error.cause:
             self._reaper.emit(NotInspected(self.node, error))
@@ -199,6 +206,14 @@ class NodeWatch:
             if undecided and (subject in first or case.inherited):
                 return True
         return bool(self.docket.freed)
+
+
+def _too_many_workers(gcs: Gcs) -> ReadError:
+    return ReadError(
+        Cause.PARTIAL,
+        f"It has over {gcs.listed_workers} workers, so its dump may leave out some leases. "
+        "Raise worker_max_resource_analysis_iteration in the head's --system-config.",
+    )
 
 
 def oldest_dump(period: float) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn, Protocol
 
 from lease_reaper.core.docket import Inspection
@@ -90,8 +90,8 @@ class Look:
     exposed: bool = False
     # Subjects proven long ago, which are not worth a fresh read of the GCS at every dump.
     settled: frozenset[str] = frozenset()
-    # Subjects whose kill has not been verified yet.
-    killed: frozenset[str] = frozenset()
+    # By subject, the claims whose kill has not been verified yet.
+    killed: Mapping[str, Claim] = field(default_factory=dict)
     # Subjects inside their grace.
     suspects: frozenset[str] = frozenset()
 

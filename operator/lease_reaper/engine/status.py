@@ -65,9 +65,14 @@ class Tally:
 @dataclass(frozen=True)
 class NodeStatus:
     node: Node
-    inspected: bool
+    # The leases that its dump lists have been judged. With an error, it may have others.
+    judged: bool
     exposed: bool
     error: ReadError | None
+
+    @property
+    def inspected(self) -> bool:
+        return self.judged and not self.error
 
 
 @dataclass(frozen=True)

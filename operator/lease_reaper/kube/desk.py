@@ -1,5 +1,6 @@
 """Tells a sidecar what it may do. Any replica can answer, since it reads only the API server."""
 
+import math
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -9,6 +10,7 @@ from lease_reaper.engine.session import SharedRead
 from lease_reaper.kube.api import REPORTS, Api, ApiError, Body
 from lease_reaper.kube.inventory import Inventory
 from lease_reaper.kube.objects import Cluster
+from lease_reaper.kube.report import NODE_DIGITS
 from lease_reaper.kube.warden import ClusterWarden
 from lease_reaper.settings import Settings
 
@@ -40,12 +42,16 @@ class Desk:
         policy = file.warden.policy
         if report is None or policy.hold is Hold.POLICY_UNKNOWN:
             raise web.HTTPServiceUnavailable(text="The API server cannot be read.\n")
+        heads = (pod for pod in self._inventory.pods.items.values() if pod.is_head)
+        allowed = [pod.graceful_shutdown for pod in heads if pod.cluster_uid == cluster.uid]
+        shutdown = max([self._settings.graceful_shutdown_seconds, *allowed])
         return web.json_response(
             {
                 "mode": policy.mode,
                 "hold": policy.hold,
                 "reap_unresponsive_workers": policy.reap_unresponsive_workers,
                 "reap_orphan_children": policy.reap_orphan_children,
+                "graceful_shutdown_seconds": None if math.isinf(shutdown) else shutdown,
                 "operator_inspects_node": _inspects(report, query.get("node", "")),
             }
         )
@@ -75,4 +81,5 @@ def _inspects(report: Body, node_id: str) -> bool:
     inspected = next((x for x in report.get("conditions", ()) if x["type"] == "Inspected"), None)
     if inspected is None or inspected["reason"] == "Starting":
         return True
-    return report.get("nodesInspected", 0) > 0 and node_id not in report.get("uninspectedNodes", ())
+    unread = node_id[:NODE_DIGITS] in report.get("uninspectedNodes", ())
+    return report.get("nodesInspected", 0) > 0 and not unread

@@ -7,6 +7,7 @@ from typing import Self
 from lease_reaper.kube.annotations import ours
 from lease_reaper.kube.api import OWNERS, Body
 from lease_reaper.raycluster.address import ip_of
+from lease_reaper.raycluster.gcs import SHUTDOWN_VARIABLE, shutdown_seconds
 from lease_reaper.sidecar_contract import SIDECAR_LABEL
 
 
@@ -68,12 +69,15 @@ class Pod:
     container_id: str | None
     terminating: bool
     has_sidecar: bool
+    # Ray's variable for it, where the spec writes it out. The head's is the one that counts.
+    graceful_shutdown: float
 
     @classmethod
     def read(cls, body: Body) -> Self:
         metadata, status = body["metadata"], body.get("status") or {}
         labels, owner = metadata.get("labels") or {}, _controller(metadata)
-        ray = body["spec"]["containers"][0]["name"]
+        ray = body["spec"]["containers"][0]
+        env = {each["name"]: each.get("value", "") for each in ray.get("env") or ()}
         containers = {each["name"]: each for each in status.get("containerStatuses") or ()}
         ips = (ip_of(each["ip"]) for each in status.get("podIPs") or ())
         return cls(
@@ -83,9 +87,10 @@ class Pod:
             cluster_uid=owner.uid if owner and owner.kind == "RayCluster" else None,
             is_head=labels.get("ray.io/node-type") == "head",
             ips=tuple(str(ip) for ip in ips if ip and status.get("phase") == "Running"),
-            container_id=containers.get(ray, {}).get("containerID"),
+            container_id=containers.get(ray["name"], {}).get("containerID"),
             terminating="deletionTimestamp" in metadata,
             has_sidecar=labels.get(SIDECAR_LABEL) == "true",
+            graceful_shutdown=shutdown_seconds(env.get(SHUTDOWN_VARIABLE, "")),
         )
 
 

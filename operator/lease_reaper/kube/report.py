@@ -18,10 +18,11 @@ from lease_reaper.kube.api import Body
 from lease_reaper.reporting.documents import Document, finding_document, timestamp, total
 from lease_reaper.reporting.sentences import not_inspected
 
-# With these bounds a report stays under 256 KiB, whatever the cluster does.
+# With these bounds a report stays under 384 KiB, whatever the cluster does.
 MOST_FINDINGS = 50
 MOST_PAST = 20
-MOST_NODES = 100
+MOST_NODES = 5000
+NODE_DIGITS = 10
 _MOST_RESOURCES = 16
 _MOST_COUNTED = 1000
 _LONGEST_EVIDENCE = 700
@@ -123,12 +124,13 @@ def present_fields(status: Status, from_sidecars: Sequence[Document]) -> Body:
     current = [each for each in findings if each["outcome"] not in ("suspect", "reaped")]
     current.sort(key=lambda each: (not is_leak(each), -each["resources"].get("GPU", 0)))
     leaked = sum(each["resources"].get("GPU", 0) for each in current if is_leak(each))
+    unread = (x.node.id[:NODE_DIGITS] for x in status.nodes if x.error and not x.judged)
     fields = {
         "mode": status.policy.mode.value,
         "leakedGPUs": number(leaked),
         "nodes": len(status.nodes),
         "nodesInspected": sum(node.inspected for node in status.nodes),
-        "uninspectedNodes": sorted(x.node.id for x in status.nodes if x.error)[:MOST_NODES],
+        "uninspectedNodes": sorted(unread)[:MOST_NODES],
         "findings": current[:MOST_FINDINGS],
         "findingsOmitted": max(0, len(current) - MOST_FINDINGS),
     }

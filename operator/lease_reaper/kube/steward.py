@@ -23,7 +23,6 @@ from lease_reaper.kube.sidecars import sidecar_findings
 from lease_reaper.kube.warden import ClusterWarden
 from lease_reaper.raycluster.address import Address, ip_of
 from lease_reaper.raycluster.client import RayClient, Target
-from lease_reaper.raycluster.gcs import SHUTDOWN_VARIABLE, shutdown_seconds
 from lease_reaper.reporting.documents import Document, total
 from lease_reaper.reporting.log import audit_trail
 from lease_reaper.settings import Settings
@@ -120,8 +119,9 @@ class Steward:
             raise Dormant(self._dormant)
         body = await self._read_head()
         head = HeadPod(self._api, body, read_secrets=self._settings.read_secrets)
+        pod = Pod.read(body)
         port = head.setting("RAY_PORT") or self.cluster.gcs_port
-        gcs = Address.parse(f"[{Pod.read(body).ips[0]}]:{port}")
+        gcs = Address.parse(f"[{pod.ips[0]}]:{port}")
         if gcs is None:
             raise ReadError(Cause.NOT_RAY, f"The GCS port {port!r} of rayStartParams is no port.")
         target = Target(
@@ -130,7 +130,7 @@ class Steward:
             self._settings.call_timeout_seconds,
             owns=lambda host: str(ip_of(host)) in self._hosts,
             leaving=lambda host: self._hosts.get(str(ip_of(host)), False),
-            graceful_shutdown=shutdown_seconds(head.setting(SHUTDOWN_VARIABLE)),
+            graceful_shutdown=lambda: pod.graceful_shutdown,
         )
         async with RayClient(target) as ray:
             yield ray

@@ -38,11 +38,10 @@ class Family:
         self.origins = {key: value for key, value in self.origins.items() if key in table}
         self.signalled = set(filter(table.__contains__, self.signalled))
         self._identify(raylet, table)
-        ancestors = {worker: Origin(worker, id) for worker, id in self.workers.items()}
-        orphans = {key: value for key, value in self.origins.items() if value.worker not in table}
-        for ancestor, origin in (ancestors | orphans).items():
-            for descendant in table.descendants(ancestor):
-                self.origins.setdefault(descendant, origin)
+        # Not what an orphan starts later: that may be a person's work, under a daemon like tmux.
+        for worker, worker_id in self.workers.items():
+            for descendant in table.descendants(worker):
+                self.origins.setdefault(descendant, Origin(worker, worker_id))
 
     def _identify(self, raylet: Raylet, table: Table) -> None:
         unknown = set()

@@ -33,7 +33,7 @@ class Target:
     # Safety rule 6: whether the host is shutting down, though Ray may not know yet.
     leaving: Callable[[str], bool] = lambda _: False
     # A graceful-shutdown timeout that the GCS does not know of.
-    graceful_shutdown: float = 0
+    graceful_shutdown: Callable[[], float] = lambda: 0
 
 
 class RayClient:
@@ -43,6 +43,7 @@ class RayClient:
         self._caller = Caller(target.credentials, target.timeout)
         self._readers: dict[str, DumpReader] = {}
         self._raylets: dict[str, RayletClient] = {}
+        self._identified: dict[str, Dump] = {}
 
     async def __aenter__(self) -> Self:
         try:
@@ -58,9 +59,7 @@ class RayClient:
     async def _open(self) -> None:
         enter = self._resources.enter_async_context
         self._gcs = await enter(GcsClient(self._target.gcs, self._caller))
-        gcs = await self._gcs.introduce()
-        shutdown = max(gcs.graceful_shutdown, self._target.graceful_shutdown)
-        self.gcs: Gcs = replace(gcs, graceful_shutdown=shutdown)
+        self._introduction = await self._gcs.introduce()
         http = aiohttp.ClientSession(
             # The engine bounds how many nodes are read at once. Idle sockets would be one a node.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -71,6 +70,11 @@ class RayClient:
         )
         self._http = await enter(http)
         self._resources.push_async_callback(self._forget_all_but, set())
+
+    @property
+    def gcs(self) -> Gcs:
+        gcs, shutdown = self._introduction, self._target.graceful_shutdown()
+        return replace(gcs, graceful_shutdown=shutdown) if shutdown > gcs.graceful_shutdown else gcs
 
     async def until_broken(self) -> NoReturn:
         await self._gcs.until_broken()
@@ -105,12 +109,22 @@ class RayClient:
         if node.id not in self._readers:
             self._readers[node.id] = DumpReader(self._routes(node), self.gcs.dump_period)
         dump = await self._readers[node.id].read()
-        if all(lease.worker_id or not may_be_for_an_actor(lease) for lease in dump.leases):
-            return dump
-        # Safety rule 4. A pid that has left the raylet's list gets no id, and is not judged.
+        return await self._with_worker_ids(node, dump) if _unidentified(dump) else dump
+
+    async def _with_worker_ids(self, node: Node, dump: Dump) -> Dump:
+        """Safety rule 4. Once for each dump, or a killed worker would seem to vanish from it."""
+        last = self._identified.get(node.id)
+        if last and last.digest == dump.digest:
+            return last
         ids = await self._raylet(node).worker_ids()
         leases = (replace(lease, worker_id=ids.get(lease.pid)) for lease in dump.leases)
-        return replace(dump, leases=tuple(leases))
+        dump = replace(dump, leases=tuple(leases))
+        # A pid that has just left the raylet's list gets no id, and is not in the next dump.
+        if last and (unknown := _unidentified(last) & _unidentified(dump)):
+            message = f"Its raylet does not say which worker pid {min(unknown)} is. Check that pid."
+            raise ReadError(Cause.PARTIAL, message)
+        self._identified[node.id] = dump
+        return dump
 
     @contextlib.asynccontextmanager
     async def worker(self, node: Node, worker_id: str) -> AsyncIterator["Line"]:
@@ -165,8 +179,13 @@ class RayClient:
 
     async def _forget_all_but(self, node_ids: set[str]) -> None:
         self._readers = {key: value for key, value in self._readers.items() if key in node_ids}
+        self._identified = {key: x for key, x in self._identified.items() if key in node_ids}
         for gone in [self._raylets.pop(key) for key in self._raylets.keys() - node_ids]:
             await gone.__aexit__()
+
+
+def _unidentified(dump: Dump) -> set[int]:
+    return {x.pid for x in dump.leases if not x.worker_id and may_be_for_an_actor(x)}
 
 
 @dataclass(frozen=True)

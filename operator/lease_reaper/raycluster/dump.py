@@ -12,8 +12,6 @@ from lease_reaper.core.facts import Dump, Lease
 
 # A node of 1,000 workers writes under 1 MiB.
 LARGEST_DUMP = 16 << 20
-# The raylet lists no leases past this many workers (`worker_max_resource_analysis_iteration`).
-_LISTED_WORKERS = 1000
 
 # An old dashboard puts a 1 before the text.
 _HEAD = re.compile(
@@ -52,9 +50,6 @@ def parse_dump(content: bytes) -> Dump:
     workers = _WORKERS.findall(after)
     if not (head and usage and workers):
         raise _unknown("layout")
-    if sum(map(int, workers)) >= _LISTED_WORKERS:
-        message = f"It has {_LISTED_WORKERS} workers or more, so its dump leaves out some leases."
-        raise ReadError(Cause.PARTIAL, message)
 
     restarts = _RESTARTS.search(after)
     return Dump(
@@ -64,6 +59,8 @@ def parse_dump(content: bytes) -> Dump:
         queued=sum(_count(rf"\n{queue}", before) for queue in _QUEUES),
         starting=_count(r"\nnum_(?:tasks|leases)_waiting_for_workers", before),
         draining=bool(_count(r" is_draining", before)),
+        workers=sum(map(int, workers)),
+        idle_workers=_count(r"\n- num idle workers", after),
         gcs_restarts=int(restarts[1]) if restarts else 0,
     )
 

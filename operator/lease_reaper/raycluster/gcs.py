@@ -6,6 +6,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from lease_reaper.core.errors import Cause, GcsError
@@ -163,7 +164,9 @@ def _gcs(cluster_id: str, pid: str, system_config: str) -> Gcs:
     config = json.loads(system_config or "{}")
     period = float(config.get("debug_dump_period_milliseconds", 0)) / 1000
     shutdown = shutdown_seconds(str(config.get(SHUTDOWN_VARIABLE.removeprefix("RAY_"))))
-    return Gcs(cluster_id, pid, period if period > 0 else 10, shutdown)
+    gcs = Gcs(cluster_id, pid, period if period > 0 else 10, shutdown)
+    listed = config.get("worker_max_resource_analysis_iteration", gcs.listed_workers)
+    return replace(gcs, listed_workers=int(listed))
 
 
 def shutdown_seconds(milliseconds: str) -> float:

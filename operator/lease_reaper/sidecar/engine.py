@@ -42,11 +42,12 @@ def sidecar_engine(
         env = theirs | {
             name: value for name, value in os.environ.items() if name.startswith("RAY_")
         }
+        shutdown = shutdown_seconds(theirs.get(SHUTDOWN_VARIABLE, ""))
         target = Target(
             address,
             Credentials.from_environment(env),
             settings.call_timeout_seconds,
-            graceful_shutdown=shutdown_seconds(theirs.get(SHUTDOWN_VARIABLE, "")),
+            graceful_shutdown=lambda: max(shutdown, warden.graceful_shutdown),
         )
         async with LocalRay(target, raylet) as ray:
             warden.node_id = await ray.own_node_id()

@@ -8,7 +8,7 @@ from lease_reaper.core.docket import Inspection
 from lease_reaper.core.facts import Lease, LiveActors, Load
 from lease_reaper.core.findings import Claim, Kind
 from lease_reaper.engine.advice import Adviser
-from lease_reaper.engine.leases import LeaseInspector, for_each
+from lease_reaper.engine.leases import LeaseInspector, for_each, still_leased
 from lease_reaper.engine.ports import Approve, Look, WorkerLine
 from lease_reaper.engine.session import Session
 from lease_reaper.processes.table import read_row
@@ -31,8 +31,7 @@ class OwnLeases(LeaseInspector):
         self.known = LiveActors()
 
     async def inspect(self, look: Look) -> Inspection:
-        listed = {lease.worker_id for lease in look.dump.leases}
-        if not (self._warden.stands_in or look.killed & listed):
+        if not (self._warden.stands_in or any(c.kind in self.kinds for c in look.killed.values())):
             return Inspection()
         found = await super().inspect(look)
         return replace(found, claims=[claim for claim in found.claims if self._is_ours(claim)])
@@ -89,7 +88,8 @@ class Ghosts:
 
         gone = (key for key, lease in leases.items() if not _exists(lease.pid))
         claims = [claim for claim in await for_each(gone, examine) if claim]
-        return Inspection(claims, frozenset(map(strays.ghost_subject, leases)))
+        leased = await still_leased(self._session.ray, look, self.kinds)
+        return Inspection(claims, frozenset(map(strays.ghost_subject, leased)))
 
     async def reap(self, look: Look, claim: Claim, approve: Approve) -> None:
         assert claim.worker_id

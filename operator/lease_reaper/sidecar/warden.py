@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -23,6 +24,8 @@ class _Answer(BaseModel, strict=True):
     hold: Hold | None
     reap_unresponsive_workers: bool
     reap_orphan_children: bool
+    # None for no limit.
+    graceful_shutdown_seconds: float | None
     operator_inspects_node: bool
 
 
@@ -33,6 +36,7 @@ class SidecarWarden:
         self._asking = asyncio.Lock()
         self._answered = True
         self.node_id = ""
+        self.graceful_shutdown = 0.0
         self.policy = Policy() if self._url else settings.policy()
         # Whether the kinds that the operator can see too are this sidecar's to handle.
         self.stands_in = not self._url
@@ -66,8 +70,12 @@ class SidecarWarden:
                 self._answered, self.policy = False, replace(self.policy, mode=Mode.AUDIT)
                 return
             self._answered, self.stands_in = True, not answer.operator_inspects_node
+            shutdown = answer.graceful_shutdown_seconds
+            self.graceful_shutdown = math.inf if shutdown is None else shutdown
+            # A mode that is set here can only hold the operator's back.
+            restrained = "mode" in settings.model_fields_set and answer.mode is Mode.ENFORCE
             self.policy = Policy(
-                mode=settings.policy(answer.mode).mode,
+                mode=settings.policy(None if restrained else answer.mode).mode,
                 reap_unresponsive_workers=answer.reap_unresponsive_workers,
                 reap_orphan_children=answer.reap_orphan_children,
                 hold=answer.hold,
