@@ -13,6 +13,7 @@ from lease_reaper.settings import Settings
 
 def run(settings: Settings) -> None:
     log.configure(settings.log_level)
+    wiring.keep_the_heap_small()
     # Without it kopf looks up its user's name, and fails under a uid that has none.
     os.environ.setdefault("POD_ID", "ray-lease-reaper")
     asyncio.run(_operate(settings))

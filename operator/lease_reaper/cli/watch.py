@@ -11,6 +11,7 @@ from lease_reaper.settings import Settings
 
 def run(settings: Settings) -> None:
     log.configure(settings.log_level)
+    wiring.keep_the_heap_small()
     asyncio.run(_watch(settings))
 
 

@@ -1,6 +1,7 @@
 """What the commands share: from settings to a running engine, and from a signal to a clean stop."""
 
 import asyncio
+import ctypes
 import os
 import signal
 
@@ -13,6 +14,8 @@ from lease_reaper.raycluster.address import Address, gcs_address
 from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.settings import Settings
+
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
 def address_of(settings: Settings) -> Address:
@@ -46,6 +49,13 @@ def one_cluster(settings: Settings, listener: Listener) -> ClusterWatch:
     target()
     warden = FixedWarden(settings.policy())
     return ClusterWatch(lambda: RayClient(target()), warden, settings.tuning(), [listener])
+
+
+def keep_the_heap_small() -> None:
+    """Left alone, glibc keeps the room of each large reply, in every thread that has read one."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def stop_signal() -> asyncio.Event:

@@ -50,6 +50,7 @@ class Actor:
     worker_id: str | None = None
     node_id: str | None = None
     name: str = ""
+    # What it waits for. Empty once it is bound: a large cluster has tens of thousands of those.
     resources: Resources = field(default_factory=dict)
 
 

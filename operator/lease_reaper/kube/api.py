@@ -17,7 +17,7 @@ from lease_reaper.core.errors import ReaperError, UsageError
 Body = dict[str, Any]
 
 _TIMEOUT = 10
-_PAGE = 500
+_PAGE = 100
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 

@@ -92,7 +92,9 @@ def _settings() -> kopf.OperatorSettings:
     # So that no right on CRDs or namespaces is needed.
     settings.scanning.disabled = True
     settings.process.ultimate_exiting_timeout = None
-    settings.watching.chunk_size = 500
+    # kopf keeps each listed pod whole until its queue has been idle this long.
+    settings.queueing.idle_timeout = 0.01
+    settings.watching.chunk_size = 100
     settings.watching.connect_timeout = 10
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330

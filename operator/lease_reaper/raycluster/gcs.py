@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from lease_reaper.core.errors import Cause, GcsError
 from lease_reaper.core.facts import Actor, ActorState, Gcs, Load, Node, PlacementGroup
+from lease_reaper.core.resources import Resources
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.raylet import read_load
 from lease_reaper.raycluster.rpc import Server, id_of, name_of
@@ -25,6 +27,7 @@ _PROBE_INTERVAL = 2
 # A whole table may take this many times as long as one row.
 _BULK = 6
 _NOT_FOUND = 17
+_NOTHING: Resources = {}
 # In the order of an actor's life, so that none slips between two reads. A restart goes backwards,
 # but an actor that does so has left its worker.
 _LIVE_STATES = (
@@ -45,7 +48,7 @@ class GcsClient(Server):
     role = "The GCS"
     cure = "Check that the head is up, and that this is its GCS port, usually 6379."
     error = GcsError
-    largest_reply = 256 << 20
+    largest_reply = 128 << 20
 
     async def introduce(self) -> Gcs:
         """The first call: it learns the cluster id, which the GCS wants on every other."""
@@ -85,20 +88,23 @@ class GcsClient(Server):
             one = {"node_id": bytes.fromhex(only)}
             ways = {"node_selectors": [one], "filters": one}
             fields = {key: ways[key] for key in ways.keys() & await self.request_fields(name)}
-        nodes = await self._read(name, read, _BULK, **fields)
-        return [node for node in nodes if only in (None, node.id)]
+        pieces = await self._read_table(name, read, **fields)
+        return [node for nodes in pieces for node in nodes if only in (None, node.id)]
 
     async def live_actors(self) -> list[Actor]:
-        def read(reply: Any) -> list[Actor]:
+        actors: list[Actor] = []
+
+        def read(reply: Any) -> int:
+            """How many rows this piece says that there are, beyond those that it has."""
+            actors.extend(map(_actor, reply.actor_table_data))
             # `total` counts the whole table, and `num_filtered` the rows in other states.
-            if len(reply.actor_table_data) + reply.num_filtered < reply.total:
-                raise GcsError(Cause.PARTIAL, f"{self._name} listed only some of its actors.")
-            return [_actor(row) for row in reply.actor_table_data]
+            return int(reply.total - reply.num_filtered - len(reply.actor_table_data))
 
         # `show_dead_jobs` stays false: true reads the store, which lags behind the GCS.
-        name, actors = "ActorInfoGcsService/GetAllActorInfo", []
+        name = "ActorInfoGcsService/GetAllActorInfo"
         for state in _LIVE_STATES:
-            actors += await self._read(name, read, _BULK, filters={"state": state.value})
+            if sum(await self._read_table(name, read, filters={"state": state.value})) > 0:
+                raise GcsError(Cause.PARTIAL, f"{self._name} listed only some of its actors.")
         return actors
 
     async def actor(self, actor_id: str) -> Actor | None:
@@ -129,7 +135,8 @@ class GcsClient(Server):
             rows = reply.placement_group_table_data
             return [_group(row) for row in rows if name_of(row, "state") == "CREATED"]
 
-        return await self._read("PlacementGroupInfoGcsService/GetAllPlacementGroup", read, _BULK)
+        pieces = await self._read_table("PlacementGroupInfoGcsService/GetAllPlacementGroup", read)
+        return [group for groups in pieces for group in groups]
 
     async def agent_port(self, node: Node) -> int | None:
         """Before Ray 2.55 only the key-value store has it: `[ip, http, grpc]` or `[http, grpc]`."""
@@ -151,13 +158,19 @@ class GcsClient(Server):
     async def _read(
         self, name: str, read: Callable[[Any], T], patience: float = 1, /, **fields: object
     ) -> T:
+        return await self.call(name, self._checking(name, read), patience, **fields)
+
+    async def _read_table(self, name: str, read: Callable[[Any], T], **fields: object) -> list[T]:
+        return await self.call_for_table(name, self._checking(name, read), _BULK, **fields)
+
+    def _checking(self, name: str, read: Callable[[Any], T]) -> Callable[[Any], T]:
         def checked(reply: Any) -> T:
             # The GCS reports its own failures inside a reply that gRPC calls a success.
             if reply.status.code not in (0, _NOT_FOUND):
                 raise GcsError(Cause.PARTIAL, f"{self._name} failed {name}: {reply.status.message}")
             return read(reply)
 
-        return await self.call(name, checked, patience, **fields)
+        return checked
 
 
 def _gcs(cluster_id: str, pid: str, system_config: str) -> Gcs:
@@ -209,13 +222,14 @@ def _node_id(address: Any) -> str | None:
 
 
 def _actor(row: Any) -> Actor:
+    worker_id, node_id = id_of(row.address.worker_id), _node_id(row.address)
     return Actor(
         id=row.actor_id.hex(),
         state=ActorState(name_of(row, "state")),
-        worker_id=id_of(row.address.worker_id),
-        node_id=_node_id(row.address),
+        worker_id=worker_id,
+        node_id=node_id and sys.intern(node_id),
         name=row.name,
-        resources=dict(row.required_resources),
+        resources=_NOTHING if worker_id else dict(row.required_resources),
     )
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -12,11 +12,14 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from lease_reaper.core.errors import Cause, ReadError
-from lease_reaper.raycluster import schema
+from lease_reaper.raycluster import schema, wire
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.credentials import Credentials
 
 T = TypeVar("T")
+
+# Ten times the actors of a cluster of 2,000 nodes.
+MOST_ROWS = 400_000
 
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
@@ -77,19 +80,37 @@ class Server:
         self, name: str, read: Callable[[Any], T], patience: float = 1, /, **fields: object
     ) -> T:
         """Call `Service/Method`. A field that `read` does not find is an error, never a default."""
+        with self._translating(name):
+            reply_type, reply = await self._send(name, patience, fields)
+            return read(reply_type.FromString(reply))
+
+    async def call_for_table(
+        self, name: str, read: Callable[[Any], T], patience: float = 1, /, **fields: object
+    ) -> list[T]:
+        """As `call`, but `read` is given the reply some rows at a time."""
+        results: list[T] = []
+        with self._translating(name):
+            reply_type, reply = await self._send(name, patience, fields)
+            for piece in wire.pieces(reply):
+                if len(results) * wire.FIELDS_A_PIECE > MOST_ROWS:
+                    message = f"{self._name} answers {name} with over {MOST_ROWS:,} rows."
+                    raise self.error(Cause.TOO_LARGE, message)
+                results.append(read(reply_type.FromString(piece)))
+                # Other clusters share this loop.
+                await asyncio.sleep(0)
+        return results
+
+    async def _send(
+        self, name: str, patience: float, fields: Mapping[str, object]
+    ) -> tuple[Any, bytes]:
         method = await self._method(name)
         if method is None:
             raise self._unsupported(f"does not offer {name}")
-        request_type, reply_type = map(GetMessageClass, (method.input_type, method.output_type))
-        stub: Any = self._channel.unary_unary(
-            f"/ray.rpc.{name}", request_type.SerializeToString, reply_type.FromString
-        )
-        with self._translating(name):
-            request, seconds = request_type(**fields), self.caller.timeout * patience
-            reply = await stub(request, metadata=self.caller.metadata, timeout=seconds)
-            if reply is None:
-                raise DecodeError("its reply does not fit its schema")
-            return read(reply)
+        request = GetMessageClass(method.input_type)(**fields).SerializeToString()
+        stub: Any = self._channel.unary_unary(f"/ray.rpc.{name}")
+        seconds = self.caller.timeout * patience
+        reply = await stub(request, metadata=self.caller.metadata, timeout=seconds)
+        return GetMessageClass(method.output_type), reply
 
     async def until_disconnected(self) -> None:
         await self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
