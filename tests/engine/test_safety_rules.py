@@ -199,7 +199,7 @@ class TestTheShortGrace:
     async def test_a_stale_request_does_not_stand_in_for_that_grant(self, world, node):
         world.waiting_actor(node)
         node.stale_requests, node.live_requests = [GPU], [GPU]
-        world.loads_seen_by_gcs[node.node.id] = node.load
+        node.unheard = 1
         world.orphan(node, node.live_requests.pop())
         await world.run(100)
         assert world.kills == []

@@ -62,6 +62,15 @@ def test_a_cluster_that_takes_kubernetes_tokens_is_never_called(site):
             gcs.accept()
 
 
+def test_a_sidecar_is_told_the_heads_graceful_shutdown_timeout(site):
+    env = [{"name": "RAY_actor_graceful_shutdown_timeout_ms", "value": "600000"}]
+    site.pod(site.create("RayCluster", "ray", cluster_spec(free_port())), "head", "127.0.0.1", env)
+    with site.operator() as operator:
+        site.until_condition("Inspected", "Unreachable")
+        answer = operator.get(f"/policy?namespace={site.namespace}&cluster=ray&node=any&fresh")[1]
+    assert json.loads(answer)["graceful_shutdown_seconds"] == 600
+
+
 def test_a_namespaced_install_with_named_secrets(site):
     for name in ("allowed", "other"):
         site.secret(name, auth_token="token")

@@ -12,6 +12,8 @@ from pathlib import Path
 import ray
 
 GATE: str = globals()["GATE"]
+VERSION = tuple(map(int, ray.__version__.split(".")[:2]))
+HAS_PY_EXECUTABLE, HAS_SHUTDOWN_HOOK = VERSION >= (2, 46), VERSION >= (2, 52)
 
 
 def wait_at_gate(name):
@@ -96,6 +98,7 @@ def before_failover():
 
 
 def after_failover():
+    """Returns the names of the files that will show that each has reached its state."""
     global unpickling_actor, unpickling_task, slow_environment, reborn, pids
     unpickling_actor = Plain.remote(SlowToUnpickle("actor-unpickling"))
     unpickling_task = echo.options(max_retries=0).remote(SlowToUnpickle("task-unpickling"))
@@ -105,7 +108,10 @@ def after_failover():
         f'until [ -e {GATE} ]; do sleep 0.1; done\nexec {sys.executable} "$@"\n'
     )
     subprocess.run(["chmod", "+x", wrapper], check=True)
-    slow_environment = Plain.options(runtime_env={"py_executable": str(wrapper)}).remote()
+    begun = ["actor-unpickling", "task-unpickling"]
+    if HAS_PY_EXECUTABLE:
+        slow_environment = Plain.options(runtime_env={"py_executable": str(wrapper)}).remote()
+        begun.append("environment")
 
     ray.kill(restarting, no_restart=False)
     first = Plain.options(name="reused").remote()
@@ -114,15 +120,18 @@ def after_failover():
     reborn = Plain.options(name="reused").remote()
     pids = ray.get([each.pid.remote() for each in (reborn, adopted)])
 
-    leaving = SlowToShutDown.remote()
-    ray.get(leaving.pid.remote())
-    del leaving
+    if HAS_SHUTDOWN_HOOK:
+        leaving = SlowToShutDown.remote()
+        ray.get(leaving.pid.remote())
+        del leaving
+        begun.append("shutting-down")
+    return begun
 
 
 def results():
     """By look-alike, whether it came to its right result."""
     unpickled_in = ray.get(unpickling_actor.pid.remote())
-    return {
+    right = {
         "actor that was unpickling": unpickled_in == pid_at_gate("actor-unpickling"),
         "task that was unpickling": ray.get(unpickling_task) == pid_at_gate("task-unpickling"),
         "pooled owner": ray.get(owned) == "owned by a pooled worker",
@@ -132,5 +141,10 @@ def results():
         "spilled objects": [ray.get(each)[0] for each in spilled] == [0, 1, 2, 3],
         "restarted actor": ray.get(restarting.pid.remote()) > 0,
         "reused name, adopted child": ray.get([a.pid.remote() for a in (reborn, adopted)]) == pids,
-        "slow environment": ray.get(slow_environment.pid.remote()) == pid_at_gate("environment"),
     }
+    if HAS_PY_EXECUTABLE:
+        started = ray.get(slow_environment.pid.remote())
+        right["slow environment"] = started == pid_at_gate("environment")
+    if HAS_SHUTDOWN_HOOK:
+        right["slow shutdown"] = Path(f"{GATE}.shut-down").exists()
+    return right

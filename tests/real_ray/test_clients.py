@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from lease_reaper.core.errors import Cause, ReadError
+from lease_reaper.core.facts import Dump
 from lease_reaper.raycluster.address import gcs_address
 from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
@@ -73,6 +74,20 @@ def test_another_worker_on_the_same_port_is_not_taken_for_the_suspect(ray):
 
     itself, stranger = with_client(ray, ask)
     assert (itself.id, itself.pristine, stranger) == (ray.lease.worker_id, False, None)
+
+
+def test_where_a_dump_has_no_worker_ids_the_raylet_gives_them_or_the_read_fails(ray):
+    def identify(pid):
+        async def twice(client, node):
+            leases = (replace(ray.lease, worker_id=None, pid=pid),)
+            dumps = (Dump(node.id, digest, leases) for digest in "ab")
+            return [(await client._with_worker_ids(node, dump)).leases for dump in dumps]
+
+        return with_client(ray, twice)
+
+    assert identify(ray.pid) == [(ray.lease,)] * 2
+    with pytest.raises(ReadError, match="which worker pid 1 is"):
+        identify(1)
 
 
 def test_a_worker_that_the_gcs_has_no_row_for_is_a_failed_read(ray):

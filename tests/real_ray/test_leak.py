@@ -124,6 +124,19 @@ def test_a_frozen_orphan_is_held_until_opted_in(ray):
     starts(ray, "B")
 
 
+def test_a_node_with_more_workers_than_its_dump_lists_is_never_clean():
+    with ray_cluster({"gpus": 4}, {"worker_max_resource_analysis_iteration": 1}) as ray:
+        for name in "ABCD":
+            ray.occupy(name, "num_cpus=0")
+        until(lambda: ray.dump().workers >= 4, "a new dump")
+        assert len(ray.dump().leases) < 4
+        code, result = scan(ray.cluster)
+        assert (code, [node["reason"] for node in result["nodes"]["uninspected"]]) == (
+            2,
+            ["partial"],
+        )
+
+
 def test_a_zombie_actor_on_ray_2_52():
     with old_ray_cluster("2.52.1") as ray:
         zombie = ray.occupy("A", "lifetime='detached'")

@@ -21,7 +21,8 @@ ray.shutdown()
 """
 
 
-def test_every_lookalike_runs_to_its_result_beside_an_enforcing_reaper(tmp_path):
+def lookalikes_survive(cluster, tmp_path):
+    """Returns how many of them this Ray has."""
     gate = tmp_path / "gate"
 
     def reached(*names):
@@ -30,7 +31,7 @@ def test_every_lookalike_runs_to_its_result_beside_an_enforcing_reaper(tmp_path)
     # Far more eager than the defaults. Only the zombie's grace must outlast a real shutdown.
     eager = {**QUICK, "stale_lease_grace_seconds": 2, "reap_unresponsive_workers": True}
     patient_start = {"worker_register_timeout_seconds": 600}
-    with ray_cluster({"cpus": 4, "slot": 1}, patient_start) as ray:
+    with cluster({"cpus": 4, "slot": 1}, patient_start) as ray:
         Driver.on(ray.cluster, ray.node).run(FINISHED_JOB)
         arguments = ("watch", "--address", ray.cluster.address, "--enforce")
         with Service(tmp_path, *arguments, env=ray.cluster.env, **eager) as watch:
@@ -40,15 +41,16 @@ def test_every_lookalike_runs_to_its_result_beside_an_enforcing_reaper(tmp_path)
             ray.occupy("A", "num_cpus=0")
             ray.queue("B", options="num_cpus=0")
             ray.fail_over()
-            ray.driver.run("after_failover()")
-            reached("actor-unpickling", "task-unpickling", "environment", "shutting-down")
+            begun = ray.driver.run("after_failover()")
+            reached(*begun)
             titles = [" ".join(process.cmdline()) for process in ray.node.processes()]
             assert any(title.startswith("ray::IDLE_Spill") for title in titles)
 
             # A real leak beside them shows that the reaper is judging this very node.
             ray.driver.run("ray.kill(actors['A'])")
             orphan = watch.finding(outcome="reaped")["pid"]
-            reached("shut-down")
+            if "shutting-down" in begun:
+                reached("shut-down")
             gate.touch()
             results = ray.driver.run("results()")
             assert [name for name, right in results.items() if not right] == []
@@ -58,6 +60,11 @@ def test_every_lookalike_runs_to_its_result_beside_an_enforcing_reaper(tmp_path)
             "suspect",
             "reaped",
         }
+    return len(results)
+
+
+def test_every_lookalike_runs_to_its_result_beside_an_enforcing_reaper(tmp_path):
+    assert lookalikes_survive(ray_cluster, tmp_path) == 11
 
 
 def test_a_grant_cut_off_from_the_gcs_for_25_seconds_survives(tmp_path):

@@ -12,8 +12,10 @@ from lease_reaper.core.facts import Lease, Worker
 from lease_reaper.core.findings import Hold, Kind
 from lease_reaper.core.grace import Graces
 from lease_reaper.core.strays import judge_ghost, judge_lingering, judge_pooled, process_claim
+from lease_reaper.processes.family import Family, Origin
+from lease_reaper.processes.raylet import Raylet
 from lease_reaper.processes.signals import terminate
-from lease_reaper.processes.table import Table, read_row
+from lease_reaper.processes.table import Process, Table, read_row
 from tests.support import product
 from tests.support.product import Service
 from tests.support.tiers import ROOT, require_root
@@ -83,6 +85,20 @@ def test_a_name_cannot_pass_for_other_fields(start):
     child, process = start("open('/proc/self/comm', 'w').write(') Z 1 (')")
     assert (Table().rows[child.pid].name, process.is_alive()) == (") Z 1 (", True)
     assert process in Table().children(read_row(os.getpid()).process)
+
+
+def test_what_an_orphan_starts_later_is_no_child_of_the_worker(start):
+    late = "signal.signal(signal.SIGUSR1, lambda *_: print(subprocess.Popen(['sleep', '60']).pid))"
+    child, orphan = start(
+        f"import subprocess, sys\nsys.stdout.reconfigure(line_buffering=True)\n{late}"
+    )
+    family, gone = Family(), Process(0, 0)
+    family.origins[orphan] = Origin(gone, "worker")
+    child.send_signal(signal.SIGUSR1)
+    grandchild = int(child.stdout.readline())
+    family.update(Raylet(gone, {}), Table())
+    os.kill(grandchild, signal.SIGKILL)
+    assert list(family.origins) == [orphan]
 
 
 def test_with_no_raylet_in_sight_it_says_so_and_stays_healthy(tmp_path):

@@ -18,17 +18,17 @@ QUICK = {"exposed_grace_seconds": 2, "sweep_interval_seconds": 2}
 
 
 @contextlib.contextmanager
-def ray_cluster(node=None, system_config=None, **options):
+def ray_cluster(node=None, system_config=None, kind=LocalCluster, **options):
     """A head and one worker node, by default with two CPUs and a GPU."""
     if sys.platform != "linux":
         unavailable(TIER, "it needs Linux")
-    with LocalCluster(system_config=QUICK_DUMPS | (system_config or {}), **options) as cluster:
+    with kind(system_config=QUICK_DUMPS | (system_config or {}), **options) as cluster:
         cluster.start_head()
         yield Scenario(cluster, cluster.add_node(**node or {}))
 
 
 @contextlib.contextmanager
-def old_ray_cluster(version, **options):
+def old_ray_cluster(version, *arguments, **options):
     """Before 2.61 the GCS needs Redis to survive a failover."""
     python = program(f"Ray {version}", "python", f"ray-{version}")
     port = free_port()
@@ -36,7 +36,7 @@ def old_ray_cluster(version, **options):
     env = {"RAY_REDIS_ADDRESS": f"127.0.0.1:{port}", "RAY_AUTH_MODE": "disabled"}
     with subprocess.Popen([*redis, "--port", str(port)], stdout=subprocess.DEVNULL) as server:
         try:
-            with ray_cluster(python=python, env=env, **options) as scenario:
+            with ray_cluster(*arguments, python=python, env=env, **options) as scenario:
                 yield scenario
         finally:
             server.kill()

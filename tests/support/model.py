@@ -48,6 +48,8 @@ class Raylet:
     # Requests of a dead GCS, each granted when a lease ends.
     stale_requests: list = field(default_factory=list)
     live_requests: list = field(default_factory=list)
+    # Grants of a GPU that the GCS has not heard of, and so still sees in the queue.
+    unheard: int = 0
     kills: bool = True
     # Overrides for the dumps to come, an error to raise, or "hang".
     in_dumps: dict = field(default_factory=dict)
@@ -58,6 +60,10 @@ class Raylet:
     @property
     def load(self):
         return Load(Counter(map(shape, self.stale_requests + self.live_requests)))
+
+    @property
+    def load_seen_by_gcs(self):
+        return Load(self.load.queued + Counter({shape(GPU): self.unheard}))
 
     def write_dump(self):
         if not self.frozen:
@@ -75,7 +81,6 @@ class World:
         self.policy = Policy(Mode.ENFORCE)
         self.raylets = {}
         self.actors = {}
-        self.loads_seen_by_gcs = {}
         self.groups = []
         self.gcs_is_up = True
         self.calls = []
@@ -225,7 +230,7 @@ class World:
 
     async def loads(self):
         await self._call("loads")
-        return {key: raylet.load for key, raylet in self.raylets.items()} | self.loads_seen_by_gcs
+        return {key: raylet.load_seen_by_gcs for key, raylet in self.raylets.items()}
 
     async def load(self, node):
         await self._call("load")

@@ -1,0 +1,1 @@
+"""Many Ray nodes on loopback, made from the replies of a real cluster."""

@@ -1,0 +1,47 @@
+"""Serves gRPC with a recording's schema."""
+
+import grpc
+from google.protobuf import descriptor_pool
+from google.protobuf.message_factory import GetMessageClass
+from grpc_reflection.v1alpha import reflection
+
+
+class Replay:
+    def __init__(self, recording):
+        self.recording = recording
+        self._pool = descriptor_pool.DescriptorPool()
+        files = [self._pool.AddSerializedFile(file) for file in recording.files.values()]
+        services = [service for file in files for service in file.services_by_name.values()]
+        self._methods = {method.name: method for each in services for method in each.methods}
+
+    def empty(self, name):
+        return GetMessageClass(self._methods[name].output_type)()
+
+    def reply(self, name):
+        """A copy of what the real cluster said."""
+        return self.empty(name).FromString(self.recording.replies[name])
+
+    async def serve(self, address, **answers):
+        """Each answer is a function from the request to a reply, or to its bytes."""
+        server = grpc.aio.server()
+        for name, answer in answers.items():
+            method = self._methods[name]
+            handler = grpc.unary_unary_rpc_method_handler(
+                _handling(answer), GetMessageClass(method.input_type).FromString
+            )
+            service = method.containing_service.full_name
+            server.add_generic_rpc_handlers(
+                [grpc.method_handlers_generic_handler(service, {name: handler})]
+            )
+        reflection.enable_server_reflection([], server, self._pool)
+        server.add_insecure_port(address)
+        await server.start()
+        return server
+
+
+def _handling(answer):
+    async def handle(request, _):
+        reply = answer(request)
+        return reply if isinstance(reply, bytes) else reply.SerializeToString()
+
+    return handle

@@ -1,0 +1,1 @@
+"""Healthy work, real leaks and faults, beside something that kills."""

@@ -1,0 +1,50 @@
+"""A sweep of a real cluster, against the script over Ray's State API that a user would write."""
+
+import statistics
+
+from benchmarks.measures import quietly, show, sweep_seconds
+from lease_reaper.demo.cluster import LocalCluster
+from lease_reaper.demo.scenario import Scenario
+from tests.support.product import Service
+
+WORKER_NODES, ACTORS_A_NODE, ROUNDS = 7, 5, 15
+SCRIPT = r"""
+import re, time
+from ray.util.state import get_log, list_actors, list_nodes
+
+def audit(address):
+    began, alive = time.perf_counter(), [("state", "=", "ALIVE")]
+    bound = {(a.node_id, a.pid) for a in list_actors(address, filters=alive, limit=10_000)}
+    leased = set()
+    for node in list_nodes(address, filters=alive, limit=10_000):
+        dump = "".join(get_log(address, node.node_id, filename="debug_state.txt", tail=-1))
+        leased |= {(node.node_id, int(pid)) for pid in re.findall(r"__init__ pid=(\d+)", dump)}
+    return time.perf_counter() - began, leased == bound
+"""
+
+
+def main():
+    with LocalCluster(dashboard=True) as cluster:
+        cluster.start_head()
+        nodes = [cluster.add_node(ACTORS_A_NODE, ACTORS_A_NODE) for _ in range(WORKER_NODES)]
+        ray, count = Scenario(cluster, nodes[0]), len(cluster.nodes)
+        for number in range(WORKER_NODES * ACTORS_A_NODE):
+            ray.occupy(f"actor{number}")
+
+        ray.driver.run(SCRIPT)
+        dashboard = ray.read(lambda client, _: client._gcs.dashboard())
+        audit = f"audit('http://{dashboard}')"
+        ray.driver.until(f"{audit}[1]", "every lease to be in a dump")
+        theirs = statistics.median(ray.driver.run(audit)[0] for _ in range(ROUNDS)) / count
+
+        arguments = ("watch", "--address", cluster.address)
+        watch = Service(cluster.folder, *arguments, env=cluster.env, sweep_interval_seconds=2)
+        with quietly(watch):
+            ours = sweep_seconds(watch, ROUNDS) / count
+            assert watch.metric("nodes", state="inspected") == count
+    summary = f"{ours * 1000:.1f} ms, {ours / theirs:.2f} x the script's {theirs * 1000:.1f} ms"
+    show(f"Cost per node, {count} real nodes", summary)
+
+
+if __name__ == "__main__":
+    main()
