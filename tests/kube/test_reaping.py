@@ -213,3 +213,9 @@ def test_ipv6(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads(done.stdout.splitlines()[-1]) == {"nodeAddress": "fd00::3", "gpus": 1}
+
+
+def test_the_sidecar_uses_the_pods_own_token_where_ray_takes_kubernetes_tokens(tmp_path):
+    require_root("Kubernetes tokens")
+    command = ["unshare", "--mount", sys.executable, "-m", "tests.kube.kubernetes_tokens", tmp_path]
+    subprocess.run(command, env=environment(), cwd=ROOT, check=True)
