@@ -26,7 +26,8 @@ def soak(stage, seed, failovers):
         time.sleep(chance.uniform(0, 12))
         fault(stage, chance.choice(stage.nodes), chance.uniform(5, 25))
         reclaimed += stage.reclaimed()
-        so_far = f"{reclaimed} of {leaks} reclaimed, {len(stage.killer.killed)} killed"
+        killed = len(stage.killer.killed) - stage.zombies_killed()
+        so_far = f"{reclaimed} of {leaks} reclaimed, {killed} killed"
         show(f"Failover {number}, {fault.__name__}", f"{so_far}, {stage.driver.run('broken')}")
         if reclaimed < leaks:
             # The next GCS would end the leak, and the killer would get the credit.
@@ -50,10 +51,12 @@ def main():
             leaks, reclaimed = soak(stage, options.seed, options.failovers)
         finally:
             stage.killer.stop()
-        healthy = len(stage.killer.killed) - reclaimed
+        zombies = stage.zombies_killed()
+        healthy = len(stage.killer.killed) - reclaimed - zombies
         finished, broken = stage.driver.run("finished, broken")
     show("Minutes", round((time.monotonic() - began) / 60))
     show("Leaks reclaimed", f"{reclaimed} of {leaks}")
+    show("Zombies of dismissed actors killed", zombies)
     show("Healthy workers killed", healthy)
     show("Jobs finished", f"{sum(finished.values())} {finished}")
     show("Jobs broken", f"{sum(broken.values())} {broken}")

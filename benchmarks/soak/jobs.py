@@ -19,6 +19,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 # Only the nodes that stay have this resource.
 STEADY = {"num_cpus": 0.1, "resources": {"steady": 0.01}}
 finished, broken = Counter(), Counter()
+# The workers of actors that a job was done with. Ray now and then fails to end one.
+dismissed = []
 stopping = threading.Event()
 threads = []
 
@@ -95,6 +97,14 @@ class Adder:
     def pid(self):
         return os.getpid()
 
+    def worker_id(self):
+        return ray.get_runtime_context().get_worker_id()
+
+
+def dismiss(adder):
+    dismissed.append(ray.get(adder.worker_id.remote()))
+    ray.kill(adder)
+
 
 def task(chance):
     seconds = chance.randint(0, 15)
@@ -112,7 +122,7 @@ def actor(chance):
     time.sleep(chance.uniform(0, 10))
     assert ray.get(adder.add.remote(1)) == argument.seconds + 2
     with lull.outside():
-        ray.kill(adder)
+        dismiss(adder)
 
 
 def idle_actor(chance):
@@ -123,7 +133,7 @@ def idle_actor(chance):
     stopping.wait(chance.uniform(60, 150))
     assert ray.get(adder.add.remote(1)) == 2
     with lull.outside():
-        ray.kill(adder)
+        dismiss(adder)
 
 
 def restarting_actor(chance):
@@ -134,7 +144,7 @@ def restarting_actor(chance):
     with lull.outside():
         os.kill(first, 9)
         assert ray.get(adder.pid.remote()) != first
-        ray.kill(adder)
+        dismiss(adder)
 
 
 def placement_group(chance):
@@ -147,6 +157,7 @@ def placement_group(chance):
             ray.get(adder.add.remote(1))
         time.sleep(chance.uniform(0, 30))
         assert ray.get(adder.add.remote(1)) == 2
+        dismissed.append(ray.get(adder.worker_id.remote()))
     finally:
         with lull.outside():
             ray.util.remove_placement_group(group)

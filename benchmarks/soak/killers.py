@@ -1,4 +1,4 @@
-"""The two contestants. Each knows the processes that it has killed."""
+"""The two contestants. Each has the set of workers that it has killed."""
 
 import contextlib
 import threading
@@ -21,7 +21,9 @@ class Reaper:
 
     @property
     def killed(self):
-        return {pid for life in self._lives for pid in life.killed_pids()}
+        return {
+            kill["finding"]["worker_id"] for life in self._lives for kill in life.logged("kill")
+        }
 
     def crash(self):
         self.stop()
@@ -60,7 +62,7 @@ class Workaround:
                 with contextlib.suppress(psutil.Error):
                     if process.cmdline()[:1] == ["ray::IDLE"]:
                         process.kill()
-                        self.killed = self.killed | {process.pid}
+                        self.killed = self.killed | {(process.pid, process.create_time())}
 
 
 KILLERS = {"reaper": Reaper, "workaround": Workaround}

@@ -2,7 +2,8 @@
 
 Each slot is a resource that one GPU actor holds while a second waits. After a failover the raylet
 has that request twice, the stale one first. So once the holder ends, the second actor can start
-only if one worker, the orphan, is killed. Any kill beyond one a slot was of a healthy worker.
+only if one worker, the orphan, is killed. Any kill beyond one a slot was of a healthy worker,
+unless a job had ended that worker's actor.
 """
 
 import itertools
@@ -73,6 +74,9 @@ class Stage:
             except AssertionError as missed:
                 print(missed, flush=True)
         return count
+
+    def zombies_killed(self):
+        return len(self.killer.killed & set(self.driver.run("dismissed")))
 
     def _until_queued(self, times):
         def queued(slot):

@@ -16,6 +16,15 @@ from tests.support.product import Service, outcomes, scan
 from tests.support.waiting import until
 
 REAPED = ("stale-lease", "reaped")
+SLOW_CONSTRUCTOR = """
+import time
+class Slow(Model):
+    def __init__(self):
+        open("{gate}.reached", "w").close()
+        while not os.path.exists("{gate}"):
+            time.sleep(0.1)
+actors["A"] = ray.remote(num_gpus=1)(Slow).remote()
+"""
 
 
 def starts(ray, name):
@@ -27,6 +36,15 @@ def reaps(ray, orphan, resources):
     assert (code, outcomes(result["findings"])) == (0, [REAPED])
     assert (result["findings"][0]["pid"], result["reclaimed"]) == (orphan, resources)
     assert not alive(orphan)
+
+
+def reaps_a_zombie(ray, zombie):
+    graces = {"zombie_actor_grace_seconds": 3, "graceful_shutdown_seconds": 1}
+    code, result = scan(ray.cluster, "--enforce", **graces)
+    assert (code, outcomes(result["findings"])) == (0, [("zombie-actor", "reaped")])
+    assert result["findings"][0]["evidence"]["gcs"]["state"] == "DEAD"
+    assert not alive(zombie)
+    ray.occupy("B")
 
 
 def test_an_audit_finds_it_and_changes_nothing_and_enforce_frees_the_gpu(ray):
@@ -137,14 +155,20 @@ def test_a_node_with_more_workers_than_its_dump_lists_is_never_clean():
         )
 
 
+def test_an_actor_whose_constructor_ran_across_the_failover_becomes_a_zombie(ray, tmp_path):
+    gate = tmp_path / "gate"
+    ray.driver.run(SLOW_CONSTRUCTOR.format(gate=gate))
+    until(gate.with_suffix(".reached").exists, "the constructor")
+    ray.fail_over()
+    gate.touch()
+    zombie = starts(ray, "A")
+    ray.driver.run("ray.kill(actors['A'])")
+    reaps_a_zombie(ray, zombie)
+
+
 def test_a_zombie_actor_on_ray_2_52():
     with old_ray_cluster("2.52.1") as ray:
         zombie = ray.occupy("A", "lifetime='detached'")
         ray.fail_over()
         ray.driver.run("ray.kill(actors['A'])")
-        graces = {"zombie_actor_grace_seconds": 3, "graceful_shutdown_seconds": 1}
-        code, result = scan(ray.cluster, "--enforce", **graces)
-        assert (code, outcomes(result["findings"])) == (0, [("zombie-actor", "reaped")])
-        assert result["findings"][0]["evidence"]["gcs"]["state"] == "DEAD"
-        assert not alive(zombie)
-        ray.occupy("B")
+        reaps_a_zombie(ray, zombie)
