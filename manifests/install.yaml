@@ -50,7 +50,7 @@ spec:
                 nodesInspected: {type: integer}
                 uninspectedNodes:
                   type: array
-                  description: The ids of up to 100 nodes that could not be read. Their sidecars stand in.
+                  description: The first ten digits of the ids of up to 5,000 nodes that could not be read. Their sidecars stand in.
                   items: {type: string}
                 lastScanTime:
                   type: string
@@ -327,10 +327,10 @@ spec:
             timeoutSeconds: 5
           resources:
             limits:
-              memory: 512Mi
+              memory: 1Gi
             requests:
-              cpu: 50m
-              memory: 192Mi
+              cpu: 100m
+              memory: 256Mi
           securityContext:
             allowPrivilegeEscalation: false
             capabilities:

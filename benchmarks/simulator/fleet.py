@@ -6,6 +6,7 @@ import ipaddress
 import multiprocessing
 import random
 import resource
+import time
 from email.utils import formatdate
 
 from aiohttp import web
@@ -38,9 +39,9 @@ class Fleet:
         await self._clusters[head].start()
 
     async def replace(self, ip):
-        """Another node, with other actors, at the same address."""
+        """Another node at the same address. Its actors start soon after."""
         await self._cluster_of[ip].remove(ip)
-        self._cluster_of[ip].nodes[ip] = Node(self._replay, ip)
+        self._cluster_of[ip].nodes[ip] = Node(self._replay, ip, empty_until=time.time() + 10)
 
     async def hang(self, ips):
         for ip in ips:

@@ -25,14 +25,14 @@ class Orphan:
 
 
 class Node:
-    def __init__(self, replay, ip, *, is_head=False):
+    def __init__(self, replay, ip, *, is_head=False, empty_until=0):
         self.ip, self.id, self._replay = ip, random.randbytes(28), replay
         self.hangs, self.orphan, self.server = False, None, None
         self._phase = random.uniform(0, PERIOD)
         workers = [random.randbytes(28) for _ in range(0 if is_head else ACTORS_A_NODE)]
         self.actor_count = len(workers)
         self._leases = "".join(_LEASE.format(pid, w.hex()) for pid, w in enumerate(workers, 100))
-        self._texts = {}
+        self._texts, self._empty_until = {}, empty_until
 
         # Serialized messages add up by concatenation, so each node keeps its part of each table.
         self.table = replay.reply("GetAllNodeInfo")
@@ -63,14 +63,15 @@ class Node:
         orphan = self.orphan
         exposed = bool(orphan and written < orphan.killed)
         listed = orphan.id if exposed and orphan.granted <= written else None
-        if (exposed, listed) not in self._texts:
+        leases = self._leases if written > self._empty_until else ""
+        if (state := (exposed, listed, leases)) not in self._texts:
             recording = self._replay.recording
             text = recording.exposed_dump if exposed else recording.quiet_dump
             text = re.sub(r"Node ID: \w+", f"Node ID: {self.id.hex()}", text)
             extra = _LEASE.format(99, listed.hex()) if listed else ""
-            text = _LEASES.sub(self._leases + extra, text, count=1)
-            self._texts = {(exposed, listed): text.rpartition(" ")[0].encode()}
-        return self._texts[exposed, listed] + b" %d" % round(written), written
+            text = _LEASES.sub(leases + extra, text, count=1)
+            self._texts = {state: text.rpartition(" ")[0].encode()}
+        return self._texts[state] + b" %d" % round(written), written
 
     async def leak(self, delay):
         """A stale request waits here, and is granted after that many seconds."""

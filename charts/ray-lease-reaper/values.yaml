@@ -78,12 +78,13 @@ grafanaDashboard:
 logging:
   level: info
 
+# Enough for 2,000 nodes (docs/benchmarks.md). The limit leaves room for the largest reply of a GCS.
 resources:
   requests:
-    cpu: 50m
-    memory: 192Mi
+    cpu: 100m
+    memory: 256Mi
   limits:
-    memory: 512Mi
+    memory: 1Gi
 
 podSecurityContext:
   runAsNonRoot: true

@@ -158,3 +158,11 @@ class TestScan:
         world.before["ask"].append(lambda: world.zombie(node))
         await world.start(once=True)
         assert world.outcomes == [(Outcome.WOULD_REAP, None), (Outcome.SUSPECT, None)]
+
+
+async def test_an_error_that_is_kept_holds_on_to_no_frames(world, node):
+    node.fault = "hang"
+    [kept] = [each.error for each in (await world.run(30)).nodes if each.error]
+    world.gcs_is_up = False
+    world.break_connection()
+    assert kept.__traceback__ is (await world.run(30)).error.__traceback__ is None

@@ -4,6 +4,7 @@ Each piece stays in its suspicious state until the file GATE exists.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -113,7 +114,7 @@ def after_failover():
         slow_environment = Plain.options(runtime_env={"py_executable": str(wrapper)}).remote()
         begun.append("environment")
 
-    ray.kill(restarting, no_restart=False)
+    os.kill(ray.get(restarting.pid.remote()), signal.SIGKILL)
     first = Plain.options(name="reused").remote()
     ray.get(first.pid.remote())
     ray.kill(first)

@@ -47,7 +47,7 @@ def lookalikes_survive(cluster, tmp_path):
             assert any(title.startswith("ray::IDLE_Spill") for title in titles)
 
             # A real leak beside them shows that the reaper is judging this very node.
-            ray.driver.run("ray.kill(actors['A'])")
+            ray.end("A")
             orphan = watch.finding(outcome="reaped")["pid"]
             if "shutting-down" in begun:
                 reached("shut-down")

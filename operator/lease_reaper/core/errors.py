@@ -39,6 +39,10 @@ class ReadError(ReaperError):
         super().__init__(message)
         self.cause = cause
 
+    def bare(self) -> "ReadError":
+        """A copy to keep. A traceback would keep every table that its frames had read."""
+        return ReadError(self.cause, str(self))
+
 
 class GcsError(ReadError):
     """A read from the GCS failed. Whatever answers next may be another GCS."""

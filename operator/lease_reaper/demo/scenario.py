@@ -56,11 +56,15 @@ class Scenario:
         self.driver.until("any(not node['Alive'] for node in ray.nodes())", "the old head to go")
         until(lambda: self.queued() >= 2 * waiting, "the new GCS to repeat the old one's requests")
 
+    def end(self, name: str) -> None:
+        """Not by `ray.kill`, which after a failover makes a zombie of it on some versions."""
+        self.driver.run(f"actors[{name!r}].__ray_terminate__.remote()")
+
     def release(self, name: str) -> int:
         """End an actor. Returns the pid of the worker that a stale request then gets."""
         before = {lease.pid for lease in until(self.dump, "a dump").leases}
         before.add(self.driver.until(f"pid_of({name!r})", f"actor {name} to answer"))
-        self.driver.run(f"ray.kill(actors[{name!r}])")
+        self.end(name)
 
         def granted() -> int | None:
             dump = self.dump()

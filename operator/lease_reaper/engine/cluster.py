@@ -164,7 +164,7 @@ class ClusterWatch:
         self._reaper.tally.errors[error.cause] += 1
         if not self._error or self._error.cause is not error.cause:
             self._reaper.emit(NotInspected(None, error))
-        self._error, self._dormant = error, None
+        self._error, self._dormant = error.bare(), None
         passing = error.cause in (Cause.UNREACHABLE, Cause.NO_PROCESSES)
         return _RETRY_SOON if passing else _RETRY_LATER
 

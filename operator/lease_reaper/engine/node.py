@@ -177,7 +177,7 @@ class NodeWatch:
         self._reaper.tally.errors[error.cause] += 1
         if not self._error or self._error.cause is not error.cause:
             self._reaper.emit(NotInspected(self.node, error))
-        self._error = error
+        self._error = error.bare()
 
     @property
     def _leases_in_doubt(self) -> bool:

@@ -6,9 +6,11 @@ It is no stable format, so whatever is not recognised is an error (safety rule 2
 import hashlib
 import math
 import re
+import sys
 
 from lease_reaper.core.errors import Cause, ReadError
 from lease_reaper.core.facts import Dump, Lease
+from lease_reaper.core.resources import Resources
 
 # A node of 1,000 workers writes under 1 MiB.
 LARGEST_DUMP = 16 << 20
@@ -100,6 +102,8 @@ def _amounts(text: str) -> dict[str, float]:
 def _leases(text: str, scale: float) -> tuple[Lease, ...]:
     leases: list[Lease] = []
     entry: list[str] = []
+    # The last dump of every node stays in memory, so its leases share what they can.
+    shapes: dict[str, Resources] = {}
     for line in text.split("\n"):
         if not entry and line == "}":
             return _distinct(leases)
@@ -114,11 +118,11 @@ def _leases(text: str, scale: float) -> tuple[Lease, ...]:
             start = _LEASE_START.match(whole)
             if not start or _LEASE_START.search(whole, start.end()):
                 raise _unknown("lease line")
-            held = {name: amount / scale for name, amount in _amounts(end["resources"]).items()}
-            function = whole[start.end() :]
-            leases.append(
-                Lease(start["language"], function, int(end["pid"]), end["worker_id"], held)
-            )
+            language, function = map(sys.intern, (start["language"], whole[start.end() :]))
+            if (listed := end["resources"]) not in shapes:
+                shapes[listed] = {name: x / scale for name, x in _amounts(listed).items()}
+            pid = int(end["pid"])
+            leases.append(Lease(language, function, pid, end["worker_id"], shapes[listed]))
     raise _unknown("lease line")
 
 
