@@ -362,6 +362,15 @@ class TestRule7Counting:
         status = await world.run(10)
         assert (status.tally.reaps.total(), world.reclaimed_gpus) == (1, 1)
 
+    async def test_a_lease_that_stays_listed_reclaims_nothing(self, world, node):
+        world.orphan(node).dies = False
+        await world.run(100)
+        assert (len(world.kills), world.changes_to(Outcome.REAPED), world.reclaimed_gpus) == (
+            1,
+            [],
+            0,
+        )
+
     async def test_three_stale_requests_are_three_reaps_and_one_gpu(self, world, node):
         world.orphan(node)
         node.stale_requests = [GPU, GPU]
