@@ -8,8 +8,7 @@ import time
 from benchmarks.measures import show
 from benchmarks.soak.faults import FAULTS
 from benchmarks.soak.killers import KILLERS
-from benchmarks.soak.stage import Stage
-from lease_reaper.demo.cluster import LocalCluster
+from benchmarks.soak.stage import BusyCluster, Stage
 from tests.support.links import require_own_network
 from tests.support.tiers import program
 
@@ -45,7 +44,7 @@ def main():
     require_own_network()
 
     began = time.monotonic()
-    with LocalCluster(python=program("soak", "python", "ray-serve")) as cluster:
+    with BusyCluster(python=program("soak", "python", "ray-serve")) as cluster:
         stage = Stage(cluster, KILLERS[options.killer])
         try:
             leaks, reclaimed = soak(stage, options.seed, options.failovers)

@@ -6,10 +6,11 @@ only if one worker, the orphan, is killed. Any kill beyond one a slot was of a h
 unless a job had ended that worker's actor.
 """
 
+import contextlib
 import itertools
 from pathlib import Path
 
-from lease_reaper.demo.cluster import until
+from lease_reaper.demo.cluster import LocalCluster, until
 from lease_reaper.demo.scenario import Scenario
 from lease_reaper.raycluster.client import RayClient
 from tests.support import waiting
@@ -24,6 +25,18 @@ def started(name, slot):
         broken[f"waiting_actor: {type(error).__name__}"] += 1
         actors[name] = RemoteModel.options(num_gpus=1, num_cpus=1, resources={slot: 1}).remote()
 """
+
+
+class BusyCluster(LocalCluster):
+    def spawn(self, node, command, **options):
+        """A node that joins goes ahead of the jobs, since Ray gives up on a slow start."""
+        if "--head" not in command and node not in self.nodes[3:]:
+            return super().spawn(node, command, **options)
+        process = super().spawn(node, ["nice", "--adjustment=-10", *command], **options)
+        # Linux may share the cores out by session first.
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{process.pid}/autogroup").write_text("-10")
+        return process
 
 
 class Stage:
