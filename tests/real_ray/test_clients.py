@@ -1,16 +1,18 @@
 """What the clients rely on in Ray, and what a scan says when it cannot see."""
 
 import asyncio
+import contextlib
 import json
 from dataclasses import replace
 
 import pytest
 
-from lease_reaper.core.errors import Cause, ReadError
+from lease_reaper.core.errors import Cause, GcsError, ReadError
 from lease_reaper.core.facts import Dump
 from lease_reaper.raycluster.address import gcs_address
 from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
+from lease_reaper.raycluster.gcs import _LIVE_STATES
 from lease_reaper.raycluster.raylet import RayletClient
 from tests.support import product
 from tests.support.local_ray import alive, process_named, ray_cluster
@@ -98,6 +100,27 @@ def test_a_worker_that_the_gcs_has_no_row_for_is_a_failed_read(ray):
     with pytest.raises(ReadError) as refused:
         with_client(ray, ask)
     assert refused.value.cause is Cause.PARTIAL
+
+
+@pytest.mark.parametrize(
+    ("rows", "fields", "whole"),
+    [
+        (1200, {"total": 1205, "num_filtered": 5}, True),
+        (1199, {"total": 1205, "num_filtered": 5}, False),
+        (700, {}, False),
+        (0, {"status": {"code": 17}}, False),
+    ],
+)
+def test_an_actor_table_that_does_not_add_up_is_a_failed_read(ray, rows, fields, whole):
+    async def read(client, _):
+        name, alive = "ActorInfoGcsService/GetAllActorInfo", {"filters": {"state": "ALIVE"}}
+        kind, real = await client._gcs._send(name, 1, alive)
+        table = kind(actor_table_data=[kind.FromString(real).actor_table_data[0]] * rows, **fields)
+        client._gcs._send = lambda *_: asyncio.sleep(0, (kind, table.SerializeToString()))
+        return await client.live_actors()
+
+    with contextlib.nullcontext() if whole else pytest.raises(GcsError):
+        assert len(with_client(ray, read)) == rows * len(_LIVE_STATES)
 
 
 def test_a_field_that_this_ray_lacks_is_an_error_and_no_default(ray):

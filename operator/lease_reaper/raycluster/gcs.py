@@ -26,7 +26,7 @@ _DRAINING = "NodeResourceInfoGcsService/GetDrainingNodes"
 _PROBE_INTERVAL = 2
 # A whole table may take this many times as long as one row.
 _BULK = 6
-_NOT_FOUND = 17
+_OK, _NOT_FOUND = 0, 17
 _NOTHING: Resources = {}
 # In the order of an actor's life, so that none slips between two reads. A restart goes backwards,
 # but an actor that does so has left its worker.
@@ -103,8 +103,8 @@ class GcsClient(Server):
         # `show_dead_jobs` stays false: true reads the store, which lags behind the GCS.
         name = "ActorInfoGcsService/GetAllActorInfo"
         for state in _LIVE_STATES:
-            if sum(await self._read_table(name, read, filters={"state": state.value})) > 0:
-                raise GcsError(Cause.PARTIAL, f"{self._name} listed only some of its actors.")
+            if sum(await self._read_table(name, read, filters={"state": state.value})) != 0:
+                raise GcsError(Cause.PARTIAL, f"{self._name} miscounted the actors that it listed.")
         return actors
 
     async def actor(self, actor_id: str) -> Actor | None:
@@ -158,15 +158,16 @@ class GcsClient(Server):
     async def _read(
         self, name: str, read: Callable[[Any], T], patience: float = 1, /, **fields: object
     ) -> T:
-        return await self.call(name, self._checking(name, read), patience, **fields)
+        checked = self._checking(name, read, _OK, _NOT_FOUND)
+        return await self.call(name, checked, patience, **fields)
 
     async def _read_table(self, name: str, read: Callable[[Any], T], **fields: object) -> list[T]:
-        return await self.call_for_table(name, self._checking(name, read), _BULK, **fields)
+        return await self.call_for_table(name, self._checking(name, read, _OK), _BULK, **fields)
 
-    def _checking(self, name: str, read: Callable[[Any], T]) -> Callable[[Any], T]:
+    def _checking(self, name: str, read: Callable[[Any], T], *codes: int) -> Callable[[Any], T]:
         def checked(reply: Any) -> T:
             # The GCS reports its own failures inside a reply that gRPC calls a success.
-            if reply.status.code not in (0, _NOT_FOUND):
+            if reply.status.code not in codes:
                 raise GcsError(Cause.PARTIAL, f"{self._name} failed {name}: {reply.status.message}")
             return read(reply)
 
