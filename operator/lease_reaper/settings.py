@@ -5,7 +5,7 @@ import os
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from lease_reaper.core.errors import UsageError
@@ -21,6 +21,12 @@ _SERVICE_LINK = re.compile(r"(.+_)?(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT(_\d+_[A
 
 def _split(value: object) -> object:
     return tuple(value.replace(",", " ").split()) if isinstance(value, str) else value
+
+
+def _check_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/?#]+/?", url):
+        raise ValueError("the form is http://HOST:PORT")
+    return url
 
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -69,7 +75,7 @@ class Settings(BaseSettings):
 
     namespace: str = ""
     cluster: str = ""
-    operator_url: Annotated[str, Field(pattern=r"^https?://[^\s/?#]+/?$")] | None = None
+    operator_url: Annotated[str, AfterValidator(_check_url)] | None = None
     ray_temp_dir: str | None = None
     look_interval_seconds: Seconds = 5
     device_patterns: Words = (
@@ -88,7 +94,9 @@ class Settings(BaseSettings):
         except ValidationError as invalid:
             error = invalid.errors()[0]
             cause = error["msg"].removeprefix("Value error, ")
-            name = f"{PREFIX}{error['loc'][0]}".upper()
+            field = str(error["loc"][0])
+            flag = f"--{field}".replace("_", "-")
+            name = PREFIX + field.upper() if flags.get(field) is None else flag
             raise UsageError(f"{name}={error['input']!r} is not valid: {cause}.") from None
 
     @classmethod

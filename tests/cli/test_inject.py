@@ -15,7 +15,7 @@ OTHER = "# Not Ray's.\nkind:   ConfigMap\ndata: {on: 010,   text: 'x'}  # as it 
 
 
 def inject(text, *flags):
-    done = product.run("inject", *flags, stdin=text)
+    done = product.run("inject", *flags, stdin=text, image="reaper:1")
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -112,4 +112,16 @@ def test_in_kubernetes_token_mode_it_gets_the_pods_own_token():
     ],
 )
 def test_a_broken_manifest_gets_its_line(text, named):
-    assert named in refusal("inject", stdin=text)
+    assert named in refusal("inject", stdin=text, image="reaper:1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ([], "Give --image"),
+        (["--image", "/ray-lease-reaper:1"], "Give --image"),
+        (["--image", "reaper:1", "--operator-url", "foo"], "--operator-url='foo'"),
+    ],
+)
+def test_a_flag_that_would_make_a_broken_pod(flags, named):
+    assert named in refusal("inject", *flags, stdin=CLUSTER)

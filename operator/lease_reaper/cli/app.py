@@ -1,6 +1,7 @@
 """Commands and flags."""
 
 import os
+import re
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -13,7 +14,7 @@ from lease_reaper.settings import Settings
 
 app = typer.Typer(
     help="Find and free the GPUs that Ray leaks after a GCS failover. "
-    "Nothing is killed without --enforce.",
+    "It only audits, unless a flag, a variable or an annotation sets the mode to enforce.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -28,7 +29,9 @@ AddressFlag = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="The GCS. Default: RAY_ADDRESS.")
 ]
 Enforce = Annotated[bool, typer.Option("--enforce", help="Reap what is proven to be a leak.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only report. This is the default.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Never kill, whatever variables or annotations say.")
+]
 Listen = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Where to serve /metrics and /findings.")
 ]
@@ -118,7 +121,7 @@ def sidecar(
 @app.command()
 def inject(
     file: Annotated[str, typer.Argument(metavar="[FILE]", help="Default: stdin.")] = "-",
-    image: Annotated[str | None, typer.Option(help="The reaper's image.")] = None,
+    image: Annotated[str | None, typer.Option(help="The reaper's image. Required.")] = None,
     operator_url: Annotated[
         str | None, typer.Option(metavar="URL", help=f"Default: {_USUAL_OPERATOR}")
     ] = None,
@@ -137,8 +140,10 @@ def inject(
         raise UsageError("The operator sets the mode. Give --enforce only with --standalone.")
     settings = _settings(image=image, operator_url=operator_url)
     url = None if standalone else settings.operator_url or _USUAL_OPERATOR
-    image = settings.image or f"ray-lease-reaper:{version('ray-lease-reaper')}"
-    run(file, Options(image, url, enforce, uid, gid))
+    # There is no default: an image that cannot be pulled would hold up every Ray pod.
+    if not re.fullmatch(r"\w\S*", settings.image or ""):
+        raise UsageError("Give --image the reaper's image, as REGISTRY/ray-lease-reaper:TAG.")
+    run(file, Options(str(settings.image), url, enforce, uid, gid))
 
 
 @app.command()
