@@ -7,17 +7,17 @@ from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.scenario import Scenario
 from tests.support.product import Service
 
-WORKER_NODES, ACTORS_A_NODE, ROUNDS = 7, 5, 15
+WORKER_NODES, ACTORS_A_NODE, ROUNDS = 7, 2, 15
 SCRIPT = r"""
 import re, time
 from ray.util.state import get_log, list_actors, list_nodes
 
-def audit(address):
+def audit():
     began, alive = time.perf_counter(), [("state", "=", "ALIVE")]
-    bound = {(a.node_id, a.pid) for a in list_actors(address, filters=alive, limit=10_000)}
+    bound = {(a.node_id, a.pid) for a in list_actors(filters=alive, limit=10_000)}
     leased = set()
-    for node in list_nodes(address, filters=alive, limit=10_000):
-        dump = "".join(get_log(address, node.node_id, filename="debug_state.txt", tail=-1))
+    for node in list_nodes(filters=alive, limit=10_000):
+        dump = "".join(get_log(node_id=node.node_id, filename="debug_state.txt", tail=-1))
         leased |= {(node.node_id, int(pid)) for pid in re.findall(r"__init__ pid=(\d+)", dump)}
     return time.perf_counter() - began, leased == bound
 """
@@ -33,9 +33,9 @@ def main():
 
         ray.driver.run(SCRIPT)
         dashboard = ray.read(lambda client, _: client._gcs.dashboard())
-        audit = f"audit('http://{dashboard}')"
-        ray.driver.until(f"{audit}[1]", "every lease to be in a dump")
-        theirs = statistics.median(ray.driver.run(audit)[0] for _ in range(ROUNDS)) / count
+        ray.driver.run(f"os.environ['RAY_API_SERVER_ADDRESS'] = 'http://{dashboard}'")
+        ray.driver.until("audit()[1]", "every lease to be in a dump")
+        theirs = statistics.median(ray.driver.run("audit()")[0] for _ in range(ROUNDS)) / count
 
         arguments = ("watch", "--address", cluster.address)
         watch = Service(cluster.folder, *arguments, env=cluster.env, sweep_interval_seconds=2)
