@@ -12,12 +12,12 @@ SCRIPT = r"""
 import re, time
 from ray.util.state import get_log, list_actors, list_nodes
 
-def audit():
+def audit(address):
     began, alive = time.perf_counter(), [("state", "=", "ALIVE")]
-    bound = {(a.node_id, a.pid) for a in list_actors(filters=alive, limit=10_000)}
+    bound = {(a.node_id, a.pid) for a in list_actors(address, filters=alive, limit=10_000)}
     leased = set()
-    for node in list_nodes(filters=alive, limit=10_000):
-        dump = "".join(get_log(node_id=node.node_id, filename="debug_state.txt", tail=-1))
+    for node in list_nodes(address, filters=alive, limit=10_000):
+        dump = "".join(get_log(address, node.node_id, filename="debug_state.txt", tail=-1))
         leased |= {(node.node_id, int(pid)) for pid in re.findall(r"__init__ pid=(\d+)", dump)}
     return time.perf_counter() - began, leased == bound
 """
@@ -32,10 +32,9 @@ def main():
             ray.occupy(f"actor{number}")
 
         ray.driver.run(SCRIPT)
-        dashboard = ray.read(lambda client, _: client._gcs.dashboard())
-        ray.driver.run(f"os.environ['RAY_API_SERVER_ADDRESS'] = 'http://{dashboard}'")
-        ray.driver.until("audit()[1]", "every lease to be in a dump")
-        theirs = statistics.median(ray.driver.run("audit()")[0] for _ in range(ROUNDS)) / count
+        audit = f"audit({cluster.address!r})"
+        ray.driver.until(f"{audit}[1]", "every lease to be in a dump")
+        theirs = statistics.median(ray.driver.run(audit)[0] for _ in range(ROUNDS)) / count
 
         arguments = ("watch", "--address", cluster.address)
         watch = Service(cluster.folder, *arguments, env=cluster.env, sweep_interval_seconds=2)

@@ -22,6 +22,7 @@ def run(settings: Settings) -> None:
         needed = "LEASE_REAPER_NAMESPACE and LEASE_REAPER_CLUSTER"
         raise UsageError(f"With LEASE_REAPER_OPERATOR_URL, set {needed} too.")
     log.configure(settings.log_level)
+    wiring.keep_the_heap_small()
     asyncio.run(_run(settings))
 
 

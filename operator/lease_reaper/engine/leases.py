@@ -15,12 +15,12 @@ from lease_reaper.engine.session import Session
 T = TypeVar("T")
 R = TypeVar("R")
 
-_WORKERS_AT_ONCE = 32
 
-
-async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
+async def for_each(
+    items: Iterable[T], work: Callable[[T], Awaitable[R]], at_once: int = 32
+) -> list[R]:
     """Some at a time, so that one frozen worker does not hold up the others of its node."""
-    slots = asyncio.Semaphore(_WORKERS_AT_ONCE)
+    slots = asyncio.Semaphore(at_once)
 
     async def run(item: T) -> R:
         async with slots:
@@ -47,6 +47,7 @@ async def still_leased(ray: Ray, look: Look, kinds: frozenset[Kind]) -> frozense
 
 class LeaseInspector:
     kinds = frozenset({Kind.STALE_LEASE, Kind.ZOMBIE_ACTOR, Kind.UNRESPONSIVE_WORKER})
+    at_once = 32
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -60,7 +61,7 @@ class LeaseInspector:
         leases = [lease for lease in look.dump.leases if proofs.may_be_for_an_actor(lease)]
         known = await self._known_actors(look)
         unbound = [each for each in leases if each.worker_id and each.worker_id not in known.bound]
-        claims = await for_each(unbound, lambda lease: self._examine(look, lease, known))
+        claims = await for_each(unbound, lambda x: self._examine(look, x, known), self.at_once)
         return Inspection(
             claims=[claim for claim in claims if claim],
             present=await still_leased(self._ray, look, self.kinds),

@@ -22,6 +22,9 @@ def _exists(pid: int | None) -> bool:
 class OwnLeases(LeaseInspector):
     """Asks the GCS for one actor at a time. The table is read only while there is a suspect."""
 
+    # It calls every actor's worker once a sweep, and each open connection takes memory.
+    at_once = 6
+
     def __init__(self, session: Session, warden: SidecarWarden) -> None:
         super().__init__(session)
         self._warden = warden
