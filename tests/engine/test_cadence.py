@@ -166,3 +166,15 @@ async def test_an_error_that_is_kept_holds_on_to_no_frames(world, node):
     world.gcs_is_up = False
     world.break_connection()
     assert kept.__traceback__ is (await world.run(30)).error.__traceback__ is None
+
+
+async def test_a_head_that_registers_after_its_gcs_answers_still_prompts_a_look(world):
+    node = world.add_node(started=1500)
+    await world.run(5)
+    node.stale_requests.append(GPU)
+    world.break_connection()
+    await world.run(8)
+    world.add_node(is_head=True, started=2000)
+    world.orphan(node)
+    await world.run(100)
+    assert world.seconds_to_kill() < 13 + 30

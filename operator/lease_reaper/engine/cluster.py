@@ -234,6 +234,10 @@ class ClusterWatch:
             identity["head"] = session.head.id
         changed = any(self._identity.get(key, value) != value for key, value in identity.items())
         self._identity |= identity
+        if changed:
+            # Only the new head's row shows which nodes are exposed, and it may come late.
+            for watch in self._nodes.values():
+                watch.wake()
         # The new head registers after its GCS first answers. That is still one restart.
         if changed and self._restarted_under is not session:
             self._restarted_under = session

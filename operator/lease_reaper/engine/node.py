@@ -50,6 +50,10 @@ class NodeWatch:
             self.looked.clear()
             self._wake.set()
 
+    def wake(self) -> None:
+        """Look again, even if a look is under way: it may have begun before the news."""
+        self._wake.set()
+
     async def run(self, session: Session, inspectors: Sequence[Inspector], *, once: bool) -> None:
         """Look until cancelled or, if `once`, until what the first look found is settled."""
         first: set[str] | None = None
