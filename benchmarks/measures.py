@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import statistics
 import tempfile
 import time
@@ -62,7 +61,3 @@ def share_of_a_core(pid, seconds):
 def peak_mib(pid):
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
-
-
-def machine():
-    return f"{os.cpu_count()} cores, {psutil.virtual_memory().total >> 30} GiB"

@@ -20,7 +20,7 @@ def main():
         with quietly(Service(cluster.folder, "sidecar", ray_temp_dir=ray.node.folder)) as sidecar:
             sidecar.until_inspected(1)
             share = share_of_a_core(sidecar.process.pid, SECONDS)
-            summary = f"{share:.2%} of a core, peak {peak_mib(sidecar.process.pid):.0f} MiB"
+            summary = f"{share:.2%} of a core, peak {peak_mib(sidecar.process.pid):.1f} MiB"
             assert sidecar.document()["complete"]
     show(f"Sidecar beside {WORKERS} workers", summary)
 
