@@ -1,7 +1,6 @@
 """The leak on a Ray cluster that has IPv6 addresses. It runs in a network namespace of its own."""
 
 import json
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.scenario import Scenario
 from tests.kube.site import ENFORCE, Site, control_plane
+from tests.support.links import require_own_network
 from tests.support.local_ray import QUICK_DUMPS, leak
 from tests.support.tiers import program
 
@@ -21,7 +21,7 @@ class Ipv6Cluster(LocalCluster):
 
 
 def main(folder):
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "This is no fresh namespace."
+    require_own_network()
     ip = program("IPv6", "ip")
     subprocess.run([ip, "link", "set", "lo", "up"], check=True)
     for number in (2, 3, 9):

@@ -1,6 +1,7 @@
 """Drops packets, and only ever in a network namespace that was made for that."""
 
 import contextlib
+import socket
 import subprocess
 
 import psutil
@@ -9,7 +10,7 @@ from tests.support.local_ray import process_named
 
 
 def require_own_network():
-    assert set(psutil.net_if_addrs()) == {"lo"}, "this is not a network namespace of our own"
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "This is no fresh namespace."
 
 
 @contextlib.contextmanager

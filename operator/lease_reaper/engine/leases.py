@@ -15,9 +15,11 @@ from lease_reaper.engine.session import Session
 T = TypeVar("T")
 R = TypeVar("R")
 
+_WORKERS_AT_ONCE = 32
+
 
 async def for_each(
-    items: Iterable[T], work: Callable[[T], Awaitable[R]], at_once: int = 32
+    items: Iterable[T], work: Callable[[T], Awaitable[R]], at_once: int = _WORKERS_AT_ONCE
 ) -> list[R]:
     """Some at a time, so that one frozen worker does not hold up the others of its node."""
     slots = asyncio.Semaphore(at_once)
@@ -41,13 +43,14 @@ async def still_leased(ray: Ray, look: Look, kinds: frozenset[Kind]) -> frozense
         killed = {claim.worker_id for claim in look.killed.values() if claim.kind in kinds}
         for worker_id in filter(None, killed - listed):
             async with ray.worker(look.node, worker_id) as line:
-                listed |= set() if line.written_off else {worker_id}
+                if not line.written_off:
+                    listed.add(worker_id)
     return frozenset(listed)
 
 
 class LeaseInspector:
     kinds = frozenset({Kind.STALE_LEASE, Kind.ZOMBIE_ACTOR, Kind.UNRESPONSIVE_WORKER})
-    at_once = 32
+    at_once = _WORKERS_AT_ONCE
 
     def __init__(self, session: Session) -> None:
         self._session = session
