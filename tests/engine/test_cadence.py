@@ -74,10 +74,14 @@ async def test_hanging_nodes_delay_no_other(world):
     assert world.seconds_to_kill() < 15
 
 
-async def test_concurrency_is_bounded(world):
+async def test_64_nodes_are_read_at_once_in_the_order_of_the_node_table(world):
     for _ in range(200):
-        world.add_node().fault = "hang"
-    assert sum(call.startswith("dump") for call in await calls_in(world, 0.2)) == 64
+        world.add_node()
+    # The head too: a node that answers passes its turn on.
+    for raylet in world.raylets.values():
+        raylet.fault = "hang"
+    fetches = [call for call in await calls_in(world, 0.2) if call.startswith("dump")]
+    assert fetches == [f"dump {node_id}" for node_id in world.raylets][:64]
 
 
 @pytest.mark.parametrize("new_head", [True, False])

@@ -179,10 +179,11 @@ class ClusterWatch:
                 await self._read_nodes(session)
                 for gone in running.keys() - self._nodes.keys():
                     running.pop(gone).cancel()
-                for node_id in self._nodes.keys() - running.keys():
-                    watch = self._nodes[node_id]
-                    watch.looked.clear()
-                    running[node_id] = tasks.create_task(watch.run(session, inspectors, once=once))
+                for node_id, watch in self._nodes.items():
+                    if node_id not in running:
+                        watch.looked.clear()
+                        looking = watch.run(session, inspectors, once=once)
+                        running[node_id] = tasks.create_task(looking)
 
             async def sweep() -> None:
                 began = clock.now()
