@@ -1,5 +1,6 @@
 """Whatever a cluster names stays text in every output."""
 
+import asyncio
 import csv
 import io
 import json
@@ -31,7 +32,9 @@ async def status(world, node):
     world.policy = Policy()
     node.node = replace(node.node, resources={"GPU": 1, ODD: 1})
     world.orphan(node, {"GPU": 1, ODD: 1}, function=f"{ODD}.__init__")
-    status = await world.run(30)
+    # The mark leaves fixtures on the real clock.
+    with asyncio.get_running_loop().looptime_enabled():
+        status = await world.run(30)
     assert world.outcomes == [(Outcome.WOULD_REAP, None)]
     return status
 

@@ -22,14 +22,17 @@ from tests.support.tiers import ROOT, require_root
 from tests.support.waiting import until
 
 PID_REUSE = """
-import asyncio, subprocess
+import asyncio, os, subprocess
 from pathlib import Path
 from lease_reaper.processes.signals import terminate
 from lease_reaper.processes.table import Table, read_row
 
 async def main():
-    first = subprocess.Popen(["sleep", "0.1"])
+    first = subprocess.Popen(["sleep", "600"])
     suspect = read_row(first.pid).process
+    # Start times are in clock ticks, and the two must not share one.
+    await asyncio.sleep(2 / os.sysconf("SC_CLK_TCK"))
+    first.kill()
     first.wait()
     Path("/proc/sys/kernel/ns_last_pid").write_text(str(first.pid - 1))
     second = subprocess.Popen(["sleep", "600"])
