@@ -204,6 +204,14 @@ class TestTheShortGrace:
         await world.run(100)
         assert world.kills == []
 
+    async def test_a_suspect_shows_the_grace_that_applies_now(self, world, node):
+        world.orphan(node)
+        [before] = (await world.run(5)).findings
+        world.waiting_actor(node)
+        [after] = (await world.run(30)).findings
+        assert (before.claim.grace, after.claim.grace) == (10, 120)
+        assert len(world.events) == 1
+
     async def test_it_must_apply_at_every_look(self, world, node):
         world.orphan(node)
         world.waiting_actor(node)

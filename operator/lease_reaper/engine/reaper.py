@@ -88,6 +88,9 @@ class Reaper:
     def report(self, case: Case, node: Node, outcome: Outcome, hold: Hold | None = None) -> None:
         last, kind = case.finding, case.claim.kind
         if last and (last.claim.kind, last.outcome, last.hold) == (kind, outcome, hold):
+            if outcome is Outcome.SUSPECT and last.claim.grace != case.claim.grace:
+                # No news for the log, but whoever asks is told the wait that applies now.
+                case.finding = replace(last, claim=case.claim)
             return
         times = case.opened, clock.now()
         case.finding = Finding(case.claim, node, outcome, hold, *times, case.inherited)
