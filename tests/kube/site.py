@@ -49,13 +49,13 @@ class Site:
         self.plane.set_status("pod", pod["metadata"]["name"], status, self.namespace)
         return pod
 
-    def stand_for(self, ray, name="ray", annotations=None, owner=None, **spec):
+    def stand_for(self, ray, name="ray", annotations=None, owner=None, head_env=(), **spec):
         """A RayCluster, a Secret and pods for a real local cluster."""
         local = ray.cluster
         cluster = self.create("RayCluster", name, cluster_spec(local.port), annotations, owner)
         self.secret(name, auth_token=local.env["RAY_AUTH_TOKEN"])
         self.pod(cluster, "worker", ray.node.ip, **spec)
-        self.pod(cluster, "head", local.head.ip, kuberay.token_from(name), **spec)
+        self.pod(cluster, "head", local.head.ip, [*kuberay.token_from(name), *head_env], **spec)
         return cluster
 
     def replace_head(self, ray, cluster):

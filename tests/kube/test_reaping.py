@@ -15,6 +15,7 @@ from tests.support.waiting import until
 
 GPUS = {"name": "reclaimed_resources_total", "resource": "GPU"}
 FAR_OFF = "2999-01-01T00:00:00Z"
+SHUTDOWN = "RAY_actor_graceful_shutdown_timeout_ms"
 
 
 def starts(ray, name):
@@ -200,6 +201,29 @@ def test_a_pause_stops_the_sidecar_too_and_each_leak_has_one_reaper(site, ray, t
         sidecar.finding(pid=hung, outcome="reaped")
         assert (operator.killed_pids(), sidecar.killed_pids()) == ([orphan], [hung])
         assert operator.metric("reaps_total") == sidecar.metric("reaps_total") == 1
+
+
+def test_a_grace_outlasts_the_longest_shutdown_that_its_reaper_knows_of(site, tmp_path):
+    """The raylet's environment allows 300 s for a shutdown, and the head's pod 600 s."""
+
+    def grace(reaper, pid):
+        return reaper.finding(pid=pid, outcome="suspect")["evidence"]["grace_seconds"]
+
+    with ray_cluster(env={SHUTDOWN: "300000"}) as ray:
+        ray.driver.run(f"DEVICE = ''\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
+        hung, frozen = ray.driver.run("hung_worker(deaf=False)"), leak(ray)
+        os.kill(frozen, signal.SIGSTOP)
+        site.stand_for(ray, head_env=[{"name": SHUTDOWN, "value": "600000"}])
+        here = {"ray_temp_dir": ray.node.folder, "look_interval_seconds": 1}
+        with site.operator() as operator:
+            told = {"namespace": site.namespace, "cluster": "ray", "operator_url": operator.url}
+            with (
+                Service(tmp_path, "sidecar", **here) as alone,
+                Service(tmp_path, "sidecar", **here | told) as sidecar,
+            ):
+                assert 600 < grace(operator, frozen) < 700
+                assert 300 < grace(alone, hung) < 400
+                until(lambda: 600 < grace(sidecar, hung) < 700, "the sidecar to be told")
 
 
 def test_ipv6(tmp_path):
