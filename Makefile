@@ -7,7 +7,7 @@ export UV_NATIVE_TLS = 1
 # Runs a module in a network of its own.
 ISOLATED := unshare --net sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/python -m
 
-.PHONY: demo test lint quick generate lock bench soak matrix tools clean
+.PHONY: demo test lint quick kuberay generate lock bench soak matrix tools clean
 
 demo: .venv/installed ## Cause the leak on a real local Ray cluster, then find and reap it
 	@$(BIN)/lease-reaper demo
@@ -25,6 +25,14 @@ lint: .venv/installed
 
 quick: lint ## The tests that need neither Ray nor Kubernetes
 	$(BIN)/pytest tests/engine tests/raycluster tests/reporting tests/cli
+
+KUBERAY ?= 1.7.0
+KUBERAY_MODULE = github.com/ray-project/kuberay/ray-operator@v$(KUBERAY)
+kuberay: tools ## The pod tier beside KubeRay's own operator. Needs root and Go.
+	GOBIN="$(CURDIR)/.tools/kuberay" CGO_ENABLED=0 go install $(KUBERAY_MODULE)
+	scripts/build-test-images
+	KUBERAY_OPERATOR="$(CURDIR)/.tools/kuberay/ray-operator" \
+		KUBERAY_CRDS="$$(go env GOMODCACHE)/$(KUBERAY_MODULE)/config/crd/bases" $(BIN)/pytest tests/pods
 
 generate: tools ## The dashboard's JSON and manifests/
 	scripts/generate

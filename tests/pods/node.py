@@ -106,6 +106,9 @@ class KubeNode(ControlPlane):
         lines = (line for file in files for line in file.read_text().split("\n")[:-1])
         return [line.split(" ", 3)[-1] for line in lines]
 
+    def start_kuberay(self, binary):
+        self._spawn("kuberay", "--enable-leader-election=false", path=binary)
+
     def _start(self):
         self._start_sandbox()
         super()._start()

@@ -26,7 +26,7 @@ def kube(tmp_path_factory):
             "label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted"
         )
         if KUBERAY:
-            node._spawn("kuberay", "--enable-leader-election=false", path=KUBERAY)
+            node.start_kuberay(KUBERAY)
         yield node
 
 
@@ -120,7 +120,7 @@ def test_audit_then_enforce_for_both_kinds_of_restart_then_upgrade_and_uninstall
 
     kube.helm("uninstall", NAME, "--namespace", NAMESPACE, "--wait")
     kube.kubectl("delete", "raycluster/first", "--wait=false")
-    assert KUBERAY or kube.get("raycluster", "first") is None
+    assert kube.get("raycluster", "first") is None
 
 
 def test_a_killed_leader_and_an_outage_of_the_api_server(kube, start_ray):
