@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from lease_reaper.kube import archive
+from lease_reaper.kube.api import Resource
 from lease_reaper.kube.archive import ReportFile
 from lease_reaper.kube.objects import Cluster
 from lease_reaper.reporting.documents import timestamp
@@ -114,3 +115,35 @@ async def test_the_report_of_a_gone_cluster_goes_at_once_if_empty_and_else_in_30
     assert gone == {"just-gone": True, "recent": True, "unnoticed": False}
     assert [each["pid"] for each in left["just-gone"]["pastFindings"]] == [301, 302, 120]
     assert left["just-gone"]["leakedGPUs"] == 0
+
+
+async def test_a_deleted_report_is_written_anew_and_only_a_missing_crd_is_blamed(
+    site, api, caplog, monkeypatch
+):
+    file = ReportFile(api, Cluster.read(site.create("RayCluster", "ray", cluster_spec())))
+    await file.store({"mode": "audit", "totals": {}})
+    site.kubectl("delete", "leasereport/ray")
+    for _ in range(2):
+        await file.store({"mode": "enforce", "totals": {}})
+    assert site.report()["status"]["mode"] == "enforce"
+    assert caplog.messages == []
+
+    monkeypatch.setattr(archive, "REPORTS", Resource("leasereaper.dev/v0", "leasereports"))
+    for _ in range(3):
+        await file.store({"mode": "audit", "totals": {}})
+    [warning] = caplog.messages
+    assert warning.endswith("Is the LeaseReport CRD installed?")
+
+
+@pytest.mark.parametrize("changes", [{}, {"goneSince": timestamp(0)}], ids=["kept", "expired"])
+async def test_a_report_that_goes_while_it_is_tidied_holds_up_no_other(site, api, changes):
+    store(site, name="a", **changes)
+    store(site, name="b")
+
+    def in_use(_, name):
+        if name == "a":
+            site.kubectl("delete", "leasereport/a")
+        return False
+
+    await archive.tidy(api, [site.namespace], in_use)
+    assert "goneSince" in site.plane.get("leasereport", "b", site.namespace)["status"]

@@ -47,7 +47,10 @@ class ReportFile:
         try:
             await self._write(status)
         except ApiError as error:
-            if str(error) != self._last_fault:
+            # A report that existed has been deleted, as it is with its RayJob or RayService.
+            # If the cluster lives on, the next call makes a new one.
+            deleted = error.status == 404 and self._body is not None
+            if not deleted and str(error) != self._last_fault:
                 hint = " Is the LeaseReport CRD installed?" if error.status == 404 else ""
                 log.warning("A LeaseReport was not written. %s%s", error, hint)
             self._last_fault, self._body = str(error), None
@@ -57,6 +60,7 @@ class ReportFile:
     async def _write(self, status: Body) -> None:
         cluster = self._cluster
         stored = self._body or await self._api.get(REPORTS, cluster.namespace, cluster.name)
+        self._body = stored
         metadata = {**(stored or {}).get("metadata", {}), "ownerReferences": []}
         metadata |= {"namespace": cluster.namespace, "name": cluster.name}
         status = {**status, "clusterUID": cluster.uid}
@@ -83,7 +87,12 @@ async def tidy(
             retired = "goneSince" in (report.get("status") or {})
             # The inventory may lag, so it takes the API server's word that the cluster is gone.
             if not in_use(*place) and (retired or not await api.get(CLUSTERS, *place)):
-                await _retire(api, report)
+                try:
+                    await _retire(api, report)
+                except ApiError as error:
+                    # It may have gone with its owner since it was listed.
+                    if error.status != 404:
+                        raise
 
 
 async def _retire(api: Api, report: Body) -> None:
