@@ -32,7 +32,8 @@ kuberay: tools ## The pod tier beside KubeRay's own operator. Needs root and Go.
 	GOBIN="$(CURDIR)/.tools/kuberay" CGO_ENABLED=0 go install $(KUBERAY_MODULE)
 	scripts/build-test-images
 	KUBERAY_OPERATOR="$(CURDIR)/.tools/kuberay/ray-operator" \
-		KUBERAY_CRDS="$$(go env GOMODCACHE)/$(KUBERAY_MODULE)/config/crd/bases" $(BIN)/pytest tests/pods
+		KUBERAY_CRDS="$$(go env GOMODCACHE)/$(KUBERAY_MODULE)/config/crd/bases" \
+		$(BIN)/pytest tests/pods/test_in_pods.py tests/pods/beside_kuberay.py
 
 generate: tools ## The dashboard's JSON and manifests/
 	scripts/generate

@@ -109,6 +109,10 @@ class KubeNode(ControlPlane):
     def start_kuberay(self, binary):
         self._spawn("kuberay", "--enable-leader-election=false", path=binary)
 
+    def start_redis(self):
+        flags = ("--bind", ADDRESS, "--protected-mode", "no")
+        self._spawn("redis", *flags, path=program(TIER, "redis-server"))
+
     def _start(self):
         self._start_sandbox()
         super()._start()

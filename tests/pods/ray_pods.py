@@ -61,8 +61,13 @@ def container_id(pod, name):
 
 class RayInPods(Scenario):
     def __init__(self, kube, body):
-        self.kube, self.name = kube, body["metadata"]["name"]
+        """`body` is a RayCluster or, under KubeRay, a RayJob or RayService that makes one."""
+        self.kube, self.applied = kube, f"{body['kind']}/{body['metadata']['name']}"
         [self.body] = kube.apply(body)
+        if body["kind"] != "RayCluster":
+            made = f"--selector=ray.io/originated-from-cr-name={body['metadata']['name']}"
+            [self.body] = until(lambda: kube.list("rayclusters", "default", made), "its cluster")
+        self.name = self.body["metadata"]["name"]
         if not KUBERAY:
             token = kuberay.secret(self.name, auth_token=secrets.token_hex(16))
             kube.apply(token, kuberay.head_service(self.body), self._pod("head"))
@@ -79,7 +84,7 @@ class RayInPods(Scenario):
         self.driver = driver.Driver(self._process, log)
 
     def close(self):
-        self.kube.kubectl("delete", "raycluster", self.name, "--ignore-not-found")
+        self.kube.kubectl("delete", self.applied, "--ignore-not-found")
         self.kube.kubectl("delete", "pods", f"--selector=ray.io/cluster={self.name}")
         self._process.communicate()
 
@@ -111,6 +116,9 @@ class RayInPods(Scenario):
 
     def alive(self, pid):
         return self.driver.run(f"import psutil\npsutil.pid_exists({pid})")
+
+    def until_started(self, name):
+        self.driver.until(f"pid_of({name!r})", f"actor {name} to start")
 
     def report(self):
         return self.kube.get("leasereport", self.name) or {"status": {}}

@@ -1,87 +1,15 @@
 """The chart and the image, beside real Ray in real pods. Token auth is on throughout."""
 
-import contextlib
-import json
 import subprocess
 from pathlib import Path
 
-import pytest
-
-from tests.pods.node import KubeNode
-from tests.pods.ray_pods import KUBERAY, RayInPods, container_id, manifest
-from tests.support import product
-from tests.support.chart import CHART, NAME, NAMESPACE
+from tests.pods.ray_pods import container_id
+from tests.pods.release import injected, install, leader, logged, metric, operator_pods
+from tests.support.chart import NAME, NAMESPACE
 from tests.support.kuberay import condition, event_reasons
 from tests.support.waiting import until
 
-IMAGE = "localhost/ray-lease-reaper:test"
 ENFORCE = {"leasereaper.dev/mode": "enforce"}
-
-
-@pytest.fixture(scope="module")
-def kube(tmp_path_factory):
-    with KubeNode(tmp_path_factory.mktemp("node")) as node:
-        node.kubectl("create", "namespace", NAMESPACE)
-        node.kubectl(
-            "label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted"
-        )
-        if KUBERAY:
-            node.start_kuberay(KUBERAY)
-        yield node
-
-
-@pytest.fixture
-def start_ray(kube, tmp_path):
-    store = tmp_path / "store"
-    store.mkdir()
-    store.chmod(0o777)
-    with contextlib.ExitStack() as stack:
-
-        def start(name, annotations=None, edit=lambda body: body):
-            ray = RayInPods(kube, edit(manifest(name, store, annotations)))
-            stack.callback(ray.close)
-            return ray
-
-        yield start
-        for pod in operator_pods(kube):
-            print(*kube.logs(pod, "operator"), sep="\n")
-
-
-def install(kube, *values, major=4):
-    repository, _, tag = IMAGE.partition(":")
-    settings = [
-        f"--set={each}" for each in (f"image.repository={repository}", f"image.tag={tag}", *values)
-    ]
-    flags = ("--install", "--reset-values", "--wait", "--namespace", NAMESPACE)
-    kube.helm("upgrade", NAME, CHART, *flags, *settings, major=major)
-
-
-def operator_pods(kube):
-    pods = kube.list("pods", NAMESPACE, f"--selector=app.kubernetes.io/name={NAME}")
-    return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
-
-
-def logged(kube, pod, container, event):
-    lines = map(json.loads, kube.logs(pod, container))
-    return [line for line in lines if line.get("event") == event]
-
-
-def metric(kube, pod, name, port=8080, **labels):
-    place = f"{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}:{port}"
-    found = kube.kubectl("get", f"--raw=/api/v1/namespaces/{place}/proxy/metrics", check=False)
-    return product.total(found.stdout, name, **labels)
-
-
-def leader(kube):
-    def found():
-        return [pod for pod in operator_pods(kube) if metric(kube, pod, "leader")]
-
-    [pod] = until(found, "a leader", interval=1)
-    return pod
-
-
-def starts(ray, name):
-    ray.driver.until(f"pid_of({name!r})", f"actor {name} to start")
 
 
 def test_audit_then_enforce_for_both_kinds_of_restart_then_upgrade_and_uninstall(kube, start_ray):
@@ -100,7 +28,7 @@ def test_audit_then_enforce_for_both_kinds_of_restart_then_upgrade_and_uninstall
         assert row[:5] == ["default", "first", "audit", "1", str(reaps - 1)]
 
         kube.kubectl("annotate", "raycluster/first", "leasereaper.dev/mode=enforce")
-        starts(ray, waiting)
+        ray.until_started(waiting)
         ray.until_report(lambda status, n=reaps: status["reclaimedGPUs"] == n, "the count")
         kube.kubectl("annotate", "raycluster/first", "leasereaper.dev/mode-")
 
@@ -134,7 +62,7 @@ def test_a_killed_leader_and_an_outage_of_the_api_server(kube, start_ray):
     until(lambda: logged(kube, first_leader, "operator", "finding"), "the grace to begin")
     kill = kube.ctr("tasks", "kill", "--signal=KILL", container_id(first_leader, "operator"))
     subprocess.run(kill, check=True)
-    starts(ray, "B")
+    ray.until_started("B")
     ray.until_report(lambda status: status["reclaimedGPUs"] == 1, "the count")
     pods = operator_pods(kube)
 
@@ -154,14 +82,14 @@ def test_a_killed_leader_and_an_outage_of_the_api_server(kube, start_ray):
         assert kills() == [orphan]
     finally:
         kube.start_api_server()
-    starts(ray, "C")
+    ray.until_started("C")
     ray.until_report(lambda status: status["totals"]["reaps"] == 2, "the count")
     assert sorted(kills()) == sorted([orphan, second])
 
 
 def test_an_injected_sidecar_with_the_operator_down_and_then_up(kube, start_ray):
     def with_sidecar(body):
-        body = json.loads(product.run("inject", "--image", IMAGE, stdin=json.dumps(body)).stdout)
+        body = injected(body)
         quick = {
             "PROCESS_GRACE": 2,
             "GRACEFUL_SHUTDOWN": 1,
@@ -195,7 +123,7 @@ def test_an_injected_sidecar_with_the_operator_down_and_then_up(kube, start_ray)
     kube.kubectl("wait", "--for=condition=Ready", "pods", "--selector=ray.io/cluster=third")
 
     install(kube, *values)
-    starts(ray, "B")
+    ray.until_started("B")
     ray.until_report(lambda status: status.get("totals", {}).get("reaps") == 2, "both reaps")
     report = ray.report()
     assert not ray.alive(hung)

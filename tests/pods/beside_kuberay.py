@@ -1,0 +1,59 @@
+"""What only KubeRay's own operator can set up. `make kuberay` runs this file, and CI does not."""
+
+import pytest
+
+from tests.pods.node import ADDRESS
+from tests.pods.release import injected, install, operator_pods
+from tests.support.kuberay import ray_object
+from tests.support.waiting import until
+
+# Neither runs anything of its own, so the test's driver has the GPU to itself.
+OWNERS = {
+    "RayJob": lambda cluster: {"rayClusterSpec": cluster, "submissionMode": "InteractiveMode"},
+    "RayService": lambda cluster: {
+        "rayClusterConfig": cluster,
+        "serveConfigV2": "applications: []",
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def redis(kube):
+    kube.start_redis()
+    return f"{ADDRESS}:6379"
+
+
+@pytest.mark.parametrize("kind", OWNERS)
+def test_an_owner_with_redis_the_autoscaler_and_the_sidecar(kube, start_ray, redis, kind):
+    def owned(body):
+        spec = body["spec"]
+        spec["gcsFaultToleranceOptions"] = {"redisAddress": redis}
+        spec |= {"enableInTreeAutoscaling": True, "autoscalerOptions": {"version": "v2"}}
+        for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
+            [container] = group["template"]["spec"]["containers"]
+            container["env"] = [e for e in container["env"] if "gcs_storage" not in e["name"]]
+            # The autoscaler works out a group's size from its limits.
+            container["resources"] = {
+                "requests": {"cpu": "10m", "memory": "100Mi"},
+                "limits": {"cpu": "2", "memory": "4Gi"},
+            }
+        return injected(ray_object(kind, body["metadata"]["name"], OWNERS[kind](spec)))
+
+    install(kube)
+    ray = start_ray(kind.lower(), edit=owned)
+    ray.occupy("A")
+    orphan = ray.leak("A", "B")
+    ray.until_report(lambda status: status.get("leakedGPUs") == 1, "the leak to be reported")
+    assert ray.alive(orphan)
+
+    kube.kubectl("annotate", ray.applied, "leasereaper.dev/mode=enforce")
+    ray.until_started("B")
+    ray.until_report(lambda status: status["reclaimedGPUs"] == 1, "the count")
+    assert [each["pid"] for each in ray.report()["status"]["recentReaps"]] == [orphan]
+
+    # KubeRay's Redis cleanup runs in a copy of the head's pod, sidecar and all.
+    kube.kubectl("delete", ray.applied)
+    kinds = "rayclusters,pods,leasereports"
+    until(lambda: not kube.list(kinds), "everything to go with its owner", timeout=240, interval=1)
+    [operator] = operator_pods(kube)
+    assert [line for line in kube.logs(operator, "operator") if "with 404" in line] == []
