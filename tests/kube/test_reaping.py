@@ -18,10 +18,6 @@ FAR_OFF = "2999-01-01T00:00:00Z"
 SHUTDOWN = "RAY_actor_graceful_shutdown_timeout_ms"
 
 
-def starts(ray, name):
-    ray.driver.until(f"pid_of({name!r})", f"actor {name} to start")
-
-
 def test_the_head_is_replaced_the_gpu_returns_and_nothing_of_rays_is_written_to(site, ray):
     cluster = site.stand_for(ray, annotations=ENFORCE)
     everywhere = {"singleNamespaceInstall": False, "watchNamespace": [site.namespace]}
@@ -32,7 +28,7 @@ def test_the_head_is_replaced_the_gpu_returns_and_nothing_of_rays_is_written_to(
         ray.queue("B")
         site.replace_head(ray, cluster)
         ray.driver.run("ray.kill(actors['A'])")
-        starts(ray, "B")
+        ray.until_started("B")
 
         status = site.until_status(reclaimedGPUs=1, leakedGPUs=0, nodesInspected=2)
         assert [each["pid"] for each in status["recentReaps"]] == operator.killed_pids()
@@ -78,7 +74,7 @@ def test_audit_dry_run_a_bad_annotation_a_pause_and_the_breaker_each_hold_the_ki
         assert alive(orphan)
 
         site.annotate(reset_breaker="1")
-        starts(ray, "B")
+        ray.until_started("B")
         status = site.until_status(reclaimedGPUs=1)
         assert status["totals"]["reaps"] == 8
         assert status["breaker"] == {"open": False, "failures": 0, "lastReset": "1"}
@@ -103,7 +99,7 @@ def test_no_kill_on_an_old_policy_while_the_api_server_is_down(tmp_path, ray):
             assert operator.get(f"/policy?namespace={site.namespace}&cluster=ray&fresh")[0] == 503
 
             plane.start_api_server()
-            starts(ray, "B")
+            ray.until_started("B")
             site.until_status(reclaimedGPUs=1)
             site.until_event("LeakReaped")
 
@@ -125,7 +121,7 @@ def test_of_two_replicas_one_acts_and_a_frozen_leader_wakes_up_harmless(site, ra
                 site.annotate(paused_until=None)
             finally:
                 first.process.send_signal(signal.SIGCONT)
-            starts(ray, "B")
+            ray.until_started("B")
             assert site.until_status(reclaimedGPUs=1)["totals"]["reaps"] == 1
             assert first.killed_pids() + second.killed_pids() == [orphan]
 

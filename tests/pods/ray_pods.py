@@ -117,9 +117,6 @@ class RayInPods(Scenario):
     def alive(self, pid):
         return self.driver.run(f"import psutil\npsutil.pid_exists({pid})")
 
-    def until_started(self, name):
-        self.driver.until(f"pid_of({name!r})", f"actor {name} to start")
-
     def report(self):
         return self.kube.get("leasereport", self.name) or {"status": {}}
 

@@ -27,10 +27,6 @@ actors["A"] = ray.remote(num_gpus=1)(Slow).remote()
 """
 
 
-def starts(ray, name):
-    return ray.driver.until(f"pid_of({name!r})", f"actor {name} to start")
-
-
 def reaps(ray, orphan, resources):
     code, result = scan(ray.cluster, "--enforce", **QUICK)
     assert (code, outcomes(result["findings"])) == (0, [REAPED])
@@ -90,7 +86,7 @@ def test_watch_sees_the_failover_and_the_waiting_actor_starts(ray, tmp_path):
         assert watch.get("/readyz")[0] == 200
         assert watch.metric("reclaimed_resources_total", resource="GPU") == 0
         orphan = leak(ray)
-        assert starts(ray, "B") != orphan
+        assert ray.until_started("B") != orphan
         until(lambda: watch.metric("reclaimed_resources_total", resource="GPU"), "the count")
         assert watch.finding(outcome="reaped")["evidence"]["grace_seconds"] == 2
         assert watch.metric("gcs_restarts_total") == watch.metric("reaps_total") == 1
@@ -102,7 +98,7 @@ def test_watch_sees_the_failover_and_the_waiting_actor_starts(ray, tmp_path):
 def test_cpus_only_and_with_auth_off():
     with ray_cluster({"gpus": 0}, env={"RAY_AUTH_MODE": "disabled"}) as ray:
         reaps(ray, leak(ray, options="num_gpus=0, num_cpus=2"), {"CPU": 2})
-        starts(ray, "B")
+        ray.until_started("B")
 
 
 def test_in_a_placement_group(ray):
@@ -111,7 +107,7 @@ def test_in_a_placement_group(ray):
         "inside = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, 0)"
     )
     reaps(ray, leak(ray, options="scheduling_strategy=inside"), {"GPU": 1, "CPU": 1})
-    starts(ray, "B")
+    ray.until_started("B")
 
 
 def test_with_mutual_tls(tmp_path):
@@ -123,7 +119,7 @@ def test_with_mutual_tls(tmp_path):
             assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
             assert "TLS" in refused.stderr
         reaps(ray, orphan, {"GPU": 1, "CPU": 1})
-        starts(ray, "B")
+        ray.until_started("B")
 
 
 def test_a_frozen_orphan_is_held_until_opted_in(ray):
@@ -139,7 +135,7 @@ def test_a_frozen_orphan_is_held_until_opted_in(ray):
     code, result = scan(ray.cluster, "--enforce", reap_unresponsive_workers=True, **settings)
     assert (code, outcomes(result["findings"])) == (0, [("unresponsive-worker", "reaped")])
     assert not alive(orphan)
-    starts(ray, "B")
+    ray.until_started("B")
 
 
 def test_a_node_with_more_workers_than_its_dump_lists_is_never_clean():
@@ -161,7 +157,7 @@ def test_an_actor_whose_constructor_ran_across_the_failover_becomes_a_zombie(ray
     until(gate.with_suffix(".reached").exists, "the constructor")
     ray.fail_over()
     gate.touch()
-    zombie = starts(ray, "A")
+    zombie = ray.until_started("A")
     ray.driver.run("ray.kill(actors['A'])")
     reaps_a_zombie(ray, zombie)
 

@@ -54,7 +54,7 @@ def _play(cluster: LocalCluster) -> None:
 
     _scan("5/6", cluster, "--enforce", expected=scan.NO_LEAK)
 
-    pid = scenario.driver.until("pid_of('B')", "actor B to start")
+    pid = scenario.until_started("B")
     _say(f"6/6 Actor B has started on the reclaimed GPU, as pid {pid}.")
 
 

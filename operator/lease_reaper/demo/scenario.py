@@ -27,6 +27,10 @@ class Scenario:
     def occupy(self, name: str, options: str = "") -> int:
         """Start an actor, and return its pid."""
         self.driver.run(f"start({name!r}, {options})")
+        return self.until_started(name)
+
+    def until_started(self, name: str) -> int:
+        """Wait for an actor to answer, and return its pid."""
         return int(self.driver.until(f"pid_of({name!r})", f"actor {name} to start"))
 
     def queue(self, *names: str, options: str = "") -> None:

@@ -59,9 +59,8 @@ class ReportFile:
 
     async def _write(self, status: Body) -> None:
         cluster = self._cluster
-        stored = self._body or await self._api.get(REPORTS, cluster.namespace, cluster.name)
-        self._body = stored
-        metadata = {**(stored or {}).get("metadata", {}), "ownerReferences": []}
+        self._body = self._body or await self._api.get(REPORTS, cluster.namespace, cluster.name)
+        metadata = {**(self._body or {}).get("metadata", {}), "ownerReferences": []}
         metadata |= {"namespace": cluster.namespace, "name": cluster.name}
         status = {**status, "clusterUID": cluster.uid}
         if owner := cluster.owner:
@@ -72,7 +71,7 @@ class ReportFile:
             ]
             status["owner"] = reference
         body = {"apiVersion": REPORTS.api_version, "kind": "LeaseReport", "metadata": metadata}
-        write = self._api.replace if stored else self._api.create
+        write = self._api.replace if self._body else self._api.create
         self._body = await write(REPORTS, {**body, "status": status})
 
 
