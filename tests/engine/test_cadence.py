@@ -84,32 +84,55 @@ async def test_64_nodes_are_read_at_once_in_the_order_of_the_node_table(world):
     assert fetches == [f"dump {node_id}" for node_id in world.raylets][:64]
 
 
-@pytest.mark.parametrize("new_head", [True, False])
-async def test_a_restart_is_seen_within_five_seconds_and_counted_once(world, node, new_head):
+@pytest.mark.parametrize("differs", ["pid", "cluster_id"])
+async def test_each_restart_is_seen_within_five_seconds(world, node, differs):
     await world.run(100)
-    world.gcs = replace(world.gcs, pid="2")
-    world.break_connection()
-    status = await world.run(5)
-    assert status.tally.gcs_restarts == 1
-    if new_head:
-        # It registers after its GCS first answers.
-        world.add_node(is_head=True, started=2000)
+    for restarts in (1, 2):
+        world.restart_gcs(**{differs: f"new{restarts}"})
+        assert (await world.run(5)).tally.gcs_restarts == restarts
+    assert (await world.run(100)).tally.gcs_restarts == 2
+
+
+@pytest.mark.parametrize(
+    "meanwhile",
+    [
+        pytest.param(lambda world: None, id="one connection"),
+        pytest.param(lambda world: world.engine.prompt(reconnect=True), id="a late pod status"),
+        pytest.param(lambda world: world.break_connection(), id="a broken connection"),
+    ],
+)
+async def test_a_head_that_registers_after_its_gcs_is_the_same_restart(world, node, meanwhile):
+    await world.run(100)
+    world.restart_gcs(pid="2")
+    await world.run(5)
+    meanwhile(world)
+    await world.run(5)
+    world.replace_head()
     assert (await world.run(100)).tally.gcs_restarts == 1
-
-
-async def test_a_new_head_whose_gcs_has_the_same_pid_is_a_restart(world, node):
-    await world.run(100)
     world.fail_over()
-    assert (await world.run(5)).tally.gcs_restarts == 1
+    assert (await world.run(5)).tally.gcs_restarts == 2
 
 
-async def test_a_gcs_that_is_met_before_its_head_has_registered(world):
+@pytest.mark.parametrize("first_pid", ["1", "2"])
+async def test_a_new_head_whose_gcs_has_the_same_pid_is_a_restart(world, node, first_pid):
+    await world.run(100)
+    world.gcs = replace(world.gcs, pid=first_pid)
+    for restarts in (1, 2):
+        world.fail_over()
+        assert (await world.run(5)).tally.gcs_restarts == restarts
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+async def test_a_gcs_that_is_met_before_its_head_has_registered(world, restarts):
     head = world.raylets.pop(world.head.node.id)
     await world.run(5)
+    if restarts:
+        world.restart_gcs(pid="2")
+        await world.run(5)
     world.raylets[head.node.id] = head
     assert (await world.run(15)).complete
     world.fail_over()
-    assert (await world.run(5)).tally.gcs_restarts == 1
+    assert (await world.run(5)).tally.gcs_restarts == restarts + 1
 
 
 async def test_a_broken_connection_is_no_restart(world, node):

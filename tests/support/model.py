@@ -141,9 +141,17 @@ class World:
     def break_connection(self):
         self._broken.set()
 
-    def fail_over(self):
+    def restart_gcs(self, **differences):
+        self.gcs = replace(self.gcs, **differences)
+        self.break_connection()
+
+    def replace_head(self):
         del self.raylets[self.head.node.id]
         self.head = self.add_node(is_head=True, started=self.head.node.started + 1000)
+
+    def fail_over(self):
+        """As in a pod, where the new GCS often has the pid of the old."""
+        self.replace_head()
         self.break_connection()
 
     # Running the engine

@@ -9,6 +9,7 @@ from lease_reaper.core.errors import Cause, ReadError
 from lease_reaper.core.findings import Credit, Kind
 from lease_reaper.core.limits import Breaker
 from lease_reaper.core.resources import plain
+from lease_reaper.core.succession import Succession
 from lease_reaper.engine import clock
 from lease_reaper.engine.advice import Adviser
 from lease_reaper.engine.events import GcsRestarted, Listener, NotInspected
@@ -63,8 +64,7 @@ class ClusterWatch:
         self._nodes: dict[str, NodeWatch] = {}
         self._error: ReadError | None = None
         self._dormant: str | None = None
-        self._identity: dict[str, str] = {}
-        self._restarted_under: Session | None = None
+        self._succession = Succession()
         self._prompted = asyncio.Event()
         self._reconnect = False
         self._task: asyncio.Task[None] | None = None
@@ -171,7 +171,7 @@ class ClusterWatch:
     async def _serve(self, session: Session, once: bool) -> None:
         inspectors = self._inspectors(session)
         running: dict[str, asyncio.Task[None]] = {}
-        settling = session.started + (_SETTLING if self._identity else 0)
+        settling = session.started + (_SETTLING if self._succession.has_begun else 0)
 
         async with asyncio.TaskGroup() as tasks:
 
@@ -228,21 +228,13 @@ class ClusterWatch:
             self._nodes[node.id].node = node
 
     def _notice_restart(self, session: Session) -> None:
-        """A new GCS may keep the cluster id, the pid or the head node, but not all three."""
-        gcs = session.ray.gcs
-        identity = {"cluster": gcs.cluster_id, "pid": gcs.pid}
-        if session.head:
-            identity["head"] = session.head.id
-        changed = any(self._identity.get(key, value) != value for key, value in identity.items())
-        self._identity |= identity
-        if changed:
+        new_head = self._succession.is_new_head(session.head)
+        if self._succession.observe(session.ray.gcs, session.head):
+            self._reaper.emit(GcsRestarted())
+        if new_head:
             # Only the new head's row shows which nodes are exposed, and it may come late.
             for watch in self._nodes.values():
                 watch.wake()
-        # The new head registers after its GCS first answers. That is still one restart.
-        if changed and self._restarted_under is not session:
-            self._restarted_under = session
-            self._reaper.emit(GcsRestarted())
 
     async def _look_at_every_node(self, began: float) -> None:
         watches = list(self._nodes.values())
