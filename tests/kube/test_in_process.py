@@ -13,9 +13,12 @@ from lease_reaper.engine import clock
 from lease_reaper.kube import watches
 from lease_reaper.kube.access import HeadPod
 from lease_reaper.kube.annotations import Wishes
+from lease_reaper.kube.api import ApiError
 from lease_reaper.kube.discovery import Discovery
 from lease_reaper.kube.election import Election
+from lease_reaper.kube.events import Herald
 from lease_reaper.kube.inventory import Inventory
+from lease_reaper.kube.objects import Cluster
 from lease_reaper.kube.warden import ClusterWarden
 from lease_reaper.settings import Settings
 from tests.kube.site import ENFORCE, cluster_spec
@@ -140,6 +143,25 @@ async def test_a_leader_that_cannot_renew_stops_before_another_starts(site, api,
     assert leaders == [(True, False)] * 10 + [(False, False)] * 6 + [(False, True)] * 4
     await first._campaign()
     assert not first.leads()
+
+
+async def test_an_event_whose_reply_is_lost_is_posted_once(site, api, monkeypatch, caplog):
+    create = api.create
+
+    async def lose_the_reply(resource, body):
+        monkeypatch.setattr(api, "create", create)
+        await create(resource, body)
+        raise ApiError(None, "no answer in time")
+
+    monkeypatch.setattr(api, "create", lose_the_reply)
+    cluster, herald = Cluster.read(site.create("RayCluster", "ray", cluster_spec())), Herald(api)
+    for _ in range(2):
+        herald.post(cluster, "LeakReaped", "The same words.")
+    running = asyncio.create_task(herald.run())
+    await herald.flush(120)
+    running.cancel()
+    assert site.event_reasons() == ["LeakReaped"] * 2
+    assert "dropped" not in caplog.text
 
 
 async def test_a_watch_that_misses_changes_is_a_stall(site, api, monkeypatch):

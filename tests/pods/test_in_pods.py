@@ -33,6 +33,8 @@ def test_audit_then_enforce_for_both_kinds_of_restart_then_upgrade_and_uninstall
         kube.kubectl("annotate", "raycluster/first", "leasereaper.dev/mode-")
 
     assert container_id(ray.running("worker"), "ray") == container_id(ray.worker, "ray")
+    # Events are posted in order, but the report does not wait for them.
+    until(lambda: event_reasons(kube, "first").count("LeakReaped") >= 2, "the last Event")
     reasons = event_reasons(kube, "first")
     assert reasons.count("GcsRestarted") == reasons.count("LeakReaped") == 2
 

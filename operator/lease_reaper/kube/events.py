@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 import socket
 import time
 
@@ -51,10 +52,12 @@ class Herald:
 
     def post(self, cluster: Cluster, reason: str, message: str, *, warning: bool = True) -> None:
         now = timestamp(time.time())
+        # Named here, so that a retry after a lost reply makes no second Event.
+        name = f"{cluster.name[:200]}-{secrets.token_hex(8)}"
         body = {
             "apiVersion": "v1",
             "kind": "Event",
-            "metadata": {"namespace": cluster.namespace, "generateName": f"{cluster.name[:200]}-"},
+            "metadata": {"namespace": cluster.namespace, "name": name},
             "involvedObject": {
                 "apiVersion": "ray.io/v1",
                 "kind": "RayCluster",
@@ -83,6 +86,8 @@ class Herald:
                     await self._api.create(EVENTS, body)
                     break
                 except ApiError as error:
+                    if error.status == 409:
+                        break
                     if pause is None or (error.status or 500) < 429:
                         log.warning("The Event %s was dropped. %s", body["reason"], error)
                         break
