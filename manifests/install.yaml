@@ -13,7 +13,7 @@ metadata:
 spec:
   group: leasereaper.dev
   scope: Namespaced
-  names: {kind: LeaseReport, plural: leasereports, singular: leasereport}
+  names: {kind: LeaseReport, plural: leasereports, singular: leasereport, shortNames: [lr]}
   versions:
     - name: v1alpha1
       served: true
@@ -25,9 +25,11 @@ spec:
         - {name: Nodes, type: integer, jsonPath: .status.nodes}
         - {name: Inspected, type: integer, jsonPath: .status.nodesInspected}
         - {name: Last scan, type: date, jsonPath: .status.lastScanTime}
-        - name: State
-          type: string
-          jsonPath: .status.conditions[?(@.type=="Inspected")].reason
+        - {name: State, type: string, jsonPath: .status.state}
+        - {name: Owner, type: string, jsonPath: .status.owner.name}
+        - {name: Mode from, type: string, jsonPath: .status.modeSource, priority: 1}
+        - {name: Sidecars, type: integer, jsonPath: .status.sidecars.inspecting, priority: 1}
+        - {name: Owner kind, type: string, jsonPath: .status.owner.kind, priority: 1}
       schema:
         openAPIV3Schema:
           type: object
@@ -39,15 +41,36 @@ spec:
                 clusterUID: {type: string}
                 owner:
                   type: object
-                  description: The RayService or RayJob that owns the cluster, and this report.
+                  description: The RayService or RayJob that owns the cluster.
                   properties:
                     kind: {type: string}
                     name: {type: string}
-                mode: {type: string, description: "audit, enforce or off."}
+                mode: {type: string, description: "audit, enforce, off or gone."}
+                modeSource: {type: string, description: "The object whose annotation sets the mode, or the Helm value."}
+                annotatedAncestors:
+                  type: array
+                  description: The Namespace and the RayCronJob, if they have annotations. While one of these cannot be read, kills are held.
+                  items: {type: string}
+                state: {type: string, description: "Leaking, Gone, or else the reason of the condition Inspected."}
                 leakedGPUs: {type: number, description: Held by proven leaks now.}
                 reclaimedGPUs: {type: number, description: Given back by reaps so far.}
                 nodes: {type: integer}
                 nodesInspected: {type: integer}
+                sidecars:
+                  type: object
+                  description: Absent where no pod has a sidecar or has asked the webhook for one.
+                  properties:
+                    pods: {type: integer, description: Head and worker pods.}
+                    injected: {type: integer, description: Those with a sidecar.}
+                    inspecting: {type: integer, description: Those whose sidecar says that it sees its node.}
+                    skipped:
+                      type: array
+                      description: The five commonest reasons why a pod has no sidecar that runs.
+                      items:
+                        type: object
+                        properties:
+                          reason: {type: string}
+                          pods: {type: integer}
                 uninspectedNodes:
                   type: array
                   description: The first ten digits of the ids of up to 5,000 nodes that could not be read. Their sidecars stand in.
@@ -55,14 +78,14 @@ spec:
                 lastScanTime:
                   type: string
                   format: date-time
-                  description: The last sweep. While nothing changes it is written every five minutes.
+                  description: The last scan. While nothing changes it is written every five minutes.
                 goneSince:
                   type: string
                   format: date-time
                   description: When the RayCluster was found to be gone. The report is deleted 30 days later.
                 conditions:
                   type: array
-                  description: Inspected, KillsHeld and NeedsSidecar. Each message says what to do.
+                  description: Inspected, KillsHeld, NeedsSidecar and, with sidecars, SidecarsInspecting. Each message says what to do.
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
                   items:
@@ -86,6 +109,20 @@ spec:
                       reason: {type: string}
                       nodeID: {type: string}
                       nodeAddress: {type: string}
+                      pod: {type: string}
+                      failover: {type: string, description: "When the head started after the failover that left it, if that is known."}
+                      blockedRequests: {type: integer, description: "How many actors, tasks and groups it is in the way of, up to 100."}
+                      blocks:
+                        type: array
+                        description: The three of those that have waited longest.
+                        items:
+                          type: object
+                          properties:
+                            type: {type: string}
+                            name: {type: string}
+                            since: {type: string}
+                            resources: {type: object, additionalProperties: {type: number}}
+                      subject: {type: string, description: "What it is about, unique on its node."}
                       workerID: {type: string}
                       pid: {type: integer}
                       className: {type: string}
@@ -94,9 +131,19 @@ spec:
                         additionalProperties: {type: number}
                       firstSeen: {type: string}
                       changed: {type: string}
+                      ended: {type: string, description: "In pastFindings: when it was found to be over."}
                       seenBy: {type: string, description: operator or sidecar.}
+                      unwatched: {type: boolean, description: "In pastFindings: the mode was set to off while it lasted."}
                       evidence: {type: object, x-kubernetes-preserve-unknown-fields: true}
                 findingsOmitted: {type: integer}
+                pendingKills:
+                  type: array
+                  description: Up to 100 kills that are about to be sent, or whose result has not been seen yet. The next leader verifies them.
+                  items:
+                    type: object
+                    properties:
+                      reaper: {type: string, description: The name that Ray's record of the death will have.}
+                      finding: *finding
                 recentReaps:
                   type: array
                   description: The latest 20, newest first.
@@ -110,12 +157,13 @@ spec:
                   properties:
                     reaps: {type: integer}
                     failedReaps: {type: integer}
+                    unverifiedReaps: {type: integer, description: Kills whose result nobody saw. Absent while 0.}
                     gcsRestarts: {type: integer}
                     reclaimed: *amounts
                     leakedSeconds: *amounts
                 countedSidecarReaps:
                   type: array
-                  description: Digests that keep a sidecar's reap from being added to the totals twice.
+                  description: Digests and times that keep a sidecar's reap from being added to the totals twice.
                   items: {type: string}
                 breaker:
                   type: object
@@ -133,7 +181,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ray-lease-reaper
     app.kubernetes.io/name: ray-lease-reaper
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   # Never blocks a drain, even with one replica.
   maxUnavailable: 1
@@ -149,9 +197,25 @@ metadata:
   name: ray-lease-reaper
   namespace: "ray-system"
   labels:
-    app.kubernetes.io/name: "ray-lease-reaper"
-    app.kubernetes.io/instance: "ray-lease-reaper"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/instance: ray-lease-reaper
+    app.kubernetes.io/name: ray-lease-reaper
+    app.kubernetes.io/version: 0.2.0
+---
+# Source: ray-lease-reaper/templates/rbac.yaml
+# Kubernetes adds these rules to its role `view`, and so to `edit` and `admin`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: ray-lease-reaper-view
+  labels:
+    app.kubernetes.io/instance: ray-lease-reaper
+    app.kubernetes.io/name: ray-lease-reaper
+    app.kubernetes.io/version: 0.2.0
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [leasereaper.dev]
+    resources: [leasereports]
+    verbs: [get, list, watch]
 ---
 # Source: ray-lease-reaper/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -159,9 +223,9 @@ kind: ClusterRole
 metadata:
   name: ray-lease-reaper
   labels:
-    app.kubernetes.io/name: "ray-lease-reaper"
-    app.kubernetes.io/instance: "ray-lease-reaper"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/instance: ray-lease-reaper
+    app.kubernetes.io/name: ray-lease-reaper
+    app.kubernetes.io/version: 0.2.0
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -169,6 +233,12 @@ rules:
   - apiGroups: [ray.io]
     resources: [rayclusters, rayservices, rayjobs]
     verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  - apiGroups: [ray.io]
+    resources: [raycronjobs]
+    verbs: [get]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -185,9 +255,9 @@ kind: ClusterRoleBinding
 metadata:
   name: ray-lease-reaper
   labels:
-    app.kubernetes.io/name: "ray-lease-reaper"
-    app.kubernetes.io/instance: "ray-lease-reaper"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/instance: ray-lease-reaper
+    app.kubernetes.io/name: ray-lease-reaper
+    app.kubernetes.io/version: 0.2.0
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -206,7 +276,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ray-lease-reaper
     app.kubernetes.io/name: ray-lease-reaper
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -225,7 +295,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ray-lease-reaper
     app.kubernetes.io/name: ray-lease-reaper
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -244,7 +314,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ray-lease-reaper
     app.kubernetes.io/name: ray-lease-reaper
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   type: ClusterIP
   selector:
@@ -264,7 +334,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ray-lease-reaper
     app.kubernetes.io/name: ray-lease-reaper
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   replicas: 1
   strategy:
@@ -278,7 +348,7 @@ spec:
       labels:
         app.kubernetes.io/instance: ray-lease-reaper
         app.kubernetes.io/name: ray-lease-reaper
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
     spec:
       serviceAccountName: ray-lease-reaper
       enableServiceLinks: false
@@ -288,7 +358,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: operator
-          image: "ray-lease-reaper:0.1.0"
+          image: "ray-lease-reaper:0.2.0"
           imagePullPolicy: IfNotPresent
           args: [operator]
           env:

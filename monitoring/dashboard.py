@@ -8,10 +8,13 @@ from grafana_foundation_sdk.models import common as shapes
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
+from lease_reaper.model.findings import Kind
+
 SOURCE = shapes.DataSourceRef(type_val="prometheus", uid="${datasource}")
 CLUSTER = "namespace, ray_io_cluster"
 NAME = "{{namespace}}/{{ray_io_cluster}}"
 GPU = 'resource="GPU"'
+LEAKS = f'kind=~"{"|".join(kind for kind in Kind if not kind.is_advice)}"'
 
 
 def select(metric: str, *filters: str) -> str:
@@ -19,9 +22,15 @@ def select(metric: str, *filters: str) -> str:
     return f"lease_reaper_{metric}{{{', '.join(chosen)}}}"
 
 
-def gauge(metric: str, *filters: str, by: str = "") -> str:
-    """Sidecars add up. Operator replicas do not, though two may be scraped around a handover."""
+def gauge(metric: str, *filters: str, by: str = "", peak: bool = False) -> str:
+    """Sidecars add up. Operator replicas do not, though two may be scraped around a handover.
+
+    A graph samples once a step, and at a week that is many minutes. `peak` looks in between.
+    """
     series, replicas = select(metric, *filters), "on (job, instance) lease_reaper_leader"
+    if peak:
+        series = f"max_over_time({series}[$__interval])"
+        replicas = "on (job, instance) max_over_time(lease_reaper_leader[$__interval])"
     once = f"max without (instance, pod) ({series} and {replicas})"
     return f"sum by ({by}) ({once} or ({series} unless {replicas}))"
 
@@ -41,6 +50,13 @@ def rise(
     return f"{join} by ({by}) ({exact} or increase({series}[{over}]))"
 
 
+def if_all_seen(count: str) -> str:
+    """A count of trouble. While some cluster cannot be seen, 0 is a guess, and is left out."""
+    off = select("mode", 'mode="off"')
+    unseen = f"{gauge('inspected', by=CLUSTER)} == 0 or {off} == 1"
+    return f"{count} > 0 or ({count} unless on () ({unseen}))"
+
+
 def query(expr: str, ref: str = "A") -> prometheus.Dataquery:
     return prometheus.Dataquery().datasource(SOURCE).ref_id(ref).expr(expr)
 
@@ -48,8 +64,13 @@ def query(expr: str, ref: str = "A") -> prometheus.Dataquery:
 def figure(
     title: str, about: str, expr: str, unit: str = "none", alarm: bool = False
 ) -> stat.Panel:
-    steps = [model.Threshold(color="green" if alarm else "text")]
-    steps += [model.Threshold(value=0.0001, color="red")] if alarm else []
+    # Grafana gives no value the first colour, so that one is never green.
+    steps = [model.Threshold(color="orange" if alarm else "text")]
+    if alarm:
+        steps += [
+            model.Threshold(value=0, color="green"),
+            model.Threshold(value=0.0001, color="red"),
+        ]
     return (
         stat.Panel()
         .title(title)
@@ -58,7 +79,7 @@ def figure(
         .span(4)
         .height(4)
         .unit(unit)
-        .no_value("-")
+        .no_value("unknown" if alarm else "-")
         .graph_mode(shapes.BigValueGraphMode.NONE)
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
         .thresholds(dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps))
@@ -67,7 +88,7 @@ def figure(
 
 
 def graph(title: str, about: str, expr: str, legend: str, span: int = 12) -> timeseries.Panel:
-    bars = "$__interval" in expr
+    bars = "offset $__interval" in expr
     return (
         timeseries.Panel()
         .title(title)
@@ -100,11 +121,17 @@ def listing(title: str, about: str, columns: dict[str, str], span: int = 12) -> 
 def headline() -> list[stat.Panel]:
     hours = f"{rise('leaked_resource_seconds_total', GPU)} / 3600"
     waited, reaps = (rise(f"time_to_reclaim_seconds_{part}") for part in ("sum", "count"))
-    return [
+    panels = [
         figure(
             "GPUs leaked now",
-            "Held by proven leaks, on the nodes that could be inspected.",
-            gauge("leaked_resources", GPU),
+            "Held by proven leaks. With none in sight it is unknown until every cluster is seen.",
+            if_all_seen(gauge("leaked_resources", GPU)),
+            alarm=True,
+        ),
+        figure(
+            "Blocked by leaks",
+            "Actors, tasks and placement groups that wait for what a proven leak holds.",
+            if_all_seen(gauge("blocked_requests", LEAKS)),
             alarm=True,
         ),
         figure(
@@ -131,8 +158,46 @@ def headline() -> list[stat.Panel]:
         figure(
             "Nodes not inspected",
             "The operator cannot see leaks on these. A sidecar there may.",
-            gauge("nodes", 'state="uninspected"'),
+            if_all_seen(gauge("nodes", 'state="uninspected"')),
             alarm=True,
+        ),
+        figure(
+            "Clusters not inspected",
+            "Wholly or in part. Their LeaseReports say why.",
+            f"sum({gauge('inspected', by=CLUSTER)} == bool 0)",
+            alarm=True,
+        ),
+    ]
+    return [panel.span(3) for panel in panels]
+
+
+def holders() -> list[timeseries.Panel | table.Panel]:
+    def held(by: str, holder: str = ".+") -> str:
+        return gauge("allocated_resources", GPU, f'holder=~"{holder}"', by=by)
+
+    free = f'label_replace({gauge("free_resources", GPU)}, "holder", "free", "", "")'
+    stacked = common.StackingConfig().mode(shapes.StackingMode.NORMAL)
+    columns = {"Actors": "actor", "Tasks": "task", "Placement groups": "placement-group"}
+    columns |= {"Leaks": "leak", "Unaccounted": "unaccounted"}
+    return [
+        graph(
+            "GPUs by holder",
+            "On the nodes that can be seen. `lease-reaper gpus` names each holder.",
+            f"{held('holder')} or {free}",
+            "{{holder}}",
+        ).stacking(stacked),
+        graph(
+            "Blocked work",
+            "Requests that wait, by the kind of finding that is in their way.",
+            f"{gauge('blocked_requests', by='kind', peak=True)} > 0",
+            "{{kind}}",
+        ),
+        listing(
+            "GPUs of each cluster",
+            "As of now. Work inside a placement group counts as the group.",
+            {heading: held(CLUSTER, holder) for heading, holder in columns.items()}
+            | {"Free": gauge("free_resources", GPU, by=CLUSTER)},
+            span=24,
         ),
     ]
 
@@ -142,15 +207,24 @@ def leaks() -> list[timeseries.Panel | table.Panel]:
     return [
         graph(
             "Leaked GPUs",
-            "Held by proven leaks. GCS restarts are marked.",
-            gauge("leaked_resources", GPU, by=CLUSTER),
+            "The most that proven leaks held within each step. GCS restarts are marked.",
+            gauge("leaked_resources", GPU, by=CLUSTER, peak=True),
             NAME,
+            span=8,
+        ),
+        graph(
+            "GPU-seconds lost",
+            "A leak that came and went between two scrapes shows here too.",
+            f"{rise('leaked_resource_seconds_total', GPU, by=CLUSTER, over='$__interval')} > 0",
+            NAME,
+            span=8,
         ),
         graph(
             "Reaps",
             "Kills, by kind and by what the next dump showed.",
             f"{rise('reaps_total', by='kind, result', over='$__interval')} > 0",
             "{{kind}} {{result}}",
+            span=8,
         ),
         listing(
             "By cluster",
@@ -176,7 +250,7 @@ def left_alone() -> list[table.Panel]:
     return [
         listing("What audit mode would reap", _MORE, {"Leaks": findings("would-reap")}, span=8),
         listing("What is held, and why", _MORE, {"Leaks": held}, span=8),
-        listing("Idle GPUs that are not leaks", _MORE, {"Findings": findings("advice")}, span=8),
+        listing("Advice", _MORE, {"Findings": findings("advice")}, span=8),
     ]
 
 
@@ -206,19 +280,14 @@ def health() -> list[stat.Panel | timeseries.Panel]:
     inspected = gauge("inspected", by=CLUSTER)
     return [
         figure("Leaders", "Should be 1 for each install.", "sum(lease_reaper_leader)"),
-        figure(
-            "Clusters not inspected",
-            "Wholly or in part. Their LeaseReports say why.",
-            f"sum({inspected} == bool 0)",
-            alarm=True,
-        ),
+        figure("Clusters", "That are being scanned.", f"count({inspected})"),
         figure("Open breakers", "Each holds kills.", gauge("breaker_open"), alarm=True),
         figure(
             "Blind sidecars",
             "They cannot see their raylet or Ray's processes.",
             f"sum({select('sidecar_inspecting')} == bool 0)",
             alarm=True,
-        ),
+        ).no_value("no sidecars"),
         figure(
             "Oldest complete scan",
             "Of the clusters that are running and have had one.",
@@ -286,6 +355,7 @@ def build() -> model.Dashboard:
     )
     rows = {
         None: headline(),
+        "Where the GPUs are": holders(),
         "Leaks and reaps": leaks(),
         "Left alone": left_alone(),
         "CPUs and other resources": other_resources(),

@@ -2,9 +2,38 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from lease_reaper.engine import clock  # noqa: E402
+from lease_reaper.runtime import clock  # noqa: E402
 from tests.support.local_ray import ray_cluster  # noqa: E402
 from tests.support.model import World  # noqa: E402
+
+# The tests that start Ray, in an order that lets two workers end together: the long ones early.
+# The pod tier is the longest of all, but its images are built while the first tests run.
+WITH_RAY = (
+    "tests/real_ray/test_lookalikes.py",
+    "tests/real_ray/test_balance.py",
+    "tests/real_ray/test_demo.py",
+    "tests/real_ray/test_gpus.py",
+    "tests/real_ray/test_clients.py",
+    "tests/real_ray/test_leak.py",
+    "tests/pods/",
+    "tests/monitoring/test_dashboard.py",
+    "tests/kube/test_reaping.py",
+    "tests/sidecar/test_real_ray.py",
+    "tests/real_ray/",
+)
+
+
+# Before pytest selects by marker.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    def place(item):
+        places = (n for n, path in enumerate(WITH_RAY) if item.nodeid.startswith(path))
+        return next(places, len(WITH_RAY))
+
+    items.sort(key=place)
+    for item in items:
+        if item.nodeid.startswith(WITH_RAY) or "ray" in item.fixturenames:
+            item.add_marker("ray")
 
 
 @pytest.fixture(autouse=True)

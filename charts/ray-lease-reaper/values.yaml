@@ -18,6 +18,8 @@ image:
   repository: ray-lease-reaper
   # Default: the chart's appVersion.
   tag: ""
+  # sha256:..., which then decides instead of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -33,9 +35,37 @@ rbac:
     enabled: true
     # Only these. Empty means any.
     names: []
+  # Lets the built-in roles view, edit and admin read LeaseReports. It takes a ClusterRole, so the
+  # default is true unless singleNamespaceInstall is on.
+  aggregateToView: null
 serviceAccount:
   create: true
   name: ""
+  annotations: {}
+
+# Gives the sidecar to new Ray pods whose Namespace or template has the label
+# leasereaper.dev/inject: enabled. See docs/sidecar.md.
+webhook:
+  enabled: false
+  sidecar:
+    # Default: the operator's. Every labelled namespace must be able to pull it.
+    image: ""
+    # Each is both the request and the limit.
+    cpu: 200m
+    memory: 192Mi
+    # Its graces and intervals, such as processGraceSeconds. See docs/configuration.md.
+    settings: {}
+  # The uid of Ray in pods that name none. Default: 1000, as in Ray's own images.
+  rayUid: null
+  # How many workers a raylet lists in its dump. 0 leaves Ray's 128.
+  workerCap: 10000
+  # How often a raylet writes its dump. 0 leaves Ray's 10.
+  dumpPeriodSeconds: 0
+  # Without cert-manager the operator makes and renews the certificate.
+  certManager:
+    enabled: false
+    # Default: an Issuer of the chart's own.
+    issuerRef: {}
 
 service:
   type: ClusterIP
@@ -49,6 +79,8 @@ networkPolicy:
 
 # These three need the Prometheus Operator's CRDs.
 metrics:
+  # For all three. kube-prometheus-stack selects by `release: ITS-NAME`.
+  labels: {}
   serviceMonitor:
     enabled: false
     interval: 30s
@@ -64,6 +96,8 @@ metrics:
     additionalLabels: {}
   prometheusRule:
     enabled: false
+    # The URL of your copy of docs/runbook.md. Each alert's runbook_url adds an anchor to it.
+    runbookUrl: ""
     namespace: ""
     additionalLabels: {}
 
@@ -98,6 +132,8 @@ securityContext:
 
 nameOverride: ""
 fullnameOverride: ""
+# For every object.
+commonLabels: {}
 # For the operator's pods.
 labels: {}
 annotations: {}
@@ -105,4 +141,8 @@ env: []
 nodeSelector: {}
 affinity: {}
 tolerations: []
+# One without a labelSelector gets the operator's.
+topologySpreadConstraints: []
 priorityClassName: ""
+extraVolumes: []
+extraVolumeMounts: []

@@ -1,13 +1,13 @@
-# Lets the operator into the Ray pods of a namespace whose ingress is already restricted.
-# Do not apply it where ingress is open: a pod that any policy selects refuses all other traffic.
+# Lets the operator into one RayCluster whose ingress is already restricted. Replace `example`.
+# Select no cluster whose ingress is open: a pod that any policy selects refuses all other traffic.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: allow-ray-lease-reaper
+  name: example-allow-ray-lease-reaper
 spec:
   podSelector:
-    matchExpressions:
-      - {key: ray.io/node-type, operator: In, values: [head, worker]}
+    matchLabels:
+      ray.io/cluster: example
   policyTypes: [Ingress]
   ingress:
     - from:

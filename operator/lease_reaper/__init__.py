@@ -1,1 +1,1 @@
-"""Finds and frees the GPUs that Ray leaks. The command line is the public interface."""
+"""Finds and frees the GPUs that Ray leaks. Only the command line is a public interface."""

@@ -1,4 +1,8 @@
-"""Every setting, read from `LEASE_REAPER_*` variables and overridden by flags."""
+"""Reads every setting from `LEASE_REAPER_*` variables, which flags override.
+
+A variable with that prefix that is no setting is refused, since it may have been meant to stop
+kills.
+"""
 
 import difflib
 import os
@@ -8,10 +12,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from lease_reaper.core.errors import UsageError
-from lease_reaper.core.grace import Graces
-from lease_reaper.core.policy import Mode, Policy
-from lease_reaper.engine.tuning import Tuning
+from lease_reaper.model.errors import UsageError
+from lease_reaper.model.graces import Graces
+from lease_reaper.model.policy import Mode, Policy
+from lease_reaper.model.tuning import Tuning
 
 PREFIX = "LEASE_REAPER_"
 
@@ -27,6 +31,21 @@ def _check_url(url: str) -> str:
     if not re.fullmatch(r"https?://[^\s/?#]+/?", url):
         raise ValueError("the form is http://HOST:PORT")
     return url
+
+
+def _check_cpu(text: str) -> str:
+    if not re.fullmatch(r"(?=.*[1-9])(\d+m|\d*\.?\d{1,3}|\d+)", text):
+        raise ValueError("the form is 200m or 0.5")
+    return text
+
+
+def _check_memory(text: str) -> str:
+    """With too little the sidecar would crash again and again, and keep Ray's pod unready."""
+    units = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
+    match = re.fullmatch(r"(\d*\.?\d+)([A-Za-z]*)", text)
+    if not match or float(match[1]) * units.get(match[2], 0) < 96 << 20:
+        raise ValueError("the form is 192Mi or 1Gi, and the sidecar needs at least 96Mi")
+    return text
 
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -55,6 +74,9 @@ class Settings(BaseSettings):
     stale_lease_grace_seconds: Seconds = Graces.stale_lease
     zombie_actor_grace_seconds: Seconds = Graces.zombie_actor
     unresponsive_worker_grace_seconds: Seconds = Graces.unresponsive_worker
+    orphaned_task_grace_seconds: Seconds = Graces.orphaned_task
+    leaked_bundle_grace_seconds: Seconds = Graces.leaked_bundle
+    unaccounted_grace_seconds: Seconds = Graces.unaccounted
     graceful_shutdown_seconds: Seconds = Graces.graceful_shutdown
     ghost_lease_grace_seconds: Seconds = Graces.ghost_lease
     process_grace_seconds: Seconds = Graces.process
@@ -62,7 +84,7 @@ class Settings(BaseSettings):
 
     reaps_per_minute: int = Field(default=Tuning.reaps_per_minute, ge=1)
     breaker_threshold: int = Field(default=Tuning.breaker_threshold, ge=1)
-    sweep_interval_seconds: Seconds = Tuning.sweep_interval
+    sweep_interval_seconds: Seconds = Tuning.scan_interval
     call_timeout_seconds: Seconds = 5
     scan_timeout_seconds: Seconds = 900
 
@@ -83,7 +105,20 @@ class Settings(BaseSettings):
         *("/dev/kfd", "/dev/dri/renderD*"),
         *("/dev/accel*", "/dev/vfio/[0-9]*"),
     )
+
     image: str | None = None
+    sidecar_cpu: Annotated[str, AfterValidator(_check_cpu)] = "200m"
+    sidecar_memory: Annotated[str, AfterValidator(_check_memory)] = "192Mi"
+
+    webhook_listen: str | None = None
+    webhook_name: str = "ray-lease-reaper"
+    webhook_certificates: str = "/run/webhook"
+    webhook_makes_certificates: bool = True
+    webhook_pull_secrets: Words = ()
+    webhook_sidecar_settings: dict[str, Seconds] = {}
+    webhook_ray_uid: int | None = Field(default=None, ge=0)
+    webhook_worker_cap: int = Field(default=10_000, ge=0)
+    webhook_dump_period_seconds: float = Field(default=0, ge=0, le=10)
 
     @classmethod
     def load(cls, **flags: Any) -> "Settings":
@@ -125,12 +160,18 @@ class Settings(BaseSettings):
         )
 
     def tuning(self) -> Tuning:
+        # A grace that a user has set is waited out, whatever the evidence.
+        is_set = "exposed_grace_seconds" in self.model_fields_set
         return Tuning(
             graces=Graces(
                 exposed=self.exposed_grace_seconds,
+                witnessed_live=self.exposed_grace_seconds if is_set else Graces.witnessed_live,
                 stale_lease=self.stale_lease_grace_seconds,
                 zombie_actor=self.zombie_actor_grace_seconds,
                 unresponsive_worker=self.unresponsive_worker_grace_seconds,
+                orphaned_task=self.orphaned_task_grace_seconds,
+                leaked_bundle=self.leaked_bundle_grace_seconds,
+                unaccounted=self.unaccounted_grace_seconds,
                 graceful_shutdown=self.graceful_shutdown_seconds,
                 ghost_lease=self.ghost_lease_grace_seconds,
                 process=self.process_grace_seconds,
@@ -138,5 +179,5 @@ class Settings(BaseSettings):
             ),
             reaps_per_minute=self.reaps_per_minute,
             breaker_threshold=self.breaker_threshold,
-            sweep_interval=self.sweep_interval_seconds,
+            scan_interval=self.sweep_interval_seconds,
         )

@@ -2,23 +2,25 @@
 
 import json
 import re
+import shutil
 import subprocess
 
 import pytest
 
-from lease_reaper.core.policy import Mode
+from lease_reaper.model.policy import Mode
 from lease_reaper.settings import Settings
 from tests.kube.site import control_plane
 from tests.support.chart import CHART, NAME, of_kind, operator_environment, render, template
 from tests.support.product import environment
-from tests.support.tiers import ROOT, program
+from tests.support.tiers import ROOT, program, released_files
 
 ON = {"enabled": True}
-EVERYTHING = {
+AS_RELEASED = {
     "replicas": 2,
     "networkPolicy": ON,
     "metrics": {"serviceMonitor": ON, "podMonitor": ON, "prometheusRule": ON},
 }
+EVERYTHING = {**AS_RELEASED, "webhook": ON}
 
 
 def rights(values):
@@ -58,6 +60,9 @@ def test_the_dashboard_is_shipped_as_it_is():
         ({"settings": {"reapPerMinute": 1}}, "reapPerMinute"),
         ({"settings": {"exposedGraceSeconds": 0}}, "exposedGraceSeconds"),
         ({"metrics": {"serviceMonitor": {"enable": True}}}, "enable"),
+        ({"webhook": {"sidecar": {"memory": "192m"}}}, "memory"),
+        ({"webhook": {"sidecar": {"settings": {"processSeconds": 1}}}}, "processSeconds"),
+        ({"image": {"digest": "abc"}}, "digest"),
         ({"replicas": 2, "leaderElectionEnabled": False}, "leaderElectionEnabled"),
     ],
 )
@@ -97,10 +102,78 @@ def test_it_may_write_only_events_and_what_is_its_own():
     written = {kind for kind, verb in granted if verb not in ("get", "list", "watch")}
     assert written == {"events", "leasereports", "leases"}
     assert {kind for kind, _ in granted} - written == {
-        *("pods", "secrets", "rayclusters", "rayservices", "rayjobs")
+        *("pods", "secrets", "namespaces", "rayclusters", "rayservices", "rayjobs", "raycronjobs")
     }
     assert granted - rights({"rbac": {"secrets": {"enabled": False}}}) == {("secrets", "get")}
     assert [verb for kind, verb in granted if kind == "secrets"] == ["get"]
+
+
+def test_the_webhook_may_write_its_own_two_objects_and_under_cert_manager_nothing():
+    def added(webhook):
+        return rights({"webhook": webhook}) - rights({})
+
+    reads = {("resourcequotas", "list"), ("limitranges", "list")}
+    assert added({**ON, "certManager": ON}) == reads
+    own = {("mutatingwebhookconfigurations", verb) for verb in ("get", "update")}
+    assert added(ON) == {*reads, *own, ("secrets", "update")}
+    roles = of_kind(render({"webhook": ON}), "Role", "ClusterRole")
+    rules = [x for role in roles if "webhook" in role["metadata"]["name"] for x in role["rules"]]
+    assert sorted(rule["resourceNames"] for rule in rules) == [[NAME], [f"{NAME}-webhook"]]
+
+
+def test_under_cert_manager_the_certificate_is_the_one_that_is_mounted_and_trusted():
+    objects = render({"webhook": {**ON, "certManager": ON}})
+    [_, issuer], [authority, certificate] = (of_kind(objects, x) for x in ("Issuer", "Certificate"))
+    assert issuer["spec"]["ca"]["secretName"] == authority["spec"]["secretName"]
+    [configuration] = of_kind(objects, "MutatingWebhookConfiguration")
+    [volume] = of_kind(objects, "Deployment")[0]["spec"]["template"]["spec"]["volumes"]
+    assert certificate["spec"] == {
+        "secretName": volume["secret"]["secretName"],
+        "dnsNames": [f"{NAME}.ray-system.svc"],
+        "issuerRef": {"name": issuer["metadata"]["name"]},
+    }
+    [source] = configuration["metadata"]["annotations"].values()
+    assert source == f"ray-system/{certificate['metadata']['name']}"
+
+
+def test_the_webhook_is_refused_where_a_sidecar_would_be_a_plain_init_container():
+    assert "Kubernetes 1.29" in template({"webhook": ON}, kubernetes="1.28.9").stderr
+
+
+def test_the_webhooks_values_reach_the_operator(monkeypatch):
+    webhook = {**ON, "sidecar": {"cpu": 0.5}, "rayUid": 1000680000, "workerCap": 0}
+    values = {"webhook": webhook, "imagePullSecrets": [{"name": "a"}, {"name": "b"}]}
+    settings = settings_from(values, monkeypatch)
+    assert (settings.sidecar_cpu, settings.webhook_ray_uid) == ("0.5", 1000680000)
+    assert (settings.webhook_worker_cap, settings.webhook_pull_secrets) == (0, ("a", "b"))
+
+
+def test_what_platform_teams_set():
+    digest, volume, mount = "sha256:" + "a" * 64, {"name": "ca"}, {"name": "ca", "mountPath": "/ca"}
+    metrics = EVERYTHING["metrics"] | {"labels": {"release": "stack"}}
+    metrics["prometheusRule"] = {**ON, "runbookUrl": "https://wiki.example/runbook"}
+    values = {"metrics": metrics, "image": {"digest": digest}, "commonLabels": {"team": "true"}}
+    values |= {"serviceAccount": {"annotations": {"role": "x"}}, "extraVolumes": [volume]}
+    values |= {"extraVolumeMounts": [mount], "topologySpreadConstraints": [{"maxSkew": 1}]}
+    objects = render(EVERYTHING | values)
+    [deployment] = of_kind(objects, "Deployment")
+    pod = deployment["spec"]["template"]
+    [container] = pod["spec"]["containers"]
+    assert {each["metadata"]["labels"]["team"] for each in [*objects, pod]} == {"true"}
+    assert "team" not in deployment["spec"]["selector"]["matchLabels"]
+    assert container["image"] == operator_environment(objects)["LEASE_REAPER_IMAGE"]
+    assert container["image"].endswith(f"@{digest}")
+    assert (pod["spec"]["volumes"][-1], container["volumeMounts"][-1]) == (volume, mount)
+    spread = {"maxSkew": 1, "labelSelector": deployment["spec"]["selector"]}
+    assert pod["spec"]["topologySpreadConstraints"] == [spread]
+    assert of_kind(objects, "ServiceAccount")[0]["metadata"]["annotations"] == {"role": "x"}
+    monitors = of_kind(objects, "ServiceMonitor", "PodMonitor", "PrometheusRule")
+    assert [each["metadata"]["labels"]["release"] for each in monitors] == ["stack"] * 3
+    runbook = (ROOT / "docs/runbook.md").read_text()
+    for rule in of_kind(objects, "PrometheusRule")[0]["spec"]["groups"][0]["rules"]:
+        url = f"https://wiki.example/runbook#{rule['alert'].lower()}"
+        assert rule["annotations"]["runbook_url"] == url
+        assert f"## {rule['alert']}\n" in runbook
 
 
 def test_a_namespaced_install_has_no_clusterrole():
@@ -141,3 +214,10 @@ def test_every_setting_is_documented():
     page = (ROOT / "docs/configuration.md").read_text()
     documented = re.findall(r"^\| `([A-Z_]+)` ", page, re.MULTILINE)
     assert sorted(documented) == sorted(name.upper() for name in Settings.model_fields)
+
+
+def test_an_upgrade_that_reuses_the_first_releases_values_gets_no_new_defaults(tmp_path):
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    shutil.copy(released_files(tmp_path, "charts") / NAME / "values.yaml", chart)
+    assert render(AS_RELEASED, chart=chart) == render(AS_RELEASED)
+    assert len(render(EVERYTHING, chart=chart)) == len(render(EVERYTHING))

@@ -1,7 +1,11 @@
 """Bad input gets exit code 2 and one line that names the cause and the cure."""
 
 import socket
+import subprocess
+import sys
 import threading
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -86,3 +90,17 @@ def test_a_kubeconfig_that_cannot_be_used(tmp_path, content):
     line = refusal("operator", env={"KUBECONFIG": str(tmp_path / "config")})
     assert "KUBECONFIG" in line
     assert "sesame" not in line
+    assert ("config does not exist" in line) == (content is None)
+
+
+def test_a_kubeconfig_in_the_home_of_no_user():
+    assert "does not exist" in refusal("report", env={"KUBECONFIG": "~no-such-user/config"})
+
+
+@pytest.mark.parametrize(
+    ("flag", "said"),
+    [("-h", "gpus"), ("--help", "scan"), ("--version", version("ray-lease-reaper"))],
+)
+def test_the_kubectl_plugin_has_the_help_and_version_of_the_whole(flag, said):
+    plugin = Path(sys.executable).with_name("kubectl-lease_reaper")
+    assert said in subprocess.check_output([plugin, flag], env=product.environment(), text=True)

@@ -1,6 +1,8 @@
 """`lease-reaper inject`."""
 
 import json
+from functools import reduce
+from operator import getitem
 
 import pytest
 from ruamel.yaml import YAML
@@ -12,6 +14,19 @@ from tests.support.tiers import ROOT
 CLUSTER = (ROOT / "manifests/examples/raycluster.yaml").read_text()
 SERVICE = (ROOT / "manifests/examples/rayservice.yaml").read_text()
 OTHER = "# Not Ray's.\nkind:   ConfigMap\ndata: {on: 010,   text: 'x'}  # as it is\n"
+LATE_MERGE = """apiVersion: ray.io/v1
+kind: RayCluster
+spec:
+  headGroupSpec:
+    template:
+      spec: &pod
+        containers: [{name: ray}]
+  workerGroupSpecs:
+    - template:
+        spec:
+          initContainers: [{name: mine}]
+          <<: *pod
+"""
 
 
 def inject(text, *flags):
@@ -42,21 +57,29 @@ def variables(container):
 
 
 @pytest.mark.parametrize(
-    ("kind", "key"),
-    [("RayCluster", None), ("RayService", "rayClusterConfig"), ("RayJob", "rayClusterSpec")],
+    ("kind", "path"),
+    [
+        ("RayCluster", "spec"),
+        ("RayService", "spec.rayClusterConfig"),
+        ("RayJob", "spec.rayClusterSpec"),
+        ("RayCronJob", "spec.jobTemplate.rayClusterSpec"),
+        ("RayCronJob", "spec.jobTemplate.spec.rayClusterSpec"),
+    ],
 )
-def test_each_pod_template_gets_a_native_sidecar(kind, key):
-    spec = load(CLUSTER)["spec"]
-    body = {"apiVersion": "ray.io/v1", "kind": kind, "spec": {key: spec} if key else spec}
-    after = load(inject(json.dumps(body), "--image", "mine:1"))["spec"]
-    for old, new in zip(templates(spec), templates(after[key] if key else after), strict=True):
+def test_each_pod_template_gets_a_native_sidecar(kind, path):
+    spec, keys = load(CLUSTER)["spec"], path.split(".")
+    body = reduce(lambda inner, key: {key: inner}, reversed(keys), spec)
+    body |= {"apiVersion": "ray.io/v1", "kind": kind}
+    after = reduce(getitem, keys, load(inject(json.dumps(body), "--image", "mine:1")))
+    for old, new in zip(templates(spec), templates(after), strict=True):
         [ray], [sidecar] = new["spec"]["containers"], new["spec"]["initContainers"]
-        assert old["spec"]["containers"][0].items() <= ray.items()
+        assert ray == old["spec"]["containers"][0]
         assert (sidecar["image"], sidecar["restartPolicy"]) == ("mine:1", "Always")
         assert sidecar["securityContext"]["runAsUser"] == 1000
         assert sidecar["securityContext"]["capabilities"] == {"drop": ["ALL"]}
         assert not [field for field in sidecar if field.endswith("Probe")]
-        assert sidecar["volumeMounts"] == [{**ray["volumeMounts"][0], "readOnly": True}]
+        assert sidecar["resources"]["requests"] == sidecar["resources"]["limits"]
+        assert new["spec"].get("volumes") == old["spec"].get("volumes")
         assert new["spec"]["shareProcessNamespace"] is True
 
 
@@ -85,9 +108,50 @@ def test_it_takes_rays_user_token_and_tls_files_and_nothing_else():
     [sidecar] = pod["initContainers"]
     copied = {key: value for key, value in variables(sidecar).items() if "REAPER" not in key}
     assert copied == {"RAY_AUTH_TOKEN": token, "RAY_TLS_CA_CERT": "/tls/ca.crt"}
-    assert [mount["name"] for mount in sidecar["volumeMounts"]] == ["tmp", "tls"]
+    assert [mount["name"] for mount in sidecar["volumeMounts"]] == ["tls"]
     assert [sidecar["securityContext"][key] for key in ("runAsUser", "runAsGroup")] == [7, 6]
     assert "volumes" not in pod
+
+
+def test_it_takes_no_mount_that_would_hide_its_own_program():
+    env = [{"name": "RAY_TLS_CA_CERT", "value": "/opt/tls/ca.crt"}]
+    pod = head_after(ray={"env": env, "volumeMounts": [{"name": "all", "mountPath": "/opt"}]})
+    [sidecar] = pod["initContainers"]
+    assert "volumeMounts" not in sidecar
+    assert "RAY_TLS_CA_CERT" not in variables(sidecar)
+
+
+def test_its_resources_can_be_set():
+    [sidecar] = head_after("--sidecar-cpu=0.5", "--sidecar-memory=1Gi")["initContainers"]
+    amounts = {"cpu": "0.5", "memory": "1Gi"}
+    assert sidecar["resources"] == {"requests": amounts, "limits": amounts}
+
+
+@pytest.mark.parametrize(
+    ("flags", "rays", "user", "capabilities"),
+    [
+        ([], {"runAsUser": 0}, (0, 0), None),
+        (["--uid=0"], {}, (0, 0), None),
+        (["--uid=0"], {"runAsNonRoot": True}, (1000, 100), {"drop": ["ALL"]}),
+        (["--uid=0"], {"capabilities": {"add": ["IPC_LOCK"]}}, (0, 0), {"add": ["IPC_LOCK"]}),
+        (["--uid=0"], {"privileged": True}, (0, 0), {"drop": ["ALL"], "add": ["SYS_PTRACE"]}),
+        ([], {"runAsUser": 1000680000}, (1000680000, 0), {"drop": ["ALL"]}),
+        (["--assigned-uid"], {}, (None, None), {"drop": ["ALL"]}),
+    ],
+)
+def test_it_has_rays_user_and_capabilities(flags, rays, user, capabilities):
+    [sidecar] = head_after(*flags, ray={"securityContext": rays})["initContainers"]
+    context = sidecar["securityContext"]
+    assert (context.get("runAsUser"), context.get("runAsGroup")) == user
+    assert (context.get("capabilities"), context["runAsNonRoot"]) == (capabilities, user[0] != 0)
+
+
+def test_a_cluster_that_would_lose_every_pod_takes_a_flag():
+    text = CLUSTER.replace("\nspec:\n", "\nspec:\n  upgradeStrategy: {type: Recreate}\n")
+    said = refusal("inject", stdin=text, image="reaper:1")
+    assert "line 10: With upgradeStrategy Recreate, KubeRay deletes every pod" in said
+    once = inject(text, "--allow-recreate")
+    assert inject(once) == once != text
 
 
 def test_in_kubernetes_token_mode_it_gets_the_pods_own_token():
@@ -106,8 +170,9 @@ def test_in_kubernetes_token_mode_it_gets_the_pods_own_token():
     [
         (f"{OTHER}---\na: 1\n b: 2\n", "line 6: mapping values are not allowed"),
         ("a:\n\tb: 1\n", "line 2"),
+        (LATE_MERGE, "line 12: kubectl would let this << override"),
         ("password: one\npassword: two\n", 'line 2: found duplicate key "password".'),
-        (CLUSTER.replace("headGroupSpec", "headGroup"), "line 10: headGroupSpec is missing"),
+        (CLUSTER.replace("headGroupSpec", "headGroup"), "line 9: headGroupSpec is missing"),
         (CLUSTER.replace("  containers:", "  hostPID: true\n        containers:", 1), "hostPID"),
     ],
 )
@@ -121,6 +186,9 @@ def test_a_broken_manifest_gets_its_line(text, named):
         ([], "Give --image"),
         (["--image", "/ray-lease-reaper:1"], "Give --image"),
         (["--image", "reaper:1", "--operator-url", "foo"], "--operator-url='foo'"),
+        (["--image", "reaper:1", "--sidecar-cpu", "0m"], "--sidecar-cpu='0m'"),
+        (["--image", "reaper:1", "--sidecar-memory", "192m"], "at least 96Mi"),
+        (["--image", "reaper:1", "--assigned-uid", "--uid", "1"], "contradict"),
     ],
 )
 def test_a_flag_that_would_make_a_broken_pod(flags, named):

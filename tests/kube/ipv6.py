@@ -5,15 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.scenario import Scenario
 from tests.kube.site import ENFORCE, Site, control_plane
 from tests.support.links import require_own_network
-from tests.support.local_ray import QUICK_DUMPS, leak
+from tests.support.local_ray import QUICK_DUMPS, LeanCluster, leak
 from tests.support.tiers import program
 
 
-class Ipv6Cluster(LocalCluster):
+class Ipv6Cluster(LeanCluster):
     def _start(self, ip, flags, env):
         self.address = f"[fd00::2]:{self.port}"
         flags = [flag.replace("127.0.1.1", "[fd00::9]") for flag in flags]

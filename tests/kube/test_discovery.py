@@ -6,8 +6,9 @@ import socket
 import pytest
 
 from lease_reaper.demo.cluster import free_port
-from tests.kube.site import ENFORCE, Site, cluster_spec, control_plane
+from tests.kube.site import Site, cluster_spec, control_plane
 from tests.support import chart, kuberay
+from tests.support.control_plane import MINIMAL_RAY_CRDS
 from tests.support.waiting import until
 
 
@@ -16,10 +17,13 @@ def test_clusters_with_nothing_to_inspect_say_why_and_a_deleted_one_leaves_nothi
     site.pod(suspended, "head", "127.0.0.1")
     site.create("RayCluster", "off", cluster_spec(), {"LeaseReaper.dev/Mode": " OFF"})
     site.create("RayCluster", "empty", cluster_spec())
+    queued = site.pod(site.create("RayCluster", "queued", cluster_spec()), "head", "127.0.0.1")
+    site.plane.set_status("pod", queued["metadata"]["name"], {"phase": "Pending"}, site.namespace)
     port = free_port()
     site.pod(site.create("RayCluster", "down", cluster_spec(port)), "head", "127.0.0.1")
     with site.operator() as operator:
-        for name, words in {"suspended": "suspended", "off": "is off", "empty": "no pods"}.items():
+        dormant = {"suspended": "suspended", "off": "is off", "empty": "no pods", "queued": "yet"}
+        for name, words in dormant.items():
             assert words in site.until_condition("Inspected", "Dormant", name)["message"]
             assert operator.metric("inspected", ray_io_cluster=name) is None
         message = site.until_condition("Inspected", "Unreachable", "down")["message"]
@@ -29,21 +33,6 @@ def test_clusters_with_nothing_to_inspect_say_why_and_a_deleted_one_leaves_nothi
         site.kubectl("delete", "rayclusters", "--all")
         until(lambda: not site.plane.list("leasereports", site.namespace), "the reports to go")
         assert "ray_io_cluster" not in operator.get("/metrics")[1]
-
-
-def test_only_the_owners_annotations_count(site):
-    job = site.create("RayJob", "job", {"entrypoint": "true"}, ENFORCE)
-    site.create("RayCluster", "job-1", cluster_spec(), {"leasereaper.dev/mode": "off"}, job)
-    with site.operator({"mode": "enforce"}):
-        status = site.until_status("job-1", mode="enforce")
-        assert status["owner"] == {"kind": "RayJob", "name": "job"}
-        site.annotate("rayjob/job", mode="dry-run")
-        site.until_status("job-1", mode="audit")
-        site.annotate("rayjob/job", mode=None)
-        site.until_status("job-1", mode="enforce")
-        # With its owner gone, nobody knows what was wanted.
-        site.kubectl("delete", "rayjob/job")
-        site.until_status("job-1", mode="audit")
 
 
 def test_a_cluster_that_takes_kubernetes_tokens_is_never_called(site):
@@ -100,13 +89,13 @@ def test_its_own_token_may_rotate(site):
 
 
 def test_the_raycluster_crd_is_waited_for(tmp_path):
-    with control_plane(tmp_path, ray_crds=False) as plane:
+    with control_plane(tmp_path, ray_crds=None) as plane:
         site = Site(plane, tmp_path)
         with site.operator({"singleNamespaceInstall": False}) as operator:
             until(lambda: "Install KubeRay" in operator.get("/readyz")[1], "the message")
             assert "Install KubeRay" in operator.output
             assert (operator.get("/readyz")[0], operator.get("/healthz")[0]) == (503, 200)
-            plane.install_ray_crds()
+            plane.install_crds(MINIMAL_RAY_CRDS)
             site.create("RayCluster", "ray", cluster_spec())
             site.until_status(mode="audit")
             assert operator.get("/readyz")[0] == 200

@@ -3,23 +3,23 @@
 import asyncio
 import itertools
 import time
+from dataclasses import replace
 
 import pytest
 
-from lease_reaper.core.errors import Cause, ReadError
-from lease_reaper.core.findings import Hold
-from lease_reaper.core.policy import Mode
-from lease_reaper.engine import clock
-from lease_reaper.kube import watches
-from lease_reaper.kube.access import HeadPod
-from lease_reaper.kube.annotations import Wishes
+from lease_reaper.kube.access import OPERATOR, HeadPod
+from lease_reaper.kube.annotations import Annotations
 from lease_reaper.kube.api import ApiError
-from lease_reaper.kube.discovery import Discovery
+from lease_reaper.kube.cache import Cache
 from lease_reaper.kube.election import Election
-from lease_reaper.kube.events import Herald
-from lease_reaper.kube.inventory import Inventory
+from lease_reaper.kube.events import EventRecorder
+from lease_reaper.kube.informer import Informer
 from lease_reaper.kube.objects import Cluster
-from lease_reaper.kube.warden import ClusterWarden
+from lease_reaper.kube.policy import AnnotationPolicy
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.findings import Hold
+from lease_reaper.model.policy import Mode
+from lease_reaper.runtime import clock
 from lease_reaper.settings import Settings
 from tests.kube.site import ENFORCE, cluster_spec
 from tests.support import kuberay
@@ -52,12 +52,12 @@ class TestCredentials:
         site.secret("token", auth_token="first\n", TOKEN="second")
         site.secret("tls", **{key: PEM.format(key) for key in ("ca.crt", "tls.crt", "tls.key")})
 
-        async def of(wishes=None, read_secrets=True, volumes=(), **container):
-            spec = {"containers": [container], "volumes": volumes}
-            pod = {"metadata": {"namespace": site.namespace}, "spec": spec}
-            return await HeadPod(api, pod, read_secrets=read_secrets).credentials(
-                wishes or Wishes()
-            )
+        async def of(annotations=None, read_secrets=True, volumes=(), **container):
+            spec = {"containers": [{"name": "ray", **container}], "volumes": volumes}
+            metadata = {"namespace": site.namespace, "name": "head", "uid": "1"}
+            reader = replace(OPERATOR, reads_secrets=read_secrets)
+            head = HeadPod(api, {"metadata": metadata, "spec": spec}, reader)
+            return await head.credentials(annotations or Annotations())
 
         return of
 
@@ -75,7 +75,7 @@ class TestCredentials:
                 "second",
             ),
             ({"envFrom": [*sources, {"secretRef": {"name": "absent"}}]}, "second"),
-            ({"wishes": Wishes(token_secret="token/TOKEN")}, "second"),
+            ({"annotations": Annotations(token_secret="token/TOKEN")}, "second"),
             ({"env": variables(RAY_AUTH_MODE="disabled", RAY_AUTH_TOKEN="unused")}, None),
             ({}, None),
         ]
@@ -93,7 +93,11 @@ class TestCredentials:
             ({"env": TLS, **mounted({"emptyDir": {}})}, Cause.NEEDS_SIDECAR, "RAY_TLS_CA_CERT"),
             ({"env": variables(RAY_AUTH_MODE="token")}, Cause.NO_CREDENTIALS, "token-secret"),
             ({"env": kuberay.token_from("absent")}, Cause.NO_CREDENTIALS, "does not exist"),
-            ({"wishes": Wishes(token_secret="tls")}, Cause.NO_CREDENTIALS, "no key auth_token"),
+            (
+                {"annotations": Annotations(token_secret="tls")},
+                Cause.NO_CREDENTIALS,
+                "no key auth_token",
+            ),
             ({**from_secret, "read_secrets": False}, Cause.NO_CREDENTIALS, "rbac.secrets"),
         ]
         for pod, cause, words in cases:
@@ -106,28 +110,30 @@ class TestCredentials:
         secret["metadata"]["annotations"] = {"kubernetes.io/service-account.name": "default"}
         site.plane.apply(secret | {"type": "kubernetes.io/service-account-token"})
         with pytest.raises(ReadError, match="goes to no Ray pod"):
-            await credentials(Wishes(token_secret="account/token"))
+            await credentials(Annotations(token_secret="account/token"))
 
 
 @pytest.mark.parametrize("target", ["raycluster/ray", "rayjob/job"])
 async def test_the_mode_is_read_again_before_a_kill_whatever_the_watch_says(site, api, target):
-    inventory, job = Inventory(), None
+    cache, job = Cache(), None
     if target == "rayjob/job":
         job = site.create("RayJob", "job", {"entrypoint": "true"}, ENFORCE)
-        inventory.owners["RayJob"].put(job)
+        cache.owners["RayJob"].put(job)
     outdated = site.create("RayCluster", "ray", cluster_spec(), ENFORCE, job)
-    inventory.clusters.put(outdated)
-    [cluster] = inventory.clusters.items.values()
+    cache.clusters.put(outdated)
+    [cluster] = cache.clusters.items.values()
     leading = True
-    warden = ClusterWarden(cluster, api, inventory, Settings(), lambda: leading)
+    source = AnnotationPolicy(cluster, api, cache, Settings(), lambda: leading)
+    assert source.policy.hold is Hold.POLICY_UNKNOWN, "Its Namespace has not been read yet."
+    await source.poll()
 
     site.annotate(target, mode="audit")
-    assert (warden.policy.mode, warden.policy.hold) == (Mode.ENFORCE, None)
-    await warden.refresh()
-    inventory.clusters.hear(outdated, deleted=False)
-    assert warden.policy.mode is Mode.AUDIT
+    assert (source.policy.mode, source.policy.hold) == (Mode.ENFORCE, None)
+    await source.refresh()
+    cache.clusters.apply(outdated, deleted=False)
+    assert source.policy.mode is Mode.AUDIT
     leading = False
-    assert warden.policy.hold is Hold.NOT_LEADER
+    assert source.policy.hold is Hold.NOT_LEADER
 
 
 async def test_a_leader_that_cannot_renew_stops_before_another_starts(site, api, monkeypatch):
@@ -154,26 +160,31 @@ async def test_an_event_whose_reply_is_lost_is_posted_once(site, api, monkeypatc
         raise ApiError(None, "no answer in time")
 
     monkeypatch.setattr(api, "create", lose_the_reply)
-    cluster, herald = Cluster.read(site.create("RayCluster", "ray", cluster_spec())), Herald(api)
-    for _ in range(2):
-        herald.post(cluster, "LeakReaped", "The same words.")
-    running = asyncio.create_task(herald.run())
-    await herald.flush(120)
+    cluster, recorder = (
+        Cluster.read(site.create("RayCluster", "ray", cluster_spec())),
+        EventRecorder(api),
+    )
+    for message in ("One.", "Another.", "Another."):
+        recorder.post(cluster, "LeakReaped", message)
+    running = asyncio.create_task(recorder.run())
+    await recorder.flush(120)
     running.cancel()
-    assert site.event_reasons() == ["LeakReaped"] * 2
+    posted = site.plane.list("events", site.namespace)
+    assert sorted((x["count"], x["message"]) for x in posted) == [(1, "One."), (2, "Another.")]
     assert "dropped" not in caplog.text
 
 
-async def test_a_watch_that_misses_changes_is_a_stall(site, api, monkeypatch):
-    monkeypatch.setattr(watches, "watch", lambda *_: asyncio.Event().wait())
-    inventory = Inventory()
-    discovery = Discovery(api, inventory, [site.namespace], interval=0.01)
-    running = asyncio.create_task(discovery.run())
-    for number in itertools.takewhile(lambda _: not discovery.stalled(), range(10)):
+async def test_a_watch_that_misses_changes_is_a_stall(site, api):
+    cache = Cache()
+    informer = Informer(
+        api, lambda *_: asyncio.Event().wait(), cache, [site.namespace], interval=0.01
+    )
+    running = asyncio.create_task(informer.run())
+    for number in itertools.takewhile(lambda _: not informer.stalled(), range(10)):
         site.create("RayCluster", f"ray-{number}", cluster_spec())
-        while not inventory.named(site.namespace, f"ray-{number}"):
-            inventory.changed.clear()
-            await inventory.changed.wait()
-        await api.serves(inventory.clusters.resource)
+        while (site.namespace, f"ray-{number}") not in cache.clusters_by_name():
+            cache.changed.clear()
+            await cache.changed.wait()
+        await api.serves(cache.clusters.resource)
     running.cancel()
-    assert "rayclusters has stopped" in discovery.stalled()
+    assert "rayclusters has stopped" in informer.stalled()

@@ -31,6 +31,37 @@ tests:
               runbook: docs/runbook.md#rayleasereapfailed
       - {alertname: RayLeaseReapFailed, eval_time: 40m}
 
+  - interval: 30s
+    input_series:
+      - {series: 'lease_reaper_blocked_requests{namespace="n", ray_io_cluster="bad", kind="stale-lease"}', values: 0 1x9 0x9}
+      - {series: 'lease_reaper_blocked_requests{namespace="n", ray_io_cluster="good", kind="forgotten-actor"}', values: 1x19}
+    alert_rule_test:
+      - alertname: RayLeaseLeakBlocksWork
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {namespace: n, ray_io_cluster: bad, severity: critical}
+            exp_annotations:
+              summary: Work in n/bad waits for what a leak holds.
+              runbook: docs/runbook.md#rayleaseleakblockswork
+      - {alertname: RayLeaseLeakBlocksWork, eval_time: 7m}
+
+  # The first reap of `bad` comes before its first scrape. That of `good` is long past.
+  - interval: 1m
+    input_series:
+      - {series: 'lease_reaper_reaps_total{namespace="n", ray_io_cluster="bad", result="reaped"}', values: _x20 1x30 2x30}
+      - {series: 'lease_reaper_reaps_total{namespace="n", ray_io_cluster="good", result="reaped"}', values: 1x80}
+    alert_rule_test:
+      - alertname: RayLeaseReaped
+        eval_time: 21m
+        exp_alerts: &reaped
+          - exp_labels: *warning
+            exp_annotations:
+              summary: A leak in n/bad was reaped.
+              runbook: docs/runbook.md#rayleasereaped
+      - {alertname: RayLeaseReaped, eval_time: 40m}
+      - {alertname: RayLeaseReaped, eval_time: 53m, exp_alerts: *reaped}
+      - {alertname: RayLeaseReaped, eval_time: 70m}
+
   - interval: 1m
     input_series:
       - {series: 'lease_reaper_breaker_open{namespace="n", ray_io_cluster="bad"}', values: 1x5 0x5}
@@ -61,6 +92,39 @@ tests:
               summary: Leaks in n/bad may go unseen.
               runbook: docs/runbook.md#rayclusternotinspected
 
+  # The operator reads the GCS and none of 100 nodes. One pod of `bad` has a sidecar.
+  - interval: 1m
+    input_series:
+      - {series: 'lease_reaper_inspected{namespace="n", ray_io_cluster="bad"}', values: 0x20}
+      - {series: 'lease_reaper_nodes{namespace="n", ray_io_cluster="bad", state="uninspected"}', values: 100x20}
+      - {series: 'lease_reaper_sidecar_inspecting{namespace="n", ray_io_cluster="bad", pod="a"}', values: 1x20}
+      - {series: 'lease_reaper_inspected{namespace="n", ray_io_cluster="good"}', values: 0x20}
+      - {series: 'lease_reaper_nodes{namespace="n", ray_io_cluster="good", state="uninspected"}', values: 2x20}
+      - {series: 'lease_reaper_sidecars{namespace="n", ray_io_cluster="good", state="unconfirmed"}', values: 2x20}
+      - {series: 'lease_reaper_uncovered_pods{namespace="n", ray_io_cluster="good"}', values: 0x20}
+      - {series: 'lease_reaper_sidecar_inspecting{namespace="n", ray_io_cluster="good", pod="a"}', values: 1x20}
+      - {series: 'lease_reaper_sidecar_inspecting{namespace="n", ray_io_cluster="good", pod="b"}', values: 1x20}
+    alert_rule_test: *not-inspected
+
+  # It is locked out of the GCS, so it knows no nodes. One pod has no sidecar.
+  - interval: 1m
+    input_series:
+      - {series: 'lease_reaper_inspected{namespace="n", ray_io_cluster="bad"}', values: 0x20}
+      - {series: 'lease_reaper_nodes{namespace="n", ray_io_cluster="bad", state="uninspected"}', values: 0x20}
+      - {series: 'lease_reaper_uncovered_pods{namespace="n", ray_io_cluster="bad"}', values: 1x20}
+      - {series: 'lease_reaper_sidecar_inspecting{namespace="n", ray_io_cluster="bad", pod="a"}', values: 1x20}
+    alert_rule_test: *not-inspected
+
+  # Of two sidecars, one answers neither the operator nor Prometheus. Those of `good` are not scraped.
+  - interval: 1m
+    input_series:
+      - {series: 'lease_reaper_sidecars{namespace="n", ray_io_cluster="good", state="inspecting"}', values: 2x20}
+      - {series: 'lease_reaper_sidecars{namespace="n", ray_io_cluster="good", state="unconfirmed"}', values: 0x20}
+      - {series: 'lease_reaper_sidecars{namespace="n", ray_io_cluster="bad", state="inspecting"}', values: 1x20}
+      - {series: 'lease_reaper_sidecars{namespace="n", ray_io_cluster="bad", state="unconfirmed"}', values: 1x20}
+      - {series: 'lease_reaper_sidecar_inspecting{namespace="n", ray_io_cluster="bad", pod="a"}', values: 1x20}
+    alert_rule_test: *not-inspected
+
   # One blind sidecar is enough.
   - interval: 1m
     input_series:
@@ -68,6 +132,23 @@ tests:
       - {series: 'lease_reaper_sidecar_inspecting{namespace="n", ray_io_cluster="bad", pod="a"}', values: 1x20}
       - {series: 'lease_reaper_sidecar_inspecting{namespace="n", ray_io_cluster="bad", pod="b"}', values: 0x20}
     alert_rule_test: *not-inspected
+
+  # A leader that says nothing of any cluster, then one that scans them all, then one that does not.
+  - interval: 1m
+    input_series:
+      - {series: 'lease_reaper_leader{pod="a"}', values: 1x60}
+      - {series: 'lease_reaper_leader{pod="b"}', values: 0x60}
+      - {series: 'lease_reaper_unscanned_clusters{pod="a"}', values: _x15 0x20 1x20}
+    alert_rule_test:
+      - alertname: RayLeaseReaperNotScanning
+        eval_time: 12m
+        exp_alerts: &not-scanning
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The lease reaper leads, but is not scanning every RayCluster.
+              runbook: docs/runbook.md#rayleasereapernotscanning
+      - {alertname: RayLeaseReaperNotScanning, eval_time: 34m}
+      - {alertname: RayLeaseReaperNotScanning, eval_time: 50m, exp_alerts: *not-scanning}
 
   # The leader goes, and the standby does not take over.
   - interval: 1m

@@ -47,7 +47,7 @@ class Prometheus:
         scraped = f"sum(up) and min(timestamp(up)) > {time.time()}"
         until(lambda: self.query(scraped) == {"": targets}, "a scrape of each target")
 
-    def dashboard(self, cluster=".*"):
+    def dashboard(self, cluster=".*", step=BAR):
         """Each panel's result by its title or, for a table of several queries, by its column."""
         shown = {each["name"]: each["expr"] for each in DASHBOARD["annotations"]["list"]}
         for panel in DASHBOARD["panels"]:
@@ -60,13 +60,13 @@ class Prometheus:
         variables = {"namespace": ".*", "cluster": cluster, "price": PRICE, "__range": "1h"}
         for name, value in variables.items():
             shown = {title: expr.replace(f"${name}", str(value)) for title, expr in shown.items()}
-        return {title: self.query(expr) for title, expr in shown.items()}
+        return {title: self.query(expr, step) for title, expr in shown.items()}
 
-    def query(self, expr):
-        """Values by their labels. The bars of a graph are added up."""
+    def query(self, expr, step=BAR):
+        """Values by their labels. The bars of a graph are added up, and a line gives its peak."""
         if "$__interval" in expr:
-            span = {"start": self._began, "end": time.time() + BAR, "step": BAR}
-            route, query = "query_range", {"query": expr.replace("$__interval", f"{BAR}s"), **span}
+            span = {"start": self._began - step, "step": step, "end": time.time() + step}
+            route, query = "query_range", {"query": expr.replace("$__interval", f"{step}s"), **span}
         else:
             route, query = "query", {"query": expr}
         status, text = get(f"{self._url}/{route}?{urlencode(query)}")
@@ -77,5 +77,6 @@ class Prometheus:
                 value for key, value in sorted(series["metric"].items()) if key != "namespace"
             )
             points = series.get("values") or [series["value"]]
-            values[" ".join(labels)] += sum(float(value) for _, value in points)
+            join = sum if "offset" in expr else max
+            values[" ".join(labels)] += join(float(value) for _, value in points)
         return dict(values)

@@ -2,6 +2,7 @@ import re
 import subprocess
 from pathlib import Path
 
+from lease_reaper.model.findings import Kind
 from tests.support.chart import CHART
 from tests.support.tiers import ROOT, program
 
@@ -14,6 +15,12 @@ def test_the_rules_pass_their_cases():
 
 def test_each_alert_has_a_case_and_a_runbook_entry():
     alerts = set(re.findall(r"alert: (\w+)", (CHART / "files/alerts.yaml").read_text()))
-    assert len(alerts) == 6
+    assert len(alerts) == 9
     assert set(re.findall(r"alertname: (\w+)", CASES.read_text())) == alerts
     assert set(re.findall(r"## (\w+)", (ROOT / "docs/runbook.md").read_text())) == alerts
+
+
+def test_blocked_work_alerts_for_every_kind_of_leak_and_for_no_advice():
+    rules = (CHART / "files/alerts.yaml").read_text()
+    [kinds] = re.findall(r'blocked_requests\{kind=~"(.*?)"', rules)
+    assert set(kinds.split("|")) == {kind for kind in Kind if not kind.is_advice}

@@ -1,6 +1,7 @@
 """A real Prometheus scrapes two replicas and a sidecar through a real leak. Every panel is read."""
 
 import contextlib
+import json
 import re
 import subprocess
 import time
@@ -9,13 +10,28 @@ from datetime import datetime
 import pytest
 
 from tests.kube.site import Site, control_plane
-from tests.monitoring.prometheus import PRICE, prometheus
+from tests.monitoring.prometheus import DASHBOARD, PRICE, prometheus
+from tests.support.control_plane import MINIMAL_RAY_CRDS
 from tests.support.product import Service
 from tests.support.tiers import ROOT, program
 from tests.support.waiting import until
 
 REPLICAS = {"replicas": 2, "leaderElectionEnabled": True}
+HOLDERS = {"Actors": "actor", "Tasks": "task", "Placement groups": "placement-group"}
+HOLDERS |= {"Leaks": "leak", "Unaccounted": "unaccounted", "Free": "free"}
+
+
+def gpu_with(holder):
+    table = {f"GPUs of each cluster: {x}": {"ray": int(y == holder)} for x, y in HOLDERS.items()}
+    return table | {"GPUs by holder": {each: int(each == holder) for each in HOLDERS.values()}}
+
+
 QUIET = {
+    **gpu_with("free"),
+    "Blocked by leaks": {"": 0},
+    "Blocked work": {},
+    "GPU-seconds lost": {},
+    "Clusters": {"": 1},
     "GCS restarts": {},
     "GPUs leaked now": {"": 0},
     "GPUs reclaimed": {"": 0},
@@ -33,7 +49,7 @@ QUIET = {
     "By cluster: GCS restarts": {"ray": 0},
     "What audit mode would reap": {},
     "What is held, and why": {},
-    "Idle GPUs that are not leaks": {},
+    "Advice": {},
     "Other resources leaked": {},
     "Other resources reclaimed": {},
     "Leaders": {"": 1},
@@ -43,6 +59,10 @@ QUIET = {
     "Nodes": {"inspected": 2, "exposed": 0, "uninspected": 0},
 }
 LEAKING = {
+    **gpu_with("leak"),
+    "Blocked by leaks": {"": 1},
+    "Blocked work": {"stale-lease": 1},
+    "Advice": {"stale-request ray": 1},
     "GCS restarts": {"ray": 1},
     "By cluster: GCS restarts": {"ray": 1},
     "GPUs leaked now": {"": 1},
@@ -52,6 +72,8 @@ LEAKING = {
     "Nodes": {"inspected": 2, "exposed": 1, "uninspected": 0},
 }
 REAPED = {
+    "Leaked GPUs": {"ray": 1},
+    "Blocked work": {"stale-lease": 1},
     "GCS restarts": {"ray": 1},
     "By cluster: GCS restarts": {"ray": 1},
     "By cluster: Enforcing": {"ray": 1},
@@ -79,6 +101,7 @@ def lost(least, most):
     return {
         "GPU-hours lost to leaks": {"": hours},
         "By cluster: GPU-hours lost": {"ray": hours},
+        "GPU-seconds lost": {"ray": Between(least, most)},
         "Cost of those hours": {"": Between(*(PRICE * bound for bound in hours.bounds))},
     }
 
@@ -91,7 +114,8 @@ def seconds_to_kill(line):
 class Scene:
     def __init__(self, stack, ray, folder):
         self.began = time.time()
-        self.site = site = Site(stack.enter_context(control_plane(folder)), folder)
+        plane = stack.enter_context(control_plane(folder, ray_crds=MINIMAL_RAY_CRDS))
+        self.site = site = Site(plane, folder)
         self.cluster = site.stand_for(ray)
         # No term lapses, however busy the machine is.
         self.leader = stack.enter_context(site.operator(REPLICAS, leader_election_lease_seconds=60))
@@ -99,18 +123,25 @@ class Scene:
         self.standby = stack.enter_context(site.operator(REPLICAS))
         here = {"namespace": site.namespace, "cluster": "ray", "ray_temp_dir": ray.node.folder}
         here |= {"operator_url": self.standby.url, "look_interval_seconds": 1}
+        here |= {"sweep_interval_seconds": 4}
         self.sidecar = stack.enter_context(Service(folder, "sidecar", **here))
         self.running = [self.leader, self.standby, self.sidecar]
         jobs = {"operator": [self.leader.listen, self.standby.listen], "pod": [self.sidecar.listen]}
         self.prometheus = stack.enter_context(prometheus(folder, **jobs))
 
-    def panels(self, exposed):
-        """Those whose value is known exactly, or within bounds that the test works out."""
+    def until_only_the_leader_judges(self, exposed):
         leader = self.running[0]
         until(lambda: self.sidecar.metric("sidecar_inspecting"), "the sidecar to see")
         leader.until_inspected(2)
         until(lambda: leader.metric("nodes", state="exposed") == exposed, "the exposure")
-        leader.until_swept(1)
+        # In a failover the sidecar stands in, until the report says that the operator sees again.
+        self.site.until_status(nodesInspected=2)
+        until(lambda: not self.sidecar.findings(), "the sidecar to leave its findings")
+
+    def panels(self, exposed):
+        """Those whose value is known exactly, or within bounds that the test works out."""
+        self.until_only_the_leader_judges(exposed)
+        self.running[0].until_swept(1)
         self.prometheus.catch_up(len(self.running))
         panels = self.prometheus.dashboard()
         for title in ("Oldest complete scan", "Sweep time"):
@@ -133,23 +164,34 @@ def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, s
     ray.queue("B", "C", "D")
     site.replace_head(ray, scene.cluster)
     ray.give_up("B", "C", "D")
+    # A leak that the sidecar saw too would be in the metrics of both.
+    leader.finding(kind="stale-request")
+    until(lambda: site.until_status(nodesInspected=2)["totals"]["gcsRestarts"], "the report")
+    policy = f"/policy?namespace={site.namespace}&cluster=ray&fresh=true"
+    until(lambda: json.loads(scene.standby.get(policy)[1])["operator_inspects_node"], "the answer")
+    scene.until_only_the_leader_judges(exposed=1)
     released = time.time()
     ray.release("A")
-    leader.finding(outcome="would-reap")
+    ray.queue("urgent")
+    until(lambda: leader.finding(outcome="would-reap")["blocks"], "the blocked actor")
+    leader.finding(kind="stale-request")
     audited = {"What audit mode would reap": {"stale-lease ray": 1}}
     assert scene.panels(exposed=1) == QUIET | LEAKING | audited | lost(2, time.time() - released)
     errors = [each.metric("scan_errors_total") or 0 for each in scene.running]
     assert sum(scene.failed_reads.values()) == Between(1, sum(errors))
 
     site.annotate(mode="enforce", paused_until="2999-01-01T00:00:00Z")
-    leader.finding(outcome="held")
+    leader.finding(held_because="paused")
     held = {"What is held, and why": {"stale-lease ray paused": 1}}
     held |= {"By cluster: Enforcing": {"ray": 1}}
     assert scene.panels(exposed=1) == QUIET | LEAKING | held | lost(2, time.time() - released)
     check_metrics(scene.running)
 
     site.annotate(paused_until=None)
+    ray.until_started("urgent")
+    ray.driver.run("ray.kill(actors['urgent'])")
     site.until_status(reclaimedGPUs=1)
+    until(lambda: leader.metric("free_resources", resource="GPU"), "the GPU to be free")
     # The log's times are whole seconds.
     waited = sum(map(seconds_to_kill, leader.logged("kill")))
     reaped = QUIET | REAPED | lost(waited - 3, waited + 3)
@@ -157,6 +199,10 @@ def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, s
     assert scene.panels(exposed=0) == reaped
     assert ray.driver.until("free('GPU')", "the GPU") == 1
     assert scene.prometheus.dashboard(cluster="another")["GPUs reclaimed"] == {}
+    # With the step of a week's range.
+    week = scene.prometheus.dashboard(step=900)
+    for title in ("Leaked GPUs", "GPU-seconds lost", "Blocked work"):
+        assert week[title] == reaped[title]
 
     scene.running.remove(leader)
     leader.process.terminate()
@@ -166,9 +212,26 @@ def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, s
     for name in ("first", "second"):
         ray.occupy(name, "num_gpus=0")
     ray.queue("starved")
-    scene.standby.finding(outcome="advice")
-    advised = {"Idle GPUs that are not leaks": {"starved-gpu ray": 1}}
+    scene.standby.finding(kind="starved-gpu")
+    advised = {"Advice": {"starved-gpu ray": 1}}
+    advised |= {"Blocked work": {"stale-lease": 1, "starved-gpu": 1}}
     assert scene.panels(exposed=0) == reaped | advised
+
+    ray.cluster.head.kill()
+    until(lambda: scene.standby.metric("inspected") == 0, "the loss of the GCS")
+    scene.prometheus.catch_up(len(scene.running))
+    assert green_in_the_top_row(scene.prometheus.dashboard()) == []
+    assert len(green_in_the_top_row(QUIET)) == 4
+
+
+def green_in_the_top_row(shown):
+    def colour(panel):
+        first, *steps = panel["fieldConfig"]["defaults"]["thresholds"]["steps"]
+        value = shown[panel["title"]].get("", -1)
+        return [first, *(each for each in steps if value >= each["value"])][-1]["color"]
+
+    top = (panel for panel in DASHBOARD["panels"] if panel["gridPos"]["y"] == 0)
+    return [panel["title"] for panel in top if colour(panel) == "green"]
 
 
 def check_metrics(services):

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.pods.node import ADDRESS
 from tests.pods.release import injected, install, operator_pods
 from tests.support.kuberay import ray_object
 from tests.support.waiting import until
@@ -15,12 +14,6 @@ OWNERS = {
         "serveConfigV2": "applications: []",
     },
 }
-
-
-@pytest.fixture(scope="module")
-def redis(kube):
-    kube.start_redis()
-    return f"{ADDRESS}:6379"
 
 
 @pytest.mark.parametrize("kind", OWNERS)
@@ -53,7 +46,7 @@ def test_an_owner_with_redis_the_autoscaler_and_the_sidecar(kube, start_ray, red
 
     # KubeRay's Redis cleanup runs in a copy of the head's pod, sidecar and all.
     kube.kubectl("delete", ray.applied)
-    kinds = "rayclusters,pods,leasereports"
-    until(lambda: not kube.list(kinds), "everything to go with its owner", timeout=240, interval=1)
+    until(lambda: not kube.list("rayclusters,pods"), "all to go with it", timeout=240, interval=1)
+    ray.until_report(lambda status: status["state"] == "Gone", "the report to be kept")
     [operator] = operator_pods(kube)
     assert [line for line in kube.logs(operator, "operator") if "with 404" in line] == []

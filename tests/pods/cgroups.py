@@ -20,9 +20,17 @@ def own_cgroups(tier):
             if parent.is_relative_to(ROOT / "cpuset"):
                 for name in ("cpuset.cpus", "cpuset.mems"):
                     (group / name).write_text((parent / name).read_text())
+            _weigh(group)
         yield made
     finally:
         until(lambda: all([_remove(group) for group in made]), "the node's cgroups to empty")  # noqa: C419
+
+
+def _weigh(group):
+    """Busy cores are shared out by session or cgroup. A local Ray cluster has a session a node."""
+    for name, usual in (("cpu.shares", 1024), ("cpu.weight", 100)):
+        if (group / name).exists():
+            (group / name).write_text(str(2 * usual))
 
 
 def _parents(tier):

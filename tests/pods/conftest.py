@@ -2,13 +2,13 @@ import contextlib
 
 import pytest
 
-from tests.pods.node import KubeNode
+from tests.pods.node import ADDRESS, KubeNode
 from tests.pods.ray_pods import KUBERAY, RayInPods, manifest
 from tests.pods.release import operator_pods
 from tests.support.chart import NAMESPACE
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def kube(tmp_path_factory):
     with KubeNode(tmp_path_factory.mktemp("node")) as node:
         node.kubectl("create", "namespace", NAMESPACE)
@@ -18,6 +18,12 @@ def kube(tmp_path_factory):
         if KUBERAY:
             node.start_kuberay(KUBERAY)
         yield node
+
+
+@pytest.fixture(scope="package")
+def redis(kube):
+    kube.start_redis()
+    return f"{ADDRESS}:6379"
 
 
 @pytest.fixture

@@ -69,6 +69,14 @@ COREFILE = """.:53 {{
 """
 
 
+def images_are_built():
+    """Waits for a build that is under way."""
+    if IMAGES.exists():
+        subprocess.run(["flock", IMAGES / "lock", "true"], check=True)
+    names = ("pause", "ray", "ray-lease-reaper")
+    return all((IMAGES / f"{name}.inputs").exists() for name in names)
+
+
 class KubeNode(ControlPlane):
     address = ADDRESS
     server_names = ("10.96.0.1", "kubernetes.default.svc")
@@ -83,7 +91,7 @@ class KubeNode(ControlPlane):
         for name in ("containerd", "runc", "catatonit", "iptables", "conntrack"):
             program(TIER, name)
         program(TIER, "kubelet", "kube")
-        if not (IMAGES / "ray-lease-reaper.inputs").exists():
+        if not images_are_built():
             unavailable(TIER, "its images have not been built: run scripts/build-test-images")
         super().__init__(folder)
         self._sandbox = contextlib.ExitStack()
@@ -107,7 +115,11 @@ class KubeNode(ControlPlane):
         return [line.split(" ", 3)[-1] for line in lines]
 
     def start_kuberay(self, binary):
-        self._spawn("kuberay", "--enable-leader-election=false", path=binary)
+        """It calls each RayService's head by its name in the cluster's DNS."""
+        (self.folder / "resolv.conf").write_text(f"nameserver {ADDRESS}\n")
+        script = 'mount --bind resolv.conf /etc/resolv.conf && exec "$@"'
+        enter = (*self.enter, "unshare", "--mount", "sh", "-c", script, "-")
+        self._spawn("kuberay", "--enable-leader-election=false", path=binary, enter=enter)
 
     def start_redis(self):
         flags = ("--bind", ADDRESS, "--protected-mode", "no")

@@ -6,12 +6,12 @@ import secrets
 import shlex
 import subprocess
 
-from lease_reaper.core.errors import ReadError
 from lease_reaper.demo import driver
 from lease_reaper.demo.scenario import Scenario
+from lease_reaper.model.errors import ReadError
 from lease_reaper.raycluster.dump import parse_dump
 from tests.support import kuberay
-from tests.support.local_ray import QUICK_DUMPS
+from tests.support.local_ray import LEAN_FLAGS, LEAN_START, QUICK_DUMPS
 from tests.support.waiting import until
 
 KUBERAY = os.environ.get("KUBERAY_OPERATOR")
@@ -75,7 +75,9 @@ class RayInPods(Scenario):
         self.worker = self.running("worker")
         until(lambda: "Ray runtime started" in str(kube.logs(self.worker, "ray")), "Ray", 240)
         program = ["python", "-c", driver.PROGRAM.read_text()]
-        arguments = [f"{self.name}-head-svc:6379", self.worker["status"]["podIP"]]
+        given = self.body["spec"]["workerGroupSpecs"][0]["rayStartParams"]["node-ip-address"]
+        address = given.replace("$POD_IP", self.worker["status"]["podIP"])
+        arguments = [f"{self.name}-head-svc:6379", address]
         exec_in = ["tasks", "exec", "--exec-id=driver", container_id(self.worker, "ray")]
         log = kube.folder / f"{self.name}-driver.log"
         with log.open("w") as errors:
@@ -84,6 +86,9 @@ class RayInPods(Scenario):
         self.driver = driver.Driver(self._process, log)
 
     def close(self):
+        # A head that has crashed is one more failover, and explains much that is odd.
+        for head in self.kube.list("pods", "default", "--selector=ray.io/node-type=head"):
+            print(*self.kube.logs(head, "ray")[-15:], sep="\n")
         self.kube.kubectl("delete", self.applied, "--ignore-not-found")
         self.kube.kubectl("delete", "pods", f"--selector=ray.io/cluster={self.name}")
         self._process.communicate()
@@ -138,7 +143,10 @@ class RayInPods(Scenario):
         pod = kuberay.pod_of(self.body, node_type, group["template"])
         flags = " ".join(f"--{key}={value}" for key, value in group["rayStartParams"].items())
         role = "--head" if node_type == "head" else f"--address={service}"
-        start = f"ray start {role} --block {flags}"
+        # A raylet crashes unless its agent is up in 15 s (ray-project/ray#65983). On busy cores it
+        # is not, if four more programs load Ray at the same time.
+        lean = shlex.join(["python", "-c", LEAN_START, "start", *LEAN_FLAGS])
+        start = f"{lean} {role} --block {flags}"
         wait = f"until (</dev/tcp/{service.replace(':', '/')}) 2>/dev/null; do sleep 1; done; "
         ray = pod["spec"]["containers"][0]
         ray["command"] = ["/bin/bash", "-c", "--", start if node_type == "head" else wait + start]

@@ -9,13 +9,13 @@ from tests.support.waiting import until
 IMAGE = "localhost/ray-lease-reaper:test"
 
 
-def install(kube, *values, major=4):
-    repository, _, tag = IMAGE.partition(":")
+def install(kube, *values, major=4, chart=CHART, image=IMAGE):
+    repository, _, tag = image.partition(":")
     settings = [
         f"--set={each}" for each in (f"image.repository={repository}", f"image.tag={tag}", *values)
     ]
     flags = ("--install", "--reset-values", "--wait", "--namespace", NAMESPACE)
-    kube.helm("upgrade", NAME, CHART, *flags, *settings, major=major)
+    kube.helm("upgrade", NAME, chart, *flags, *settings, major=major)
 
 
 def injected(body):

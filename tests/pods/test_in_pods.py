@@ -1,15 +1,88 @@
 """The chart and the image, beside real Ray in real pods. Token auth is on throughout."""
 
+import base64
+import json
 import subprocess
 from pathlib import Path
 
-from tests.pods.ray_pods import container_id
+import pytest
+
+from tests.kube.site import cluster_spec
+from tests.pods.laptop import Laptop, laptop
+from tests.pods.ray_pods import KUBERAY, container_id
 from tests.pods.release import injected, install, leader, logged, metric, operator_pods
 from tests.support.chart import NAME, NAMESPACE
-from tests.support.kuberay import condition, event_reasons
+from tests.support.kuberay import condition, event_reasons, ray_object
+from tests.support.local_ray import QUICK
+from tests.support.product import COMMAND, environment
+from tests.support.tiers import program
 from tests.support.waiting import until
 
+# They share a node, and the first may have to wait for the images.
+pytestmark = [pytest.mark.xdist_group("pods"), pytest.mark.timeout(1800)]
+
 ENFORCE = {"leasereaper.dev/mode": "enforce"}
+PAUSE = "leasereaper.dev/paused-until"
+
+
+def would_reap(status):
+    return [each for each in status.get("findings", ()) if each["outcome"] == "would-reap"]
+
+
+def test_by_name_from_a_laptop_with_nothing_installed(kube, start_ray, tmp_path):
+    # Under KubeRay's own operator the service would make a cluster of its own.
+    name = "raycluster/chat-1" if KUBERAY else "rayservice/chat"
+    ray = start_ray("chat-1")
+    if not KUBERAY:
+        kube.apply(ray_object("RayService", "chat", {"rayClusterConfig": cluster_spec()}))
+        kube.set_status("rayservice", "chat", {"activeServiceStatus": {"rayClusterName": "chat-1"}})
+    ray.occupy("A")
+    pod = ray.worker["metadata"]["name"]
+    with laptop(kube) as me:
+        # It starts on the first head, and has to find the second.
+        with (tmp_path / "watch.log").open("w") as log:
+            command = [*me.enter, *COMMAND, "watch", name]
+            watch = subprocess.Popen(command, env=environment(me.env, **QUICK), stderr=log)
+        try:
+            assert f"{pod}  [A]" in me.run("gpus", name).stdout
+            orphan = ray.leak("A", "B")
+            until(
+                lambda: f"Would reap stale-lease pid {orphan}" in Path(log.name).read_text(),
+                "watch",
+            )
+        finally:
+            watch.terminate()
+            print(Path(log.name).read_text())
+        assert watch.wait(60) == 0
+
+        head = ray.running("head")["metadata"]["name"]
+        kubectl = [*me.enter, program("real pods", "kubectl", "kube"), "port-forward", head, "6379"]
+        token = base64.b64decode(kube.get("secret", "chat-1")["data"]["auth_token"]).decode()
+        with subprocess.Popen(kubectl, env=me.env, stdout=subprocess.PIPE) as forwarding:
+            try:
+                forwarding.stdout.readline()
+                forwarded = Laptop(me.enter, tmp_path / "no-kubeconfig")
+                forwarded.env["RAY_AUTH_TOKEN"] = token
+                done = forwarded.run("scan", "--address", "localhost:6379")
+            finally:
+                forwarding.kill()
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+        assert "Instead of --address, give raycluster/NAME" in done.stderr
+
+        done = me.run("scan", name, "--output", "json", **QUICK)
+        [finding] = json.loads(done.stdout)["findings"]
+        assert (done.returncode, finding["pid"], finding["pod"]) == (1, orphan, pod)
+        assert [each["name"] for each in finding["blocks"]] == ["B"]
+
+        kube.kubectl("annotate", "raycluster/chat-1", f"{PAUSE}=2999-01-01T00:00:00Z")
+        assert "Held (paused)" in me.run("scan", name, "--enforce", **QUICK).stdout
+        kube.kubectl("annotate", "--overwrite", "raycluster/chat-1", f"{PAUSE}=tomorrow")
+        assert "Held (policy-unknown)" in me.run("scan", name, "--enforce", **QUICK).stdout
+        kube.kubectl("annotate", "raycluster/chat-1", f"{PAUSE}-")
+        assert me.run("scan", "raycluster/chat-1", "--enforce", **QUICK).returncode == 0
+        assert ray.until_started("B") != orphan
+    assert {each["verb"] for each in kube.requests_by("default", "on-call")} == {"get", "list"}
+    kube.kubectl("delete", "rayservice/chat", "--ignore-not-found")
 
 
 def test_audit_then_enforce_for_both_kinds_of_restart_then_upgrade_and_uninstall(kube, start_ray):
@@ -20,12 +93,13 @@ def test_audit_then_enforce_for_both_kinds_of_restart_then_upgrade_and_uninstall
 
     for reaps, (holder, waiting, in_place) in enumerate([("A", "B", False), ("B", "C", True)], 1):
         orphan = ray.leak(holder, waiting, in_place=in_place)
-        ray.until_report(lambda status: status.get("leakedGPUs") == 1, "the leak to be reported")
-        [finding] = ray.report()["status"]["findings"]
-        assert (finding["outcome"], finding["pid"]) == ("would-reap", orphan)
+        # If a read fails during its grace, it is shown as held first.
+        [finding] = ray.until_report(would_reap, "the leak to be proven")
+        assert (finding["pid"], ray.report()["status"]["leakedGPUs"]) == (orphan, 1)
         assert ray.alive(orphan)
         row = kube.kubectl("get", "leasereports", "-A", "--no-headers").stdout.split()
         assert row[:5] == ["default", "first", "audit", "1", str(reaps - 1)]
+        assert (row[-1], finding["pod"]) == ("Leaking", ray.worker["metadata"]["name"])
 
         kube.kubectl("annotate", "raycluster/first", "leasereaper.dev/mode=enforce")
         ray.until_started(waiting)
@@ -37,6 +111,8 @@ def test_audit_then_enforce_for_both_kinds_of_restart_then_upgrade_and_uninstall
     until(lambda: event_reasons(kube, "first").count("LeakReaped") >= 2, "the last Event")
     reasons = event_reasons(kube, "first")
     assert reasons.count("GcsRestarted") == reasons.count("LeakReaped") == 2
+    expected = {"GcsRestarted", "LeakExpected", "LeakFound", "LeakReaped", "ModeChanged"}
+    assert set(reasons) <= expected
 
     before = ray.report()
     install(kube, "mode=enforce")
@@ -61,7 +137,8 @@ def test_a_killed_leader_and_an_outage_of_the_api_server(kube, start_ray):
     first_leader = leader(kube)
 
     orphan = ray.leak("A", "B")
-    until(lambda: logged(kube, first_leader, "operator", "finding"), "the grace to begin")
+    findings = lambda: logged(kube, first_leader, "operator", "finding")  # noqa: E731
+    until(lambda: any(x["finding"]["pid"] for x in findings()), "the grace to begin")
     kill = kube.ctr("tasks", "kill", "--signal=KILL", container_id(first_leader, "operator"))
     subprocess.run(kill, check=True)
     ray.until_started("B")
@@ -128,7 +205,7 @@ def test_an_injected_sidecar_with_the_operator_down_and_then_up(kube, start_ray)
     ray.until_started("B")
     ray.until_report(lambda status: status.get("totals", {}).get("reaps") == 2, "both reaps")
     report = ray.report()
-    assert not ray.alive(hung)
+    until(lambda: not ray.alive(hung), "the hung worker's end")
     assert condition(report, "NeedsSidecar")["status"] == "True"
     reaps = {
         (each["kind"], each["pid"], each["seenBy"]) for each in report["status"]["recentReaps"]

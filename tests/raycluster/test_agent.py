@@ -9,11 +9,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from lease_reaper.core.errors import Cause, ReadError
-from lease_reaper.engine import clock
+from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.raycluster.agent import DumpReader, Fetched, download
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.dump import LARGEST_DUMP
+from lease_reaper.raycluster.dump_timing import DumpTiming
+from lease_reaper.runtime import clock
 from tests.raycluster.test_dump import NEWEST
 
 
@@ -33,6 +34,10 @@ def replaying(*replies):
     return route
 
 
+def reader_of(routes):
+    return DumpReader(routes, DumpTiming(10, 0))
+
+
 async def fetch(answer):
     requests = []
 
@@ -45,16 +50,19 @@ async def fetch(answer):
     async with TestServer(app) as server, aiohttp.ClientSession() as http:
         try:
             url = str(server.make_url("/dump"))
-            return await download(http, url, "Its agent", Credentials("sesame"))
+            return await download(http, url, "Its agent", Credentials("sesame"), "agent")
         finally:
             assert [each.headers["Authorization"] for each in requests] == ["Bearer sesame"]
 
 
-async def test_the_time_of_writing_comes_from_the_headers():
+@pytest.mark.parametrize(("tag", "fraction"), [("{:x}-7a", 0.25), ("7a-7a", 0), ("a hash", 0)])
+async def test_the_time_of_writing_comes_from_the_headers(tag, fraction):
     written = int(time.time()) - 7
     headers = {"Last-Modified": formatdate(written, usegmt=True)}
+    headers["ETag"] = f'"{tag.format(written * 10**9 + 250_000_000)}"'
     fetched = await fetch(web.Response(body=NEWEST, headers=headers))
-    assert (fetched.content, fetched.times[0]) == (NEWEST, written)
+    assert fetched.content == NEWEST
+    assert fetched.times[0] - written == pytest.approx(fraction, abs=0.001)
 
 
 @pytest.mark.parametrize(
@@ -76,31 +84,31 @@ async def test_a_bad_answer_is_named_and_no_redirect_is_followed(answer, cause):
 @pytest.mark.looptime
 class TestReader:
     async def test_a_node_whose_clock_is_wrong_still_gives_the_right_age(self):
-        dump = await DumpReader([replaying(Fetched(NEWEST, (93, 100)))], 10).read()
+        dump = await reader_of([replaying(Fetched(NEWEST, (93, 100)))]).read()
         assert clock.now() - dump.written == pytest.approx(7, abs=0.01)
 
     async def test_an_empty_file_is_read_again(self):
         route = replaying(Fetched(b"", (100, 100)), Fetched(NEWEST, (100, 100)))
-        assert (await DumpReader([route], 10).read()).leases
+        assert (await reader_of([route]).read()).leases
 
     async def test_a_file_that_stays_empty_is_an_error(self):
         with pytest.raises(ReadError, match="cut short"):
-            await DumpReader([replaying(Fetched(b"", None))], 10).read()
+            await reader_of([replaying(Fetched(b"", None))]).read()
 
     async def test_the_relay_stands_in_and_is_believed_once_the_dump_changes(self):
         agent = replaying(ReadError(Cause.UNREACHABLE, "down"))
         relay = replaying(*[Fetched(nth(1), None)] * 4, Fetched(nth(2), None))
         began = clock.now()
-        dump = await DumpReader([agent, relay], 10).read()
+        dump = await reader_of([agent, relay]).read()
         assert dump.written - began == pytest.approx(4, abs=0.01)
 
     async def test_a_relayed_dump_that_never_changes_is_outdated(self):
         with pytest.raises(ReadError) as refused:
-            await DumpReader([replaying(Fetched(NEWEST, None))], 10).read()
+            await reader_of([replaying(Fetched(NEWEST, None))]).read()
         assert refused.value.cause is Cause.OUTDATED
 
     async def test_a_dump_that_is_read_again_keeps_its_age(self):
-        reader = DumpReader([replaying(Fetched(nth(1), None), Fetched(nth(2), None))], 10)
+        reader = reader_of([replaying(Fetched(nth(1), None), Fetched(nth(2), None))])
         first = await reader.read()
         await asyncio.sleep(100)
         assert (await reader.read()).written == first.written

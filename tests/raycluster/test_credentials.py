@@ -1,6 +1,6 @@
 import pytest
 
-from lease_reaper.core.errors import ReadError, UsageError
+from lease_reaper.model.errors import ReadError, UsageError
 from lease_reaper.raycluster.address import gcs_address
 from lease_reaper.raycluster.credentials import Credentials
 
@@ -65,3 +65,10 @@ def test_an_address_reads_back_as_it_was_given(text):
 def test_what_is_no_address_is_refused(text):
     with pytest.raises(UsageError, match="HOST:PORT"):
         gcs_address(text)
+
+
+def test_a_token_file_is_read_at_each_call(read, tmp_path):
+    (file := tmp_path / "token").write_text("first")
+    credentials = read(RAY_AUTH_TOKEN_PATH=str(file))
+    file.write_text("second")
+    assert credentials.headers == {"authorization": "Bearer second"}

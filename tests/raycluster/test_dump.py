@@ -1,12 +1,16 @@
 """The parser, on real dumps that were taken during a leak."""
 
+import re
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lease_reaper.core.errors import Cause, ReadError
-from lease_reaper.core.facts import Gcs
-from lease_reaper.core.resources import plain
+from lease_reaper.model.balance import Balance, Reservation
+from lease_reaper.model.dump import Grant
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.resources import plain
 from lease_reaper.raycluster.dump import parse_dump
 from tests.support.tiers import ROOT
 
@@ -51,6 +55,12 @@ def test_the_queues_and_the_drain_flag_are_read():
     assert parse_dump(changed("for_workers: 0", "for_workers: 1")).starting == 1
 
 
+@pytest.mark.parametrize("marker", ["GetWorkerFailureCause", "GetTaskFailureCause"])
+def test_a_call_for_the_load_that_came_with_a_marker_is_no_poll(marker):
+    marked = changed("grpc_server.GetNodeStats - 2 ", f"grpc_server.{marker} - 2 ")
+    assert (parse_dump(NEWEST).polls, parse_dump(marked).polls) == (46, 44)
+
+
 def test_the_prefix_of_an_old_dashboard_is_no_new_dump():
     assert parse_dump(b"1" + NEWEST) == parse_dump(NEWEST)
 
@@ -77,6 +87,8 @@ def test_no_truncation_reads_as_a_clean_node(name):
         ("node:127.0.0.3: 1,", "node:127.0.0.3: 100,"),
         ("Grant queue length", "Lease queue length"),
         ("is_draining", "is_leaving"),
+        ("Local resources", "Own resources"),
+        ("GPU: [0]", "GPU: [none]"),
         ("Node ID: 7d", "Node ID: "),
     ],
 )
@@ -86,13 +98,37 @@ def test_a_changed_format_is_refused(old, new):
     assert refused.value.cause is Cause.UNSUPPORTED
 
 
-@pytest.mark.parametrize(
-    ("workers", "idle", "omits"), [(128, 0, False), (200, 199, False), (200, 198, True)]
-)
-def test_a_long_list_may_be_cut_unless_every_worker_is_accounted_for(workers, idle, omits):
+@pytest.mark.parametrize(("workers", "idle", "unlisted"), [(3, 0, 2), (200, 199, 0), (200, 198, 1)])
+def test_the_counts_show_how_many_workers_the_list_leaves_out(workers, idle, unlisted):
     text = changed("num PYTHON workers: 1", f"num PYTHON workers: {workers}")
     dump = parse_dump(text.replace(b"num idle workers: 0", b"num idle workers: %d" % idle))
-    assert dump.may_omit_leases(Gcs("cluster", "1")) == omits
+    assert dump.unlisted_workers == unlisted
+
+
+@pytest.mark.parametrize("name", DUMPS)
+def test_each_real_dump_balances_and_would_not_without_its_lease(name):
+    dump = parse_dump(DUMPS[name])
+    assert Balance.of(dump).closes
+    first, *rest = dump.leases
+    assert Balance.of(replace(dump, leases=rest)).gap == plain(first.resources)
+
+
+def test_work_inside_a_bundle_is_counted_once_and_missed_there_too():
+    dump = parse_dump(DUMPS["ray-2.61.0-placement-group"])
+    assert list(Balance.of(dump).reservations.values()) == [Reservation({"CPU": 1}, {0}, True)]
+    assert Balance.of(replace(dump, leases=dump.leases[:1])).gap == {"CPU": 0.5}
+
+
+@pytest.mark.parametrize("version", sorted(PIDS.keys() - {"2.52.1", "2.55.1"}))
+def test_each_version_counts_the_grant_of_a_stale_lease(version):
+    starting = DUMPS[f"ray-{version}"].replace(b"for_workers: 0", b"for_workers: 1")
+    assert parse_dump(starting).grants == [Grant("Holder.__init__", {"GPU": 1, "CPU": 1})]
+
+
+@pytest.mark.parametrize("old", ["by scheduling class", "resource_set=", "{depth="])
+def test_grants_in_an_unknown_form_are_not_taken_for_none(old):
+    dump = parse_dump(changed(old, "x").replace(b"for_workers: 0", b"for_workers: 1"))
+    assert (dump.grants, len(dump.leases)) == (None, 1)
 
 
 @pytest.mark.parametrize("name", ['a "b" pid=1', "two\nlines", "}\n}", "\x1b[2J", "=1+1"])
@@ -114,3 +150,22 @@ def test_a_damaged_dump_is_refused_or_still_shows_a_lease(start, length, noise):
     except ReadError:
         return
     assert dump.leases
+
+
+@pytest.mark.parametrize("name", DUMPS)
+def test_leases_are_taken_from_the_dump_before_only_if_their_lines_are_the_same(name):
+    content = DUMPS[name]
+    earlier = parse_dump(content)
+    later = parse_dump(content.replace(b"time ms: ", b"time ms: 1"), earlier)
+    assert (later.leases is earlier.leases, later.digest == earlier.digest) == (True, False)
+    changed = content.replace(b" pid=", b" pid=1")
+    assert parse_dump(changed, earlier).leases == parse_dump(changed).leases != earlier.leases
+
+
+@pytest.mark.parametrize("name", DUMPS)
+def test_free_amounts_that_change_under_the_same_leases_are_read_again(name):
+    """A bundle that is made or returned changes them, and no lease."""
+    content = DUMPS[name]
+    earlier = parse_dump(content)
+    changed = re.sub(rb'("available": *\{[^}]*?CPU: \[)', rb"\g<1>1", content, count=1)
+    assert parse_dump(changed, earlier).free == parse_dump(changed).free != earlier.free

@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lease_reaper.core.errors import ReadError
+from lease_reaper.model.errors import ReadError
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.gcs import GcsClient

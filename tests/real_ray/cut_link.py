@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 from tests.support.links import cut_between
@@ -11,12 +10,14 @@ from tests.support.local_ray import alive, ray_cluster
 from tests.support.product import Service
 from tests.support.waiting import until
 
-CUT = 25
+# In the head's environment, where the reaper cannot see it.
+PATIENT = {"RAY_health_check_failure_threshold": "1000"}
 SLOT = "num_gpus=0, num_cpus=0, resources={'slot': 1}"
 
 
-def main(folder):
-    with ray_cluster({"slot": 1}) as ray:
+def live_grant_survives(cluster, folder):
+    """The cut outlasts every grace, and the GCS does not give the node up."""
+    with cluster({"slot": 1}, env=PATIENT) as ray:
         holder = ray.occupy("holder", SLOT)
         # A stale request that stays in the queue keeps the node exposed.
         ray.occupy("A")
@@ -25,18 +26,27 @@ def main(folder):
         ray.queue("live", options=SLOT)
 
         arguments = ("watch", "--address", ray.cluster.address, "--enforce")
-        with Service(folder, *arguments, env=ray.cluster.env) as watch:
+        with Service(folder, *arguments, env=ray.cluster.env, stale_lease_grace_seconds=8) as watch:
             until(lambda: watch.metric("nodes", state="exposed"), "the node to be exposed")
             with cut_between(ray.cluster.head, ray.node):
                 os.kill(holder, signal.SIGKILL)
-                suspect = watch.finding(kind="stale-lease", outcome="suspect")
-                # The length of the fault, not a wait for anything.
-                time.sleep(CUT)
-                assert alive(suspect["pid"])
+                until(lambda: ray.queued() == 2, "the live request to leave the queue")
+                # A task takes the live request's place in the queue, so the GCS's view stays right.
+                ray.driver.run(f"task = ray.remote(lambda: 1).options({SLOT}).remote()")
+
+                def is_decided():
+                    # As `gpus` in a loop would, this asks for the load as often as the GCS did.
+                    ray.queued()
+                    return watch.killed_pids() or watch.findings(held_because="grant-in-doubt")
+
+                until(is_decided, "the lease to be held", timeout=180, interval=0.7)
+                assert watch.killed_pids() == []
+                held = watch.finding(kind="stale-lease", held_because="grant-in-doubt")
+                assert alive(held["pid"])
                 assert watch.metric("nodes", state="exposed") == 1
-            assert ray.driver.until("pid_of('live')", "the actor to start") == suspect["pid"]
+            assert ray.driver.until("pid_of('live')", "the actor to start") == held["pid"]
         assert watch.killed_pids() == []
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    live_grant_survives(ray_cluster, Path(sys.argv[1]))

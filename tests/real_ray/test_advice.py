@@ -5,11 +5,11 @@ from tests.support.local_ray import alive
 from tests.support.product import outcomes, scan
 from tests.support.waiting import until
 
-ODD_NAME = '=a"b\n\x1b[31m[bold]|<i>'
+ODD_NAME = "=a\"b'$(id)\n\x1b[31m[bold]|<i>"
 
 
 def advice(ray, **settings):
-    code, result = scan(ray.cluster, "--enforce", **settings)
+    code, result = scan(ray.cluster, "--enforce", without=None, **settings)
     assert code == 0
     return result["findings"]
 
@@ -37,8 +37,16 @@ def test_a_starved_gpu_and_its_healthy_counterparts(ray):
     assert r"\n\x1b[31m[bold]|<i>" in table
     assert all(map(alive, pids))
 
+    ray.give_up("trainer")
+    ray.driver.run("group = ray.util.placement_group([{'GPU': 1, 'CPU': 1}], name='gang')")
+    until(lambda: ray.read(lambda client, _: client.loads()).waiting_groups, "the group to wait")
+    seen_by_the_gcs(ray, lambda load: not load.queued)
+    [finding] = advice(ray)
+    assert (finding["kind"], finding["blocks"][0]["name"]) == ("starved-gpu", "gang")
+
+    ray.driver.run("ray.util.remove_placement_group(group)\nstart('trainer 2')")
     ray.driver.run("ray.kill(actors['first'])")
-    ray.driver.until("pid_of('trainer')", "the trainer")
+    ray.driver.until("pid_of('trainer 2')", "the trainer")
     ray.queue("second trainer")
     seen_by_the_gcs(ray, lambda load: load.queued and not load.available.get("GPU"))
     assert advice(ray) == [], "a cluster that is merely full"

@@ -3,19 +3,26 @@
 import asyncio
 import contextlib
 import json
+import subprocess
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from lease_reaper.core.errors import Cause, GcsError, ReadError
-from lease_reaper.core.facts import Dump
+from lease_reaper.kube.hosts import PodHosts
+from lease_reaper.model.dump import Dump
+from lease_reaper.model.errors import Cause, GcsError, KillRefused, ReadError
+from lease_reaper.model.tuning import Tuning
 from lease_reaper.raycluster.address import gcs_address
 from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
-from lease_reaper.raycluster.gcs import _LIVE_STATES
-from lease_reaper.raycluster.raylet import RayletClient
+from lease_reaper.raycluster.death_cause import death_cause
+from lease_reaper.raycluster.gcs import LIVE_STATES
+from lease_reaper.raycluster.kill import kill_worker
+from lease_reaper.reads.look import Look
+from lease_reaper.reads.session import Session
 from tests.support import product
-from tests.support.local_ray import alive, process_named, ray_cluster
+from tests.support.local_ray import LeanCluster, alive, process_named, ray_cluster
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.xdist_group("one healthy cluster")
@@ -51,30 +58,83 @@ def one_line(ray, address=None, **env):
 
 @pytest.mark.parametrize("through_raylet", [True, False])
 @pytest.mark.parametrize("intended", [None, "ab" * 16])
-def test_rays_kill_spares_a_worker_that_is_another_actor(
-    ray, monkeypatch, through_raylet, intended
-):
-    async def no(_):
-        return False
-
+def test_rays_kill_spares_a_worker_that_is_another_actor(ray, through_raylet, intended):
     async def kill(client, node):
-        async with client.worker(node, ray.lease.worker_id) as line:
-            await line.kill(intended)
+        worker_id = ray.lease.worker_id
+        async with client.worker(node, await client.worker_row(worker_id)) as worker:
+            raylet = client.raylet(node) if through_raylet else None
+            target = {"worker_id": worker_id, "actor_id": intended}
+            await kill_worker(raylet=raylet, worker=worker, cause="A test.", **target)
         # The raylet SIGKILLs a worker that it has given up on after 5 s.
         await asyncio.sleep(6 if through_raylet else 0)
 
-    if not through_raylet:
-        monkeypatch.setattr(RayletClient, "kills", no)
     with_client(ray, kill)
     assert ray.driver.until("pid_of('A')", "the actor") == ray.pid
 
 
-def test_another_worker_on_the_same_port_is_not_taken_for_the_suspect(ray):
-    async def ask(client, node):
-        async with client.worker(node, ray.lease.worker_id) as line:
-            return await line.ask(), await replace(line, worker_id="00" * 28).ask()
+@pytest.mark.parametrize("through_raylet", [True, False])
+def test_a_kill_names_the_reaper_in_rays_own_record_of_the_death(ray, through_raylet):
+    # One that asks for nothing may be placed on the head.
+    pid = ray.occupy(f"victim-{through_raylet}", "num_gpus=0, num_cpus=0.1")
+    [lease] = until(lambda: [x for x in ray.dump().leases if x.pid == pid], "its lease")
+    cause = death_cause("host/1f2e", "zombie-actor", "It was a test.")
 
-    itself, stranger = with_client(ray, ask)
+    async def kill(client, node):
+        async with client.worker(node, await client.worker_row(lease.worker_id)) as worker:
+            raylet = client.raylet(node) if through_raylet else None
+            target = {"worker_id": lease.worker_id, "actor_id": (await worker.get_stats()).actor_id}
+            await kill_worker(raylet=raylet, worker=worker, cause=cause, **target)
+
+    def row():
+        return with_client(ray, lambda client, _: client.worker_row(lease.worker_id))
+
+    with_client(ray, kill)
+    until(lambda: row().dead, "the GCS to record the death")
+    assert row().reaped_by == "host/1f2e"
+    dashboard = with_client(ray, lambda client, _: client._gcs.dashboard())
+    listed = f"ray.util.state.get_worker({lease.worker_id!r}, 'http://{dashboard}').exit_detail"
+    assert cause in ray.driver.until(f"import ray.util.state\n{listed}", "the State API")
+    until(lambda: ray.dump().leases == (ray.lease,), "the lease to be released")
+
+
+def test_the_dead_workers_nearest_to_a_moment_are_kept_and_none_is_among_the_living(ray):
+    names = [f"mortal-{number}" for number in range(4)]
+    for name in names:
+        ray.occupy(name, "num_gpus=0, num_cpus=0.1")
+        ray.end(name)
+
+    def dead(near, most):
+        return with_client(ray, lambda client, _: client.dead_workers([near], most))
+
+    everyone = until(lambda: len(rows := dead(0, 1000)) >= len(names) and rows, "their deaths")
+    for row in everyone:
+        assert [each.ended for each in dead(row.ended, 1)] == [row.ended]
+    living = {row.id for row in with_client(ray, lambda client, _: client.live_workers())}
+    assert ray.lease.worker_id in living
+    assert living.isdisjoint(row.id for row in everyone)
+    until(lambda: ray.dump().leases == (ray.lease,), "the leases to be released")
+
+
+def test_a_kill_that_the_raylet_refuses_says_why(ray):
+    async def kill(client, node):
+        raylet = client.raylet(node)
+        assert await raylet.supports_kill_local_actor()
+        raylet.caller = replace(raylet.caller, credentials=Credentials("a-token-that-has-rotated"))
+        target = {"worker_id": ray.lease.worker_id, "actor_id": None}
+        await kill_worker(raylet=raylet, worker=None, cause="A test.", **target)
+
+    with pytest.raises(KillRefused, match=r"The raylet at .* refused the token"):
+        with_client(ray, kill)
+
+
+def test_another_worker_on_the_same_port_is_not_taken_for_the_suspect(ray):
+    async def ask(client, node, worker_id):
+        row = replace(await client.worker_row(ray.lease.worker_id), id=worker_id)
+        async with client.worker(node, row) as worker:
+            return await worker.get_stats()
+
+    itself = with_client(ray, partial(ask, worker_id=ray.lease.worker_id))
+    stranger = with_client(ray, partial(ask, worker_id="00" * 28))
     assert (itself.id, itself.pristine, stranger) == (ray.lease.worker_id, False, None)
 
 
@@ -94,8 +154,8 @@ def test_where_a_dump_has_no_worker_ids_the_raylet_gives_them_or_the_read_fails(
 
 def test_a_worker_that_the_gcs_has_no_row_for_is_a_failed_read(ray):
     async def ask(client, node):
-        async with client.worker(node, "00" * 28):
-            pass
+        look = Look(Session(client, Tuning()), node, Dump(node.id, "digest"))
+        await look.worker_stats("00" * 28)
 
     with pytest.raises(ReadError) as refused:
         with_client(ray, ask)
@@ -120,13 +180,13 @@ def test_an_actor_table_that_does_not_add_up_is_a_failed_read(ray, rows, fields,
         return await client.live_actors()
 
     with contextlib.nullcontext() if whole else pytest.raises(GcsError):
-        assert len(with_client(ray, read)) == rows * len(_LIVE_STATES)
+        assert len(with_client(ray, read)) == rows * len(LIVE_STATES)
 
 
 def test_a_field_that_this_ray_lacks_is_an_error_and_no_default(ray):
     def read(client, node):
         name = "NodeManagerService/GetResourceLoad"
-        return client._raylet(node).call(name, lambda reply: reply.renamed_in_a_later_ray)
+        return client.raylet(node).call(name, lambda reply: reply.renamed_in_a_later_ray)
 
     with pytest.raises(ReadError, match="renamed_in_a_later_ray") as refused:
         with_client(ray, read)
@@ -142,8 +202,21 @@ def test_the_dashboard_stands_in_for_an_agent_that_cannot_be_reached(ray):
 def test_a_node_outside_the_cluster_is_not_followed(ray):
     for read in ("dump", "load"):
         with pytest.raises(ReadError) as refused:
-            with_client(ray, lambda c, node, r=read: getattr(c, r)(node), owns=lambda _: False)
+            with_client(ray, lambda c, node, r=read: getattr(c, r)(node), hosts=PodHosts())
         assert refused.value.cause is Cause.NOT_OWNED
+
+
+@pytest.mark.parametrize(
+    ("redirection", "code", "said"),
+    [("> /dev/full", 2, "No space left on device"), ("| true", 0, ""), ("2> /dev/full", 0, "")],
+)
+def test_output_that_cannot_be_written_is_not_taken_for_a_leak(ray, redirection, code, said):
+    scan = [*product.COMMAND, "scan", "--address", ray.cluster.address]
+    command = ["bash", "-c", f'set -o pipefail; "$@" {redirection}', "-", *scan]
+    env = product.environment(ray.cluster.env)
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (code, bool(said)), done.stderr
+    assert said in done.stderr
 
 
 def test_a_wrong_or_missing_token(ray):
@@ -151,6 +224,12 @@ def test_a_wrong_or_missing_token(ray):
     assert "refused the token. Set RAY_AUTH_TOKEN" in wrong
     assert "sesame" not in wrong
     assert "wants a token" in one_line(ray, RAY_AUTH_MODE="disabled")
+
+
+def test_a_token_for_a_cluster_that_takes_none(ray):
+    with LeanCluster(env={"RAY_AUTH_MODE": "disabled"}) as cluster:
+        cluster.start_head()
+        assert "has token auth off" in one_line(ray, cluster.address)
 
 
 def test_rays_other_ports_are_not_the_gcs(ray):

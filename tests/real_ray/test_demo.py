@@ -26,7 +26,7 @@ def play(tmp_path, interrupt_at=None):
     ) as demo:
         for line in demo.stdout:
             output += line
-            if line[:3] in ("2/6", "3/6", "4/6"):
+            if line[:3] in ("2/8", "3/8", "4/8"):
                 seen.update(psutil.Process(demo.pid).children(recursive=True))
                 folders.update(temp_dirs(seen))
             if interrupt_at and line.startswith(interrupt_at):
@@ -50,9 +50,10 @@ def temp_dirs(processes):
 def test_it_shows_the_audit_the_reap_and_the_waiting_actor_start(tmp_path):
     code, output = play(tmp_path)
     assert code == 0
-    steps = ["would-reap", "nothing was changed", "reclaimed 1 GPU", "Actor B has started"]
+    steps = ["[L]", "a leak holds what it needs", "would-reap", "It blocks actor B"]
+    steps += ["nothing was changed", "reclaimed 1 GPU", "Actor B has started", "[A]"]
     assert sorted(steps, key=output.index) == steps
 
 
 def test_ctrl_c_leaves_nothing_behind(tmp_path):
-    assert play(tmp_path, interrupt_at="3/6")[0] == 130
+    assert play(tmp_path, interrupt_at="3/8")[0] == 130

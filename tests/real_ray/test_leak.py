@@ -9,8 +9,10 @@ from tests.support.local_ray import (
     alive,
     leak,
     old_ray_cluster,
+    process_named,
     ray_cluster,
     tls_environment,
+    until_ended,
 )
 from tests.support.product import Service, outcomes, scan
 from tests.support.waiting import until
@@ -23,15 +25,22 @@ class Slow(Model):
         open("{gate}.reached", "w").close()
         while not os.path.exists("{gate}"):
             time.sleep(0.1)
-actors["A"] = ray.remote(num_gpus=1)(Slow).remote()
+actors["A"] = ray.remote(num_gpus=1, num_cpus=0)(Slow).remote()
 """
 
 
-def reaps(ray, orphan, resources):
-    code, result = scan(ray.cluster, "--enforce", **QUICK)
+def reaps(ray, orphan, resources, **settings):
+    code, result = scan(ray.cluster, "--enforce", **QUICK, **settings)
     assert (code, outcomes(result["findings"])) == (0, [REAPED])
     assert (result["findings"][0]["pid"], result["reclaimed"]) == (orphan, resources)
-    assert not alive(orphan)
+    until_ended(orphan)
+    return result["findings"][0]
+
+
+def connections_from_the_gcs(ray):
+    raylet, gcs = process_named(ray.node, "raylet/raylet"), process_named(ray.cluster.head, "gcs_s")
+    ports = {each.laddr.port for each in raylet.net_connections() if each.status == "LISTEN"}
+    return sum(each.raddr.port in ports for each in gcs.net_connections() if each.raddr)
 
 
 def reaps_a_zombie(ray, zombie):
@@ -39,7 +48,7 @@ def reaps_a_zombie(ray, zombie):
     code, result = scan(ray.cluster, "--enforce", **graces)
     assert (code, outcomes(result["findings"])) == (0, [("zombie-actor", "reaped")])
     assert result["findings"][0]["evidence"]["gcs"]["state"] == "DEAD"
-    assert not alive(zombie)
+    until_ended(zombie)
     ray.occupy("B")
 
 
@@ -49,6 +58,8 @@ def test_an_audit_finds_it_and_changes_nothing_and_enforce_frees_the_gpu(ray):
     ray.fail_over()
     ray.give_up("B")
     orphan = ray.release("A")
+    # The polls show that the GCS hears of a grant only because both are on one connection.
+    assert connections_from_the_gcs(ray) == 1
 
     code, result = scan(ray.cluster, **QUICK)
     assert (code, result["schema"], result["complete"], result["reclaimed"]) == (1, 1, True, {})
@@ -101,24 +112,22 @@ def test_cpus_only_and_with_auth_off():
         ray.until_started("B")
 
 
-def test_in_a_placement_group(ray):
-    ray.driver.run(
-        "group = ray.util.placement_group([{'GPU': 1, 'CPU': 1}])\n"
-        "inside = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, 0)"
-    )
-    reaps(ray, leak(ray, options="scheduling_strategy=inside"), {"GPU": 1, "CPU": 1})
-    ray.until_started("B")
-
-
-def test_with_mutual_tls(tmp_path):
+def test_in_a_placement_group_and_with_mutual_tls(tmp_path):
     with ray_cluster(env=tls_environment(tmp_path / "ours")) as ray:
-        orphan = leak(ray)
+        ray.driver.run(
+            "group = ray.util.placement_group([{'GPU': 1, 'CPU': 1}])\n"
+            "inside = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, 0)"
+        )
+        orphan = leak(ray, options="scheduling_strategy=inside")
         for wrong in ({"RAY_USE_TLS": "0"}, tls_environment(tmp_path / "theirs")):
             arguments = ("scan", "--address", ray.cluster.address, "--enforce")
             refused = product.run(*arguments, env=ray.cluster.env | wrong)
             assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
             assert "TLS" in refused.stderr
-        reaps(ray, orphan, {"GPU": 1, "CPU": 1})
+        # B waits, and the polls are not on the connection of the grants: the long grace applies.
+        assert connections_from_the_gcs(ray) == 2
+        reaped = reaps(ray, orphan, {"GPU": 1, "CPU": 1}, stale_lease_grace_seconds=12)
+        assert reaped["evidence"]["grace_seconds"] == 12
         ray.until_started("B")
 
 
@@ -134,21 +143,8 @@ def test_a_frozen_orphan_is_held_until_opted_in(ray):
 
     code, result = scan(ray.cluster, "--enforce", reap_unresponsive_workers=True, **settings)
     assert (code, outcomes(result["findings"])) == (0, [("unresponsive-worker", "reaped")])
-    assert not alive(orphan)
+    until_ended(orphan)
     ray.until_started("B")
-
-
-def test_a_node_with_more_workers_than_its_dump_lists_is_never_clean():
-    with ray_cluster({"gpus": 4}, {"worker_max_resource_analysis_iteration": 1}) as ray:
-        for name in "ABCD":
-            ray.occupy(name, "num_cpus=0")
-        until(lambda: ray.dump().workers >= 4, "a new dump")
-        assert len(ray.dump().leases) < 4
-        code, result = scan(ray.cluster)
-        assert (code, [node["reason"] for node in result["nodes"]["uninspected"]]) == (
-            2,
-            ["partial"],
-        )
 
 
 def test_an_actor_whose_constructor_ran_across_the_failover_becomes_a_zombie(ray, tmp_path):

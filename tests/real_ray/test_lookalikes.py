@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from lease_reaper.checks.live_grant import could_be_for
 from lease_reaper.demo.driver import Driver
 from tests.support.local_ray import QUICK, ray_cluster
 from tests.support.product import Service, environment
@@ -21,6 +22,32 @@ ray.shutdown()
 """
 
 
+ODD_ACTORS = """
+def nested():
+    class Inner(Model): pass
+    return Inner
+classes = [nested(), type("ServeReplica:qwen2.5:Modèle", (Model,), {})]
+odd = {"num_cpus": 0.0123, "memory": 1234567, "resources": {"odd": 1234.5678}}
+odd_actors = [ray.remote(each).options(**odd).remote() for each in classes]
+ray.get([each.pid.remote() for each in odd_actors])
+"""
+
+
+def each_lease_could_be_for_its_own_actor(ray):
+    """If a row and a lease named a class or a shape differently, a live grant would seem stale."""
+
+    async def pairs(client, node):
+        leases = {each.worker_id: each for each in (await client.dump(node)).leases}
+        actors = await client.live_actors(whole=True)
+        found = [(leases[x.worker_id], x) for x in actors if x.worker_id in leases]
+        return found if sum("odd" in x.resources for _, x in found) == 2 else None
+
+    ray.driver.run(ODD_ACTORS)
+    found = until(lambda: ray.read(pairs), "the odd actors' leases")
+    assert [pair for pair in found if not could_be_for(*pair)] == []
+    assert not all(could_be_for(lease, actor) for lease, _ in found for _, actor in found)
+
+
 def lookalikes_survive(cluster, tmp_path):
     """Returns how many of them this Ray has."""
     gate = tmp_path / "gate"
@@ -31,7 +58,7 @@ def lookalikes_survive(cluster, tmp_path):
     # Far more eager than the defaults. Only the zombie's grace must outlast a real shutdown.
     eager = {**QUICK, "stale_lease_grace_seconds": 2, "reap_unresponsive_workers": True}
     patient_start = {"worker_register_timeout_seconds": 600}
-    with cluster({"cpus": 4, "slot": 1}, patient_start) as ray:
+    with cluster({"cpus": 5, "slot": 1, "odd": 3000}, patient_start) as ray:
         Driver.on(ray.cluster, ray.node).run(FINISHED_JOB)
         arguments = ("watch", "--address", ray.cluster.address, "--enforce")
         with Service(tmp_path, *arguments, env=ray.cluster.env, **eager) as watch:
@@ -46,6 +73,8 @@ def lookalikes_survive(cluster, tmp_path):
             titles = [" ".join(process.cmdline()) for process in ray.node.processes()]
             assert any(title.startswith("ray::IDLE_Spill") for title in titles)
 
+            each_lease_could_be_for_its_own_actor(ray)
+
             # A real leak beside them shows that the reaper is judging this very node.
             ray.end("A")
             orphan = watch.finding(outcome="reaped")["pid"]
@@ -56,10 +85,9 @@ def lookalikes_survive(cluster, tmp_path):
             assert [name for name, right in results.items() if not right] == []
             assert ray.driver.until("pid_of('B')", "actor B") != orphan
         assert watch.killed_pids() == [orphan]
-        assert {line["finding"]["outcome"] for line in watch.logged("finding")} == {
-            "suspect",
-            "reaped",
-        }
+        findings = [line["finding"] for line in watch.logged("finding")]
+        shown = {(x["kind"], x["pid"]) for x in findings if x["outcome"] != "suspect"}
+        assert shown - {("stale-request", None)} == {("stale-lease", orphan)}
     return len(results)
 
 
@@ -67,7 +95,7 @@ def test_every_lookalike_runs_to_its_result_beside_an_enforcing_reaper(tmp_path)
     assert lookalikes_survive(ray_cluster, tmp_path) == 11
 
 
-def test_a_grant_cut_off_from_the_gcs_for_25_seconds_survives(tmp_path):
+def test_a_grant_that_is_cut_off_from_the_gcs_is_held_and_survives(tmp_path):
     tier = "cut link"
     require_root(tier)
     program(tier, "nft")

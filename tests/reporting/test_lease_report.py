@@ -1,13 +1,16 @@
 """What goes into a LeaseReport, and what comes out of annotations."""
 
 import json
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
 
-from lease_reaper.core.policy import Mode, Policy
 from lease_reaper.kube import report
-from lease_reaper.kube.annotations import PREFIX, Wishes, read_wishes
+from lease_reaper.kube.annotations import PREFIX, Annotations, read_annotations
+from lease_reaper.kube.history import History
+from lease_reaper.model.findings import PendingKill
+from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.reporting.documents import finding_document
 
 
@@ -17,16 +20,17 @@ async def test_a_report_is_bounded_whatever_the_cluster_does(world, node):
     for _ in range(120):
         resources = {"GPU": 1} | {f"{number}{long}": 1 for number in range(30)}
         world.orphan(node, resources, function=f"{long}.__init__")
-    status, history = await world.run(30), report.History({})
+    status, history = await world.run(30), History({})
     documents = [finding_document(finding) for finding in status.findings]
     history.remember(map(report.entry, documents))
-    for pid in range(1, 1200):
-        history.record_sidecar(documents[0] | {"outcome": "reaped", "pid": pid})
+    history.record_sidecars(documents[0] | {"outcome": "reaped", "pid": pid} for pid in range(1200))
+    pending = [PendingKill(finding, "r" * 72, sent=True) for finding in status.findings]
+    status = replace(status, pending_kills=pending)
 
     fields = report.present_fields(status, []) | history.fields({})
     assert (fields["leakedGPUs"], fields["findingsOmitted"]) == (120, 70)
     fields["uninspectedNodes"] = ["f" * report.NODE_DIGITS] * report.MOST_NODES
-    assert len(json.dumps(fields, ensure_ascii=False).encode()) < 384 << 10
+    assert len(json.dumps(fields, ensure_ascii=False).encode()) < 768 << 10
 
 
 @pytest.mark.looptime
@@ -36,27 +40,26 @@ async def test_a_sidecars_reaps_are_counted_once_across_restarts(world, node):
     reaps = [finding_document(finding) for finding in (await world.run(120)).findings]
     stored = {}
     for _ in range(2):
-        history = report.History(stored)
-        for finding in reaps:
-            history.record_sidecar(finding)
+        history = History(stored)
+        history.record_sidecars(reaps)
         stored = history.fields({})
     assert (stored["totals"]["reaps"], stored["reclaimedGPUs"]) == (3, 1)
 
 
 @pytest.mark.parametrize(
-    ("annotations", "wishes"),
+    ("annotations", "expected"),
     [
-        ({}, Wishes()),
-        ({"MODE": " Enforce\n"}, Wishes(Mode.ENFORCE)),
-        ({"mode": "Dry-Run"}, Wishes(Mode.AUDIT)),
+        ({}, Annotations()),
+        ({"MODE": " Enforce\n"}, Annotations(Mode.ENFORCE)),
+        ({"mode": "Dry-Run"}, Annotations(Mode.AUDIT)),
         (
             {"paused-until": " 2027-01-31t10:00:00+01:00 "},
-            Wishes(paused_until=datetime(2027, 1, 31, 9, tzinfo=UTC).timestamp()),
+            Annotations(paused_until=datetime(2027, 1, 31, 9, tzinfo=UTC).timestamp()),
         ),
     ],
 )
-def test_annotations(annotations, wishes):
-    assert read_wishes({PREFIX + key: value for key, value in annotations.items()}) == wishes
+def test_annotations(annotations, expected):
+    assert read_annotations({PREFIX + key: value for key, value in annotations.items()}) == expected
 
 
 @pytest.mark.parametrize(
@@ -72,6 +75,6 @@ def test_annotations(annotations, wishes):
 )
 def test_what_cannot_be_read_means_audit(annotations, named):
     given = {"mode": "enforce"} | annotations
-    wishes = read_wishes({PREFIX + key: value for key, value in given.items()})
-    assert wishes.mode is Mode.AUDIT
-    assert named in wishes.faults[0]
+    read = read_annotations({PREFIX + key: value for key, value in given.items()})
+    assert read.mode is Mode.AUDIT
+    assert named in read.faults[0]

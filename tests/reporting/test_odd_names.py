@@ -6,19 +6,20 @@ import io
 import json
 import logging
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 from markdown_it import MarkdownIt
 from prometheus_client import generate_latest
 
-from lease_reaper.core.findings import Outcome
-from lease_reaper.core.policy import Policy
-from lease_reaper.engine.events import FindingChanged
-from lease_reaper.kube.events import Herald
+from lease_reaper.kube.events import EventRecorder
 from lease_reaper.kube.objects import Cluster
 from lease_reaper.kube.report import present_fields
+from lease_reaper.model.findings import Outcome
+from lease_reaper.model.policy import Policy
 from lease_reaper.reporting import audit_report, log, table
 from lease_reaper.reporting.metrics import Metrics
+from lease_reaper.scanner.events import FindingChanged
 from tests.support.product import total
 
 pytestmark = pytest.mark.looptime
@@ -74,9 +75,13 @@ async def test_in_a_label(status):
 
 
 async def test_in_an_event(world, status):
-    herald, cluster = Herald(None), Cluster("uid", "team", "ray", {}, None, "6379", False)
-    herald.tell(cluster, world.heard(FindingChanged)[-1])
-    message = herald._queue.get_nowait()["message"]
+    api, cluster = AsyncMock(), Cluster("uid", "team", "ray", {}, None, "6379", False)
+    recorder = EventRecorder(api)
+    recorder.record(cluster, world.heard(FindingChanged)[-1])
+    running = asyncio.create_task(recorder.run())
+    await recorder.flush(1)
+    running.cancel()
+    message = api.create.call_args.args[1]["message"]
     assert SHOWN in message
     assert message.isprintable()
 

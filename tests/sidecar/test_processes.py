@@ -8,14 +8,18 @@ import sys
 
 import pytest
 
-from lease_reaper.core.facts import Lease, Worker
-from lease_reaper.core.findings import Hold, Kind
-from lease_reaper.core.grace import Graces
-from lease_reaper.core.strays import judge_ghost, judge_lingering, judge_pooled, process_claim
-from lease_reaper.processes.family import Family, Origin
+from lease_reaper.checks import ghost_lease, idle_device_holder, lingering_worker
+from lease_reaper.checks.processes import process_evidence
+from lease_reaper.model.dump import Lease
+from lease_reaper.model.errors import KillRefused
+from lease_reaper.model.facts import WorkerStats
+from lease_reaper.model.findings import Hold, Kind
+from lease_reaper.model.graces import Graces
+from lease_reaper.model.verdicts import Healthy, Leak
 from lease_reaper.processes.raylet import Raylet
 from lease_reaper.processes.signals import terminate
 from lease_reaper.processes.table import Process, Table, read_row
+from lease_reaper.processes.tree import Origin, WorkerProcessTree
 from tests.support import product
 from tests.support.product import Service
 from tests.support.tiers import ROOT, require_root
@@ -76,6 +80,20 @@ def test_a_new_process_that_reuses_a_suspects_pid_survives():
     subprocess.run([*own_pids, sys.executable, "-c", PID_REUSE], cwd=ROOT, check=True)
 
 
+def test_a_signal_that_is_not_permitted_is_a_refusal_with_its_cause(start):
+    require_root("another user's process")
+    child, process = start()
+    os.setresuid(65534, 65534, 0)
+    try:
+        with pytest.raises(
+            KillRefused, match=f"SIGTERM .* pid {child.pid}: Operation not permitted"
+        ):
+            terminate(process)
+    finally:
+        os.setresuid(0, 0, 0)
+    assert child.poll() is None
+
+
 def test_a_defunct_process_counts_as_gone(start):
     child, process = start()
     child.kill()
@@ -95,13 +113,13 @@ def test_what_an_orphan_starts_later_is_no_child_of_the_worker(start):
     child, orphan = start(
         f"import subprocess, sys\nsys.stdout.reconfigure(line_buffering=True)\n{late}"
     )
-    family, gone = Family(), Process(0, 0)
-    family.origins[orphan] = Origin(gone, "worker")
+    tree, gone = WorkerProcessTree(), Process(0, 0)
+    tree.origins[orphan] = Origin(gone, "worker")
     child.send_signal(signal.SIGUSR1)
     grandchild = int(child.stdout.readline())
-    family.update(Raylet(gone, {}), Table())
+    tree.update(Raylet(gone, {}), Table())
     os.kill(grandchild, signal.SIGKILL)
-    assert list(family.origins) == [orphan]
+    assert list(tree.origins) == [orphan]
 
 
 def test_with_no_raylet_in_sight_it_says_so_and_stays_healthy(tmp_path):
@@ -115,7 +133,7 @@ def test_with_no_raylet_in_sight_it_says_so_and_stays_healthy(tmp_path):
 def test_it_imports_neither_kopf_nor_kubernetes_nor_ray():
     code = "import sys, lease_reaper.cli.app, lease_reaper.cli.sidecar; print(*sys.modules)"
     modules = product.run("-c", code, command=[sys.executable]).stdout.split()
-    assert "lease_reaper.sidecar.engine" in modules
+    assert "lease_reaper.sidecar.scanner" in modules
     assert {"kopf", "kubernetes", "ray"}.isdisjoint(modules)
 
 
@@ -123,30 +141,33 @@ class TestProofs:
     """For the states that real Ray cannot be made to hold."""
 
     lease = Lease("PYTHON", "Model.__init__", 7, "worker", {"GPU": 1})
-    about = process_claim(Kind.LINGERING_WORKER, "7@1", 7, "worker", [], Graces())
+    about = process_evidence(Kind.LINGERING_WORKER, Process(7, 1), "worker", [], Graces.process)
 
-    def lingering(self, answer, shutdown=0, dropped=True):
+    def lingering(self, worker, shutdown=0, dropped=True):
         signs = {"dead_in_gcs": False, "dropped_by_raylet": dropped}
-        return judge_lingering(self.about, answer, Graces(), shutdown, **signs)
+        return lingering_worker.prove(self.about, worker, Graces(), shutdown, **signs)
 
     def test_a_lease_is_no_ghost_while_its_pid_exists_or_its_worker_answers(self):
-        def ghost(answer, exists):
-            return judge_ghost(self.lease, answer, Graces(), pid_exists=exists, raylet_kills=True)
+        def ghost(worker, exists):
+            return ghost_lease.prove(self.lease, worker, Graces(), pid_exists=exists, killable=True)
 
-        assert ghost(None, False).kind is Kind.GHOST_LEASE
-        assert ghost(None, True) is None
-        assert ghost(Worker("worker"), False) is None
+        assert ghost(None, False).evidence.kind is Kind.GHOST_LEASE
+        assert ghost(None, True) == ghost(WorkerStats("worker"), False) == Healthy()
 
     def test_a_wedged_idle_worker_is_held_while_it_owns_objects(self):
-        assert self.lingering(Worker("worker", tasks_run=3)).hold is None
-        assert self.lingering(Worker("worker", owned=1)).hold is Hold.WORKER_IN_USE
-        assert self.lingering(Worker("worker", runs_tasks=False)) is None
-        assert self.lingering(None, dropped=False) is None
+        assert self.lingering(WorkerStats("worker", tasks_run=3)).evidence.hold is None
+        assert self.lingering(WorkerStats("worker", owned=1)).evidence.hold is Hold.WORKER_IN_USE
+        assert self.lingering(WorkerStats("worker", runs_tasks=False)) == Healthy()
+        assert self.lingering(None, dropped=False) == Healthy()
 
     def test_a_lingering_worker_outlasts_the_graceful_shutdown(self):
-        assert self.lingering(None).grace == 120
-        assert self.lingering(None, shutdown=600).grace > 605
+        assert self.lingering(None).evidence.grace == 120
+        assert self.lingering(None, shutdown=600).evidence.grace > 605
 
     def test_a_blocked_worker_is_not_pooled(self):
-        assert judge_pooled(self.about, Worker("worker"), ["/dev/nvidia0"])
-        assert not judge_pooled(self.about, Worker("worker", tasks_running=1), ["/dev/nvidia0"])
+        def pooled(**says):
+            worker = WorkerStats("worker", **says)
+            return idle_device_holder.prove(Process(7, 1), worker, ["/dev/nvidia0"], Graces())
+
+        assert isinstance(pooled(), Leak)
+        assert pooled(tasks_running=1) == Healthy()

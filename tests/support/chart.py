@@ -14,11 +14,11 @@ NAMESPACE = "ray-system"
 CHART = ROOT / "charts" / NAME
 
 
-def template(values=None, major=4, namespace=NAMESPACE):
+def template(values=None, major=4, namespace=NAMESPACE, kubernetes="1.34.0", chart=CHART):
     helm = program("Helm", "helm", HELM_FOLDERS[major])
-    flags = ("--namespace", namespace, "--kube-version=1.34.0", "--values=-")
+    flags = ("--namespace", namespace, f"--kube-version={kubernetes}", "--values=-")
     return subprocess.run(
-        [helm, "template", NAME, CHART, *flags],
+        [helm, "template", NAME, chart, *flags],
         input=values if isinstance(values, str) else json.dumps(values or {}),
         env=environment(),
         capture_output=True,
@@ -26,8 +26,8 @@ def template(values=None, major=4, namespace=NAMESPACE):
     )
 
 
-def render(values=None, major=4, namespace=NAMESPACE):
-    done = template(values, major, namespace)
+def render(*arguments, **options):
+    done = template(*arguments, **options)
     assert done.returncode == 0, done.stderr
     return [each for each in YAML(typ="safe").load_all(done.stdout) if each]
 

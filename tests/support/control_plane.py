@@ -10,10 +10,12 @@ test may write any pod's status. The pod tier adds the rest of a cluster around 
 """
 
 import contextlib
+import http.client
 import json
 import os
 import secrets
 import socket
+import ssl
 import subprocess
 from pathlib import Path
 
@@ -24,6 +26,10 @@ from tests.support.waiting import until
 
 TIER = "Kubernetes API"
 HELM_FOLDERS = {3: "helm3", 4: "kube"}
+# KubeRay's own CRDs cost each API server 14 s of CPU time. The tests of discovery and reports, the
+# chart and the pod tier use them. The other servers take the minimal ones.
+MINIMAL_RAY_CRDS = Path(__file__).with_name("ray-crds.yaml")
+RAY_CRDS = os.environ.get("KUBERAY_CRDS") or MINIMAL_RAY_CRDS
 
 AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
@@ -49,7 +55,7 @@ class ControlPlane:
         "--disable-admission-plugins=ServiceAccount",
     )
 
-    def __init__(self, folder, *, ray_crds=True):
+    def __init__(self, folder, *, ray_crds=RAY_CRDS):
         self.folder = Path(folder) / "control-plane"
         self.kubeconfig = self.folder / "admin.kubeconfig"
         self._ray_crds = ray_crds
@@ -89,10 +95,15 @@ class ControlPlane:
     def helm(self, *arguments, major=4, **options):
         return self.run(program(TIER, "helm", HELM_FOLDERS[major]), *arguments, **options)
 
-    def apply(self, *objects):
+    def apply(self, *objects, manager="kubectl"):
         """Create or update objects, and return them as stored."""
         listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-        flags = ("--server-side", "--force-conflicts", "--output=json")
+        flags = (
+            "--server-side",
+            "--force-conflicts",
+            "--output=json",
+            f"--field-manager={manager}",
+        )
         stored = json.loads(self.kubectl("apply", *flags, "--filename=-", stdin=listed).stdout)
         return stored.get("items", [stored])
 
@@ -100,6 +111,19 @@ class ControlPlane:
         """One object, or None if it does not exist."""
         found = self.kubectl("get", kind, name, "-n", namespace, "--ignore-not-found", "-o=json")
         return json.loads(found.stdout or "null")
+
+    def read(self, path):
+        """Like `get`, by the API's path. A poll with kubectl would take a fifth of a core."""
+        trusted = ssl.create_default_context(cafile=self.ca_file)
+        connection = http.client.HTTPSConnection(
+            self.address, self._port, timeout=60, context=trusted
+        )
+        with contextlib.closing(connection):
+            connection.request("GET", path, headers={"Authorization": f"Bearer {self._token}"})
+            reply = connection.getresponse()
+            text = reply.read()
+        assert reply.status in (200, 404), text
+        return json.loads(text) if reply.status == 200 else None
 
     def list(self, kind, namespace="default", *flags):
         found = self.kubectl("get", kind, "-n", namespace, "-o=json", *flags)
@@ -115,10 +139,6 @@ class ControlPlane:
     def install_crds(self, path):
         self.kubectl("apply", "--server-side", "--filename", path)
         until(self._crds_are_served, f"the CRDs of {path}")
-
-    def install_ray_crds(self):
-        minimal = Path(__file__).with_name("ray-crds.yaml")
-        self.install_crds(os.environ.get("KUBERAY_CRDS") or minimal)
 
     def _crds_are_served(self):
         waited = self.kubectl("wait", "--for=condition=Established", "crd", "--all", check=False)
@@ -192,7 +212,7 @@ class ControlPlane:
         self.start_api_server()
         until(lambda: self.get("namespace", "default"), "the default namespace")
         if self._ray_crds:
-            self.install_ray_crds()
+            self.install_crds(self._ray_crds)
 
     def _write_credentials(self):
         authority = trustme.CA()
@@ -201,7 +221,7 @@ class ControlPlane:
         server = authority.issue_cert(self.address, *self.server_names, common_name="server")
         server.private_key_and_cert_chain_pem.write_to_path(self.folder / "server.pem")
         trustme.CA().private_key_pem.write_to_path(self.folder / "signing.key")
-        token = secrets.token_hex(16)
+        self._token = token = secrets.token_hex(16)
         (self.folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
         self._write_kubeconfig(self.kubeconfig, token, "default")
 

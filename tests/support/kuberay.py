@@ -4,6 +4,8 @@ import base64
 import copy
 import secrets
 
+from lease_reaper.kube.objects import Pod
+
 
 def controlled_by(owner):
     names = {key: owner["metadata"][key] for key in ("name", "uid")}
@@ -70,3 +72,11 @@ def condition(report, name):
 def event_reasons(plane, cluster_name, namespace="default"):
     events = plane.list("events", namespace, f"--field-selector=involvedObject.name={cluster_name}")
     return [each["reason"] for each in events if each["involvedObject"]["kind"] == "RayCluster"]
+
+
+def cached_pod(name, *ips, labels=None):
+    """A running pod of the namespace `team`, as the operator's cache has it."""
+    metadata = {"uid": name, "name": name, "namespace": "team", "labels": labels}
+    status = {"phase": "Running", "podIPs": [{"ip": ip} for ip in ips]}
+    spec = {"containers": [{"name": "ray"}]}
+    return Pod.read({"metadata": metadata, "spec": spec, "status": status})

@@ -10,15 +10,39 @@ import trustme
 from lease_reaper.demo.cluster import LocalCluster, free_port, is_running
 from lease_reaper.demo.scenario import Scenario
 from tests.support.tiers import program, unavailable
+from tests.support.waiting import until
 
 TIER = "real Ray"
 # The same code runs with a dump every second and graces to match. The demo's test has the defaults.
 QUICK_DUMPS = {"debug_dump_period_milliseconds": 1000}
 QUICK = {"exposed_grace_seconds": 2, "sweep_interval_seconds": 2}
+# `ray start` has no flag that leaves out the Ray Client server, and with the dashboard off it still
+# starts that process, for usage statistics.
+LEAN_START = """
+import sys
+from ray._private.node import Node
+from ray.scripts.scripts import main
+Node.start_ray_client_server = lambda *_, **__: None
+if "--include-dashboard=false" in map(str.lower, sys.argv):
+    Node.start_api_server = lambda *_, **__: None
+main()
+"""
+LEAN_FLAGS = ["--include-log-monitor=false", "--no-monitor"]
+
+
+class LeanCluster(LocalCluster):
+    """Without the processes that no scenario uses, which take half of the time of a head's start.
+
+    The demo and `make kuberay` run with all of them.
+    """
+
+    def _command(self, node):
+        python, _, _, *arguments = super()._command(node)
+        return [python, "-c", LEAN_START, *arguments, *LEAN_FLAGS]
 
 
 @contextlib.contextmanager
-def ray_cluster(node=None, system_config=None, kind=LocalCluster, **options):
+def ray_cluster(node=None, system_config=None, kind=LeanCluster, **options):
     """A head and one worker node, by default with two CPUs and a GPU."""
     if sys.platform != "linux":
         unavailable(TIER, "it needs Linux")
@@ -28,12 +52,12 @@ def ray_cluster(node=None, system_config=None, kind=LocalCluster, **options):
 
 
 @contextlib.contextmanager
-def old_ray_cluster(version, *arguments, **options):
+def old_ray_cluster(version, *arguments, env=None, **options):
     """Before 2.61 the GCS needs Redis to survive a failover."""
     python = program(f"Ray {version}", "python", f"ray-{version}")
     port = free_port()
     redis = [program(f"Ray {version}", "redis-server"), "--bind", "127.0.0.1", "--save", ""]
-    env = {"RAY_REDIS_ADDRESS": f"127.0.0.1:{port}", "RAY_AUTH_MODE": "disabled"}
+    env = {"RAY_REDIS_ADDRESS": f"127.0.0.1:{port}", "RAY_AUTH_MODE": "disabled", **(env or {})}
     with subprocess.Popen([*redis, "--port", str(port)], stdout=subprocess.DEVNULL) as server:
         try:
             with ray_cluster(*arguments, python=python, env=env, **options) as scenario:
@@ -50,11 +74,59 @@ def leak(ray, *waiting, options=""):
     return ray.release("A")
 
 
+class Leaks:
+    """One failover for several tests. Each stale request waits for a resource of its own.
+
+    So a test sees only the leak that it releases, of one GPU, and no GPU is ever idle.
+    """
+
+    def __init__(self, ray, slots):
+        self.ray, self._unused = ray, list(slots)
+        for slot in slots:
+            ray.driver.run(f"start('{slot} holder', resources={{{slot!r}: 1}})")
+        self._holders = {slot: ray.until_started(f"{slot} holder") for slot in slots}
+        for slot in slots:
+            ray.queue(f"{slot} waiter", options=f"resources={{{slot!r}: 1}}")
+        ray.fail_over()
+        self._orphan = None
+
+    def release(self):
+        """End the next holder. Returns the orphan."""
+        if self._orphan:
+            # An earlier test must not have left its leak.
+            until_ended(self._orphan)
+        self._slot = slot = self._unused.pop(0)
+        self.ray.end(f"{slot} holder")
+
+        def granted():
+            leases = until(self.ray.dump, "a dump").leases
+            return {each.pid for each in leases if slot in each.resources} - {self._holders[slot]}
+
+        [self._orphan] = until(granted, "the raylet to grant the stale request")
+        return self._orphan
+
+    def until_waiter_starts(self):
+        return self.ray.until_started(f"{self._slot} waiter")
+
+
+@contextlib.contextmanager
+def cluster_with_leaks(count):
+    slots = {f"slot{number}": 1 for number in range(count)}
+    # One CPU is left for other work.
+    with ray_cluster({"cpus": count + 1, "gpus": count, **slots}) as ray:
+        yield Leaks(ray, slots)
+
+
 def alive(pid):
     try:
         return is_running(psutil.Process(pid))
     except psutil.NoSuchProcess:
         return False
+
+
+def until_ended(*pids):
+    """Ray frees a lease when its worker's socket closes. The process ends a moment later."""
+    until(lambda: not any(map(alive, pids)), f"the end of {pids}", timeout=30)
 
 
 def process_named(node, word):

@@ -1,4 +1,8 @@
-"""A model of a GCS, raylets and workers on a virtual clock, for faults that Ray cannot give."""
+"""A model of a GCS, raylets and workers on a virtual clock, for faults that Ray cannot give.
+
+`Cluster` is the state of Ray. A `World` is a cluster with one scanner beside it, which is what the
+scripted tests need.
+"""
 
 import asyncio
 import contextlib
@@ -6,28 +10,56 @@ import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
-from lease_reaper.core.errors import Cause, GcsError, ReadError
-from lease_reaper.core.facts import Actor, ActorState, Dump, Gcs, Lease, Load, Node, Worker
-from lease_reaper.core.findings import Outcome
-from lease_reaper.core.policy import Mode, Policy
-from lease_reaper.core.resources import shape
-from lease_reaper.engine import clock, events
-from lease_reaper.engine.cluster import ClusterWatch
-from lease_reaper.engine.tuning import Tuning
+from lease_reaper.checks.lists import remote_checks
+from lease_reaper.model.dump import Dump, Grant, Lease
+from lease_reaper.model.facts import (
+    Actor,
+    ActorState,
+    Autoscaler,
+    Bundle,
+    Gcs,
+    Load,
+    Node,
+    PlacementGroup,
+    WorkerRow,
+    WorkerStats,
+)
+from lease_reaper.model.findings import Outcome
+from lease_reaper.model.policy import Mode, Policy
+from lease_reaper.model.resources import Name, added, shape, without_memory
+from lease_reaper.model.tuning import Tuning
+from lease_reaper.raycluster.death_cause import reaper_named_in
+from lease_reaper.runtime import clock, tasks
+from lease_reaper.scanner import events
+from lease_reaper.scanner.cluster import ClusterScanner
+from tests.support.connection import ScriptedConnection
 
 GPU = {"GPU": 1, "CPU": 1}
+JOB = "01000000"
 PERIOD = 10
 
 
-@dataclass
+@dataclass(eq=False)
 class Process:
-    """A worker with a lease."""
+    """A worker. It has its lease unless it is in the idle pool."""
 
     raylet: "Raylet"
     lease: Lease
-    says: Worker
+    says: WorkerStats
     answers: bool = True
     dies: bool = True
+    # A ghost's process is gone, and its lease is not.
+    exists: bool = True
+    pooled: bool = False
+    # In `ray.get`: it has given its CPUs back, and the dump leaves it out.
+    blocked: bool = False
+    # For a task's lease: who asked for it, and what it runs. For an owner: its unfinished tasks.
+    owner: "Process | None" = None
+    task_id: str | None = None
+    owns: set = field(default_factory=set)
+    # The tasks of its own that have no lease yet.
+    waits_for: list = field(default_factory=list)
+    started: float = field(default_factory=clock.now)
 
     @property
     def id(self):
@@ -37,78 +69,192 @@ class Process:
     def alive(self):
         return self.id in self.raylet.processes
 
+    @property
+    def stats(self):
+        held = without_memory(self.lease.resources) if self.says.is_at_work else {}
+        groups = (Name.parse(name).group_id for name in self.lease.resources if held)
+        known = {"pid": self.lease.pid, "language": self.lease.language}
+        return replace(self.says, **known, resources=held, group_id=next(groups, None))
+
+    @property
+    def holds(self):
+        held = {} if self.pooled else self.lease.resources
+        return {name: x for name, x in held.items() if not (self.blocked and "CPU" in name)}
+
+    def finish(self):
+        """Its task ends. An owner that is alive would then give the lease back."""
+        self.owner.owns.discard(self.task_id)
+        self.blocked = False
+        self.become(tasks_running=0)
+
     def become(self, **changes):
         self.says = replace(self.says, **changes)
 
 
-@dataclass
+@dataclass(eq=False)
 class Raylet:
     node: Node
     processes: dict = field(default_factory=dict)
     # Requests of a dead GCS, each granted when a lease ends.
     stale_requests: list = field(default_factory=list)
     live_requests: list = field(default_factory=list)
-    # Grants of a GPU that the GCS has not heard of, and so still sees in the queue.
-    unheard: int = 0
+    # What its dumps count: the requests for a lease, and other programs' calls for its load.
+    lease_requests: int = 0
+    load_calls: int = 0
+    # While the GCS's connection to it is stalled: since when, and the load that it last heard.
+    stall: tuple | None = None
+    _cuts: int = 0
+    _mended: asyncio.Event = field(default_factory=asyncio.Event)
     kills: bool = True
+    # Its resources, for advice: the `available` and `total` of its load.
+    resources: dict = field(default_factory=dict)
     # Overrides for the dumps to come, an error to raise, or "hang".
     in_dumps: dict = field(default_factory=dict)
     fault: object = None
     frozen: bool = False
     dump: Dump | None = None
+    # How many workers a dump looks at, the oldest first.
+    cap: int = 129
+    gcs_restarts: int = 0
+    # What it reserves for each group, by the group's id.
+    bundles: dict = field(default_factory=dict)
+    # Grants whose workers have not started, and those that it counts though Ray has killed them.
+    starting: list = field(default_factory=list)
+    overcounted: list = field(default_factory=list)
+    # Resources that are in use for no reason that anybody knows.
+    lost: list = field(default_factory=list)
+
+    @property
+    def amounts(self):
+        """Its totals and its free amounts. Tests may lease more than it has."""
+        held = [each.holds for each in self.processes.values()]
+        held += [grant.resources for grant in self.starting]
+        used = added([*held, *self.bundles.values(), *self.lost])
+        total = dict.fromkeys(used, 0) | self.node.resources
+        for group_id, reserved in self.bundles.items():
+            for index in ("", "0_"):
+                named = (reserved | {"bundle": 1000}).items()
+                total |= {f"{name}_group_{index}{group_id}": amount for name, amount in named}
+        return total, {name: amount - used.get(name, 0) for name, amount in total.items()}
 
     @property
     def load(self):
-        return Load(Counter(map(shape, self.stale_requests + self.live_requests)))
+        total, free = self.amounts
+        queued = Counter(map(shape, self.stale_requests + self.live_requests))
+        return Load(queued, **{"total": total, "available": free} | self.resources)
 
     @property
     def load_seen_by_gcs(self):
-        return Load(self.load.queued + Counter({shape(GPU): self.unheard}))
+        return replace(self.load, queued=self.stall[1].queued) if self.stall else self.load
 
-    def write_dump(self):
-        if not self.frozen:
-            leases = tuple(process.lease for process in self.processes.values())
-            queued = len(self.stale_requests + self.live_requests)
-            dump = Dump(self.node.id, str(clock.now()), leases, queued, written=clock.now())
-            self.dump = replace(dump, **self.in_dumps)
+    @contextlib.contextmanager
+    def cut_off(self):
+        self.stall = self.stall or (clock.now(), self.load)
+        self._cuts += 1
+        self._mended.clear()
+        yield
+        self._cuts -= 1
+        if not self._cuts:
+            self.stall = None
+            self._mended.set()
+
+    async def until_heard(self):
+        if self.stall:
+            await self._mended.wait()
+
+    def ask(self, resources=GPU):
+        """A live request joins its queue."""
+        self.live_requests.append(resources)
+        self.lease_requests += 1
+
+    def has_pid(self, pid):
+        return any(each.lease.pid == pid and each.exists for each in self.processes.values())
+
+    def write_dump(self, period=PERIOD):
+        if self.frozen:
+            return
+        workers = list(self.processes.values())
+        granted = (each.lease for each in workers if not (each.pooled or each.says.actor_id))
+        grants = [Grant(lease.function, without_memory(lease.resources)) for lease in granted]
+        total, free = self.amounts
+        # One more poll gets through after a stall.
+        polled_until = min(clock.now(), self.stall[0] + 1) if self.stall else clock.now()
+        dump = Dump(
+            self.node.id,
+            str(clock.now()),
+            tuple(each.lease for each in workers[: self.cap] if not (each.pooled or each.blocked)),
+            queued=len(self.stale_requests + self.live_requests + self.starting),
+            starting=len(self.starting),
+            workers=len(workers),
+            idle_workers=sum(each.pooled for each in workers),
+            gcs_restarts=self.gcs_restarts,
+            written=clock.now(),
+            stamp=clock.now(),
+            period=period,
+            next_due=clock.now() + period + 0.05,
+            polls=int(polled_until) + self.load_calls,
+            lease_requests=self.lease_requests,
+            total=total,
+            free=free,
+            grants=[*grants, *self.starting, *self.overcounted],
+        )
+        self.dump = replace(dump, **self.in_dumps)
 
 
-class World:
-    """It is also the engine's `Ray` port and its warden."""
-
+class Cluster:
     def __init__(self):
         self.gcs = Gcs("cluster", "1")
-        self.policy = Policy(Mode.ENFORCE)
         self.raylets = {}
+        self.dump_period = PERIOD
         self.actors = {}
         self.groups = []
+        # Ray's task events by state, and whether each job has finished.
+        self.task_events, self.finished_jobs = {}, {}
+        self.autoscaler = Autoscaler()
+        # The ids of nodes that the GCS has as dead, though their raylets run.
+        self.unlisted = set()
+        # The exit detail of each worker that the GCS has as dead.
+        self.dead = {}
         self.gcs_is_up = True
-        self.calls = []
+        self.broken = asyncio.Event()
+        # Each kill that was sent, as the process and the time.
         self.kills = []
-        self.events = []
-        # Run once, just before the next call of that name.
-        self.before = defaultdict(list)
+        # The worker ids of each publication of deaths, and the group of each release of bundles.
+        self.notices, self.releases = [], []
+        # It has neither of those two calls, and cannot confirm a kill.
+        self.is_old = False
+        self.head_starts = [1000]
+        self._ended = {}
         self._ids = itertools.count(100)
-        self._broken = asyncio.Event()
-        self._tasks = []
+        self._workers = {}
+        self._dumping = False
         self.head = self.add_node(is_head=True, started=1000)
 
-    # Setting the scene
+    def new_id(self):
+        """In hex, and unlike any other in its first digits."""
+        return f"{next(self._ids):06d}".ljust(32, "a")
 
     def add_node(self, *, started=0, **fields):
         """By default it is older than the head, and so has outlived a GCS."""
-        node = Node(f"node{next(self._ids)}", "10.0.0.1", resources=GPU, started=started, **fields)
+        number = next(self._ids)
+        address = f"10.0.{number // 250}.{number % 250 + 1}"
+        node = Node(self.new_id(), address, resources=GPU, started=started, **fields)
         raylet = self.raylets[node.id] = Raylet(node)
-        if self._tasks:
-            raylet.write_dump()
+        if self._dumping:
+            raylet.write_dump(self.dump_period)
         return raylet
 
     def orphan(self, raylet, resources=GPU, function="Model.__init__", language="PYTHON", **says):
-        number = next(self._ids)
-        lease = Lease(language, function, number, f"worker{number}", resources)
-        process = Process(raylet, lease, Worker(lease.worker_id, **says))
-        raylet.processes[process.id] = process
+        lease = Lease(language, function, next(self._ids), self.new_id(), resources)
+        process = Process(raylet, lease, WorkerStats(lease.worker_id, **says))
+        raylet.processes[process.id] = self._workers[process.id] = process
+        raylet.lease_requests += 1
         return process
+
+    def grant(self, raylet, queue):
+        """The first request of that queue gets a worker."""
+        raylet.lease_requests -= 1
+        return self.orphan(raylet, queue.pop(0))
 
     def healthy_actor(self, raylet, **options):
         process = self.orphan(raylet, **options)
@@ -116,7 +262,10 @@ class World:
         return process
 
     def start_actor_on(self, process):
-        process.become(actor_id=f"actor{process.lease.pid}", tasks_run=1)
+        if stall := process.raylet.stall:
+            # The GCS cannot hear of a grant just now, so this one must be from before.
+            process.started = min(process.started, stall[0])
+        process.become(actor_id=process.says.actor_id or self.new_id(), tasks_run=1)
         self.bind(process, process.says.actor_id, ActorState.ALIVE)
 
     def bind(self, process, actor_id, state):
@@ -127,19 +276,103 @@ class World:
         self.bind(process, process.says.actor_id, ActorState.DEAD)
         return process
 
-    def waiting_actor(self, raylet, resources=GPU):
-        actor_id = f"actor{next(self._ids)}"
-        state = ActorState.PENDING_CREATION
-        self.actors[actor_id] = Actor(actor_id, state, None, raylet.node.id, resources=resources)
+    def idle_worker(self, raylet, **says):
+        process = self.orphan(raylet, **says)
+        process.pooled = True
+        return process
 
-    def end(self, process):
+    def owner(self, raylet, job_id=JOB):
+        return self.healthy_actor(raylet, resources={}, job_id=job_id)
+
+    def task(self, raylet, owner, resources=GPU, *, runs=True):
+        """A lease for a task. Unless it `runs`, the worker has not been sent one."""
+        says = {"tasks_run": 1, "tasks_running": 1, "job_id": owner.says.job_id} if runs else {}
+        process = self.orphan(raylet, resources, "train", **says)
+        process.owner, process.task_id = owner, self.new_id()
+        owner.owns.add(process.task_id)
+        return process
+
+    def die_unheard(self, owner):
+        """It dies in a failover, and the raylets subscribe to the new GCS too late to hear."""
+        self.bind(owner, owner.says.actor_id, ActorState.DEAD)
+        self.end(owner)
+        self._ended[owner.id] = self.head.node.started - 5
+        for raylet in self.raylets.values():
+            raylet.gcs_restarts += raylet.node.started < self.head.node.started
+
+    def group(self, raylet, resources=GPU, state="CREATED"):
+        """Returns its id, and the resources of work that takes all of it."""
+        group_id = self.new_id().ljust(36, "0")
+        self.groups.append(PlacementGroup(group_id, "", 0, [Bundle(0, raylet.node.id, resources)]))
+        self.change_group(group_id, state=state)
+        raylet.bundles[group_id] = resources
+        inside = (resources | {"bundle": 0.001}).items()
+        return group_id, {f"{name}_group_{group_id}": amount for name, amount in inside}
+
+    def change_group(self, group_id, **changes):
+        self.groups = [replace(x, **changes) if x.id == group_id else x for x in self.groups]
+
+    def waiting_actor(self, raylet, resources=GPU, class_name="Model"):
+        actor_id, state = self.new_id(), ActorState.PENDING_CREATION
+        row = Actor(actor_id, state, None, raylet.node.id, "", resources, class_name)
+        self.actors[actor_id] = row
+        return actor_id
+
+    def end(self, process, exit_detail=""):
+        """Returns the worker of the stale request that is granted next, if there is one."""
         raylet = process.raylet
         del raylet.processes[process.id]
-        if raylet.stale_requests:
-            self.orphan(raylet, raylet.stale_requests.pop(0))
+        self.dead[process.id] = exit_detail
+        self._ended[process.id] = self.head.node.started + 500
+        return self.grant(raylet, raylet.stale_requests) if raylet.stale_requests else None
+
+    def deliver_kill(self, process, actor_id, cause):
+        """Returns whether it ended the worker. A silent one gets SIGKILL, and leaves no cause."""
+        matches = process.says.actor_id == actor_id or not process.answers
+        if ends := process.alive and process.dies and matches:
+            self.end(process, cause if process.answers else "")
+        return ends
+
+    def deliver_notices(self, worker_ids):
+        """Returns the workers that the raylets have ended. They do not check that it is true."""
+        owned = (x for x in self._workers.values() if x.owner and x.owner.id in worker_ids)
+        ended = [each for each in owned if each.alive and each.dies and not each.pooled]
+        for process in ended:
+            self.end(process)
+            grant = Grant(process.lease.function, without_memory(process.lease.resources))
+            process.raylet.overcounted.append(grant)
+        return ended
+
+    def deliver_release(self, raylet, group_id):
+        """Returns the workers that were inside, and have been killed."""
+        inside = [x for x in raylet.processes.values() if group_id in str(x.lease.resources)]
+        for process in inside:
+            self.end(process)
+        raylet.bundles.pop(group_id, None)
+        return inside
+
+    def worker(self, worker_id):
+        return self._workers[worker_id]
+
+    def row_of(self, worker_id):
+        process = self.worker(worker_id)
+        return WorkerRow(
+            worker_id,
+            worker_id in self.dead,
+            process.raylet.node.id,
+            reaped_by=reaper_named_in(self.dead.get(worker_id, "")),
+            job_id=process.says.job_id,
+            is_driver=not process.says.runs_tasks,
+            ended=self._ended.get(worker_id, 0),
+            started=process.started,
+        )
+
+    def rows(self):
+        return [self.row_of(worker_id) for worker_id in self._workers]
 
     def break_connection(self):
-        self._broken.set()
+        self.broken.set()
+        self.broken = asyncio.Event()
 
     def restart_gcs(self, **differences):
         self.gcs = replace(self.gcs, **differences)
@@ -148,44 +381,74 @@ class World:
     def replace_head(self):
         del self.raylets[self.head.node.id]
         self.head = self.add_node(is_head=True, started=self.head.node.started + 1000)
+        self.head_starts.append(self.head.node.started)
 
     def fail_over(self):
         """As in a pod, where the new GCS often has the pid of the old."""
         self.replace_head()
         self.break_connection()
 
-    # Running the engine
-
-    def start(self, once=False, **tuning):
-        self.engine = ClusterWatch(self._connect, self, Tuning(**tuning), [self.events.append])
-        self.began = clock.now()
-        self._tasks = [asyncio.create_task(self._write_dumps()), self.engine.start(once=once)]
-        return self._tasks[-1]
-
-    async def _write_dumps(self):
+    async def write_dumps(self):
+        self._dumping = True
         while True:
             for raylet in self.raylets.values():
-                raylet.write_dump()
-            await asyncio.sleep(PERIOD)
+                raylet.write_dump(self.dump_period)
+            await asyncio.sleep(self.dump_period)
 
-    async def run(self, seconds, **tuning):
+
+class World(Cluster):
+    """It is also its scanner's source of policy."""
+
+    def __init__(self):
+        super().__init__()
+        self.policy = Policy(Mode.ENFORCE)
+        self.checks = remote_checks()
+        self.calls = []
+        self.events = []
+        self.listeners = [self.events.append]
+        # Each is run once: as the next call of that name arrives, or while its reply is on its way.
+        self.before = defaultdict(list)
+        self.after = defaultdict(list)
+        self._tasks = []
+
+    def connect(self):
+        return ScriptedConnection(self)
+
+    async def refresh(self):
+        await ScriptedConnection(self).request("refresh")
+
+    def new_scanner(self, journal=None, **tuning):
+        parts = self.checks, self, Tuning(**tuning), self.listeners, journal
+        return ClusterScanner(lambda: self.connect(), *parts)
+
+    def start(self, once=False, scanner=None, **options):
+        self.scanner = scanner or self.new_scanner(**options)
+        self.began = clock.now()
         if not self._tasks:
-            self.start(**tuning)
+            self._tasks.append(asyncio.create_task(self.write_dumps()))
+        self._tasks.append(self.scanner.start(once=once))
+        return self._tasks[-1]
+
+    async def run(self, seconds, **options):
+        if not self._tasks:
+            self.start(**options)
         await asyncio.sleep(seconds)
-        return self.engine.status()
+        return self.scanner.status()
 
     async def close(self):
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await tasks.cancel(*self._tasks)
+
+    def in_the_last_check(self, call, action, skip=0):
+        """Act at a call of the last check, which begins when the policy is refreshed."""
+        self.before["refresh"].append(lambda: self.before[call].extend([*[None] * skip, action]))
 
     @property
     def outcomes(self):
-        return [(each.outcome, each.hold) for each in self.engine.status().findings]
+        return [(each.outcome, each.hold) for each in self.scanner.status().findings]
 
     @property
     def reclaimed_gpus(self):
-        reclaimed = self.engine.status().tally.reclaimed
+        reclaimed = self.scanner.status().tally.reclaimed
         return sum(amount for (_, name), amount in reclaimed.items() if name == "GPU")
 
     def changes_to(self, outcome: Outcome):
@@ -197,89 +460,3 @@ class World:
 
     def seconds_to_kill(self):
         return self.kills[0][1] - self.began
-
-    # The ports
-
-    async def refresh(self):
-        await self._call("refresh")
-
-    @contextlib.asynccontextmanager
-    async def _connect(self):
-        if not self.gcs_is_up:
-            raise GcsError(Cause.UNREACHABLE, "The GCS is down.")
-        self._broken = asyncio.Event()
-        yield self
-
-    async def _call(self, name):
-        self.calls.append(name)
-        await asyncio.sleep(0.001)
-        if self.before[name] and (action := self.before[name].pop(0)):
-            action()
-
-    async def until_broken(self):
-        await self._broken.wait()
-        raise GcsError(Cause.UNREACHABLE, "The GCS went away.")
-
-    async def nodes(self):
-        await self._call("nodes")
-        return [raylet.node for raylet in self.raylets.values()]
-
-    async def live_actors(self):
-        await self._call("live_actors")
-        return [actor for actor in self.actors.values() if actor.state is not ActorState.DEAD]
-
-    async def actor(self, actor_id):
-        await self._call("actor")
-        return self.actors.get(actor_id)
-
-    async def placement_groups(self):
-        await self._call("placement_groups")
-        return self.groups
-
-    async def loads(self):
-        await self._call("loads")
-        return {key: raylet.load_seen_by_gcs for key, raylet in self.raylets.items()}
-
-    async def load(self, node):
-        await self._call("load")
-        return self.raylets[node.id].load
-
-    async def raylet_kills(self, node):
-        return self.raylets[node.id].kills
-
-    async def dump(self, node):
-        await self._call(f"dump {node.id}")
-        raylet = self.raylets.get(node.id)
-        if raylet is None or raylet.fault == "hang":
-            await asyncio.sleep(10)
-            raise ReadError(Cause.UNREACHABLE, "Its agent did not answer in time.")
-        if raylet.fault:
-            raise raylet.fault
-        return raylet.dump
-
-    @contextlib.asynccontextmanager
-    async def worker(self, node, worker_id):
-        await self._call("worker row")
-        yield Line(self, self.raylets[node.id].processes.get(worker_id))
-
-
-@dataclass
-class Line:
-    world: World
-    process: Process | None
-
-    @property
-    def written_off(self):
-        return self.process is None
-
-    async def ask(self):
-        await self.world._call("ask")
-        return self.process.says if self.process.alive and self.process.answers else None
-
-    async def kill(self, actor_id):
-        process = self.process
-        self.world.kills.append((process, clock.now()))
-        await self.world._call("kill")
-        matches = process.says.actor_id == actor_id or not process.answers
-        if process.alive and process.dies and matches:
-            self.world.end(process)

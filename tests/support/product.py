@@ -36,12 +36,14 @@ def run(*arguments, env=None, stdin="", command=COMMAND, **settings):
     return done
 
 
-def scan(cluster, *flags, **settings):
-    """The exit code and the JSON."""
+def scan(cluster, *flags, without="stale-request", **settings):
+    """The exit code and the JSON. Most scenarios keep stale requests in stock, and ignore them."""
     arguments = ("scan", "--address", cluster.address, "--output", "json", *flags)
     done = run(*arguments, env=cluster.env, **settings)
     print(done.stderr)
-    return done.returncode, json.loads(done.stdout)
+    result = json.loads(done.stdout)
+    result["findings"] = [each for each in result["findings"] if each["kind"] != without]
+    return done.returncode, result
 
 
 def outcomes(findings):
@@ -74,13 +76,15 @@ def total(exposition, name, **labels):
 class Service:
     """`watch`, `operator` or `sidecar`."""
 
-    def __init__(self, folder, *arguments, env=None, listen=None, enter=(), **settings):
+    def __init__(
+        self, folder, *arguments, env=None, listen=None, enter=(), command=COMMAND, **settings
+    ):
         self.listen = listen or f"127.0.0.1:{free_port()}"
         self.url = f"http://{self.listen}"
         self._log = folder / f"{arguments[0]}-{free_port()}.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*enter, *COMMAND, *arguments, "--listen", self.listen],
+                [*enter, *command, *arguments, "--listen", self.listen],
                 env=environment(env, **settings),
                 stdout=log,
                 stderr=log,

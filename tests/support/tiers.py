@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -27,3 +28,13 @@ def program(tier, name, folder=None, inside="bin"):
 def require_root(tier):
     if os.geteuid() != 0:
         unavailable(tier, "it needs root to make namespaces")
+
+
+def released_files(folder, path, commit="a28f81f"):
+    """A folder of a release, from this repository's history."""
+    archive = [program("upgrade", "git"), "-C", ROOT, "archive", commit, path]
+    source = subprocess.run(archive, capture_output=True)
+    if source.returncode:
+        unavailable("upgrade", f"this checkout does not have the commit {commit}")
+    subprocess.run(["tar", "--extract", "--directory", folder], input=source.stdout, check=True)
+    return folder / path

@@ -8,6 +8,28 @@ groups:
         annotations:
           summary: "A leak in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} has not been reaped."
           runbook: docs/runbook.md#rayleaseleak
+      - alert: RayLeaseLeakBlocksWork
+        # The other kinds are advice.
+        expr: >-
+          sum by (namespace, ray_io_cluster) (
+            lease_reaper_blocked_requests{kind=~"stale-lease|zombie-actor|unresponsive-worker|orphaned-task|leaked-bundle|unaccounted-resources|ghost-lease|lingering-worker|orphan-child"}
+          ) > 0
+        for: 15s
+        labels: {severity: critical}
+        annotations:
+          summary: "Work in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} waits for what a leak holds."
+          runbook: docs/runbook.md#rayleaseleakblockswork
+      - alert: RayLeaseReaped
+        # The second case is a reap that came before the first scrape.
+        expr: >-
+          sum by (namespace, ray_io_cluster) (
+            increase(lease_reaper_reaps_total{result="reaped"}[15m]) > 0
+            or (lease_reaper_reaps_total{result="reaped"} > 0 unless lease_reaper_reaps_total offset 15m)
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A leak in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} was reaped."
+          runbook: docs/runbook.md#rayleasereaped
       - alert: RayLeaseReapFailed
         expr: >-
           sum by (namespace, ray_io_cluster) (
@@ -26,11 +48,22 @@ groups:
           summary: "Kills in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} are held until the breaker is reset."
           runbook: docs/runbook.md#rayleasebreakeropen
       - alert: RayClusterNotInspected
-        # Where the operator has no way in, sidecars that all see their nodes are enough.
+        # Three cases. The operator misses some node, and sidecars do not cover every such one. A
+        # sidecar says that it is blind. Or neither the operator nor Prometheus hears from one.
         expr: >-
           max by (namespace, ray_io_cluster) (lease_reaper_inspected) == 0
-          unless min by (namespace, ray_io_cluster) (lease_reaper_sidecar_inspecting) == 1
+          unless (
+            sum by (namespace, ray_io_cluster) (lease_reaper_sidecar_inspecting) > 0
+            unless sum by (namespace, ray_io_cluster) (lease_reaper_sidecar_inspecting)
+              < max by (namespace, ray_io_cluster) (lease_reaper_nodes{state="uninspected"})
+            unless max by (namespace, ray_io_cluster) (lease_reaper_uncovered_pods) > 0
+          )
           or min by (namespace, ray_io_cluster) (lease_reaper_sidecar_inspecting) == 0
+          or (
+            max by (namespace, ray_io_cluster) (lease_reaper_sidecars{state="unconfirmed"}) > 0
+            unless sum by (namespace, ray_io_cluster) (lease_reaper_sidecar_inspecting)
+              >= sum by (namespace, ray_io_cluster) (lease_reaper_sidecars)
+          )
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -43,6 +76,14 @@ groups:
         annotations:
           summary: No replica of the lease reaper is leading.
           runbook: docs/runbook.md#rayleasereaperdown
+      - alert: RayLeaseReaperNotScanning
+        # A leader that cannot list the RayClusters has no series for them, and none for this count.
+        expr: max(lease_reaper_leader) == 1 unless max(lease_reaper_unscanned_clusters) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The lease reaper leads, but is not scanning every RayCluster.
+          runbook: docs/runbook.md#rayleasereapernotscanning
       - alert: RayGpuStarved
         expr: sum by (namespace, ray_io_cluster) (lease_reaper_findings{kind="starved-gpu"}) > 0
         for: 15m

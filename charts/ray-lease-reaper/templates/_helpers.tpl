@@ -1,3 +1,8 @@
+{{/*
+`helm upgrade --reuse-values` takes no defaults from values.yaml. So every value that the first
+release lacked may be missing, and the templates must do without it.
+*/}}
+
 {{- define "ray-lease-reaper.name" -}}
 {{- default .Chart.Name .Values.nameOverride | trunc 63 | trimSuffix "-" }}
 {{- end }}
@@ -14,21 +19,59 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
 {{- define "ray-lease-reaper.labels" -}}
-{{ include "ray-lease-reaper.selectorLabels" . }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- $own := dict "app.kubernetes.io/version" .Chart.AppVersion "app.kubernetes.io/managed-by" .Release.Service }}
+{{- merge (include "ray-lease-reaper.selectorLabels" . | fromYaml) $own (.Values.commonLabels | default dict) | toYaml }}
 {{- end }}
 
-{{/* Takes the root, and optionally a name suffix, a namespace and more labels. */}}
+{{/* Takes the root, and optionally a name suffix, a namespace or clusterWide, and more labels. */}}
 {{- define "ray-lease-reaper.metadata" -}}
 name: {{ include "ray-lease-reaper.fullname" .root }}{{ .suffix }}
+{{- if not .clusterWide }}
 namespace: {{ .namespace | default .root.Release.Namespace | quote }}
+{{- end }}
 labels:
   {{- merge (dict) (.labels | default dict) (include "ray-lease-reaper.labels" .root | fromYaml) | toYaml | nindent 2 }}
 {{- end }}
 
 {{- define "ray-lease-reaper.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- with .Values.image.digest }}@{{ . }}{{ end }}
+{{- end }}
+
+{{- define "ray-lease-reaper.url" -}}
+http://{{ include "ray-lease-reaper.fullname" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}
+{{- end }}
+
+{{/* Each of these two is empty for no. */}}
+{{- define "ray-lease-reaper.webhook" -}}
+{{- if (.Values.webhook).enabled }}yes{{ end }}
+{{- end }}
+
+{{- define "ray-lease-reaper.certManager" -}}
+{{- if ((.Values.webhook).certManager).enabled }}yes{{ end }}
+{{- end }}
+
+{{/* The operator's settings for the webhook, as JSON. One that is missing keeps its default. */}}
+{{- define "ray-lease-reaper.webhookSettings" -}}
+{{- $sidecar := .Values.webhook.sidecar | default dict }}
+{{- $secrets := list }}
+{{- if not $sidecar.image }}
+{{- range .Values.imagePullSecrets }}{{ $secrets = append $secrets .name }}{{ end }}
+{{- end }}
+{{- dict
+  "image" ($sidecar.image | default (include "ray-lease-reaper.image" .))
+  "operatorUrl" (include "ray-lease-reaper.url" .)
+  "sidecarCpu" $sidecar.cpu
+  "sidecarMemory" $sidecar.memory
+  "webhookListen" ":9443"
+  "webhookName" (include "ray-lease-reaper.fullname" .)
+  "webhookMakesCertificates" (not (include "ray-lease-reaper.certManager" .))
+  "webhookPullSecrets" (join " " $secrets)
+  "webhookSidecarSettings" $sidecar.settings
+  "webhookRayUid" .Values.webhook.rayUid
+  "webhookWorkerCap" .Values.webhook.workerCap
+  "webhookDumpPeriodSeconds" .Values.webhook.dumpPeriodSeconds
+  | toJson }}
 {{- end }}
 
 {{- define "ray-lease-reaper.serviceAccountName" -}}
@@ -52,6 +95,17 @@ labels:
 - apiGroups: [ray.io]
   resources: [rayclusters, rayservices, rayjobs]
   verbs: [get, list, watch]
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
+- apiGroups: [ray.io]
+  resources: [raycronjobs]
+  verbs: [get]
+{{- if include "ray-lease-reaper.webhook" . }}
+- apiGroups: [""]
+  resources: [resourcequotas, limitranges]
+  verbs: [list]
+{{- end }}
 - apiGroups: [""]
   resources: [events]
   verbs: [create]

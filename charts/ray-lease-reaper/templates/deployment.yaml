@@ -1,6 +1,7 @@
 {{- if and (gt (int .Values.replicas) 1) (not .Values.leaderElectionEnabled) }}
 {{- fail "replicas above 1 need leaderElectionEnabled: true, or every replica would kill." }}
 {{- end }}
+{{- $webhook := include "ray-lease-reaper.webhook" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -19,7 +20,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (include "ray-lease-reaper.labels" . | fromYaml) .Values.labels | toYaml | nindent 8 }}
+        {{- merge (include "ray-lease-reaper.selectorLabels" . | fromYaml) .Values.labels (include "ray-lease-reaper.labels" . | fromYaml) | toYaml | nindent 8 }}
       {{- with .Values.annotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
@@ -33,6 +34,28 @@ spec:
       {{- end }}
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ . | quote }}
+      {{- end }}
+      {{- with .Values.topologySpreadConstraints }}
+      topologySpreadConstraints:
+        {{- $ours := dict "labelSelector" (dict "matchLabels" (include "ray-lease-reaper.selectorLabels" $ | fromYaml)) }}
+        {{- range . }}
+        - {{ ternary . (merge (dict) . $ours) (hasKey . "labelSelector") | toJson }}
+        {{- end }}
+      {{- end }}
+      {{- if or $webhook .Values.extraVolumes }}
+      volumes:
+        {{- if $webhook }}
+        - name: webhook
+          {{- if include "ray-lease-reaper.certManager" . }}
+          # Optional, so that the operator reaps while cert-manager is not ready.
+          secret: {secretName: {{ include "ray-lease-reaper.fullname" . }}-webhook-issued, optional: true}
+          {{- else }}
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}
+          {{- end }}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       {{- end }}
       containers:
         - name: operator
@@ -51,10 +74,16 @@ spec:
               "leaderElectionName" (include "ray-lease-reaper.fullname" .)
               "logLevel" .Values.logging.level
             }}
-            {{- range $source := list $settings .Values.settings }}
+            {{- $sources := list $settings .Values.settings }}
+            {{- if $webhook }}
+            {{- $sources = append $sources (include "ray-lease-reaper.webhookSettings" . | fromJson) }}
+            {{- end }}
+            {{- range $source := $sources }}
             {{- range $name, $value := $source }}
+            {{- if not (kindIs "invalid" $value) }}
             - name: LEASE_REAPER_{{ snakecase $name | upper }}
               value: {{ toJson $value | trimAll "\"" | quote }}
+            {{- end }}
             {{- end }}
             {{- end }}
             {{- with .Values.env }}
@@ -63,6 +92,19 @@ spec:
           ports:
             - name: http
               containerPort: 8080
+            {{- if $webhook }}
+            - name: webhook
+              containerPort: 9443
+            {{- end }}
+          {{- if or $webhook .Values.extraVolumeMounts }}
+          volumeMounts:
+            {{- if $webhook }}
+            - {name: webhook, mountPath: /run/webhook}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- end }}
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2

@@ -1,10 +1,11 @@
+{{- $labels := .Values.metrics.labels | default dict }}
 {{- with .Values.metrics.serviceMonitor }}
 {{- if .enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  {{- include "ray-lease-reaper.metadata" (dict "root" $ "namespace" .namespace "labels" .additionalLabels) | nindent 2 }}
+  {{- include "ray-lease-reaper.metadata" (dict "root" $ "namespace" .namespace "labels" (merge (dict) .additionalLabels $labels)) | nindent 2 }}
 spec:
   namespaceSelector:
     matchNames: [{{ $.Release.Namespace | quote }}]
@@ -24,7 +25,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "ray-lease-reaper.metadata" (dict "root" $ "suffix" "-sidecars" "namespace" .namespace "labels" .additionalLabels) | nindent 2 }}
+  {{- include "ray-lease-reaper.metadata" (dict "root" $ "suffix" "-sidecars" "namespace" .namespace "labels" (merge (dict) .additionalLabels $labels)) | nindent 2 }}
 spec:
   namespaceSelector:
     {{- with include "ray-lease-reaper.namespaces" $ }}
@@ -50,9 +51,15 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "ray-lease-reaper.metadata" (dict "root" $ "namespace" .namespace "labels" .additionalLabels) | nindent 2 }}
+  {{- include "ray-lease-reaper.metadata" (dict "root" $ "namespace" .namespace "labels" (merge (dict) .additionalLabels $labels)) | nindent 2 }}
 spec:
-  {{- $.Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- $alerts := $.Files.Get "files/alerts.yaml" | fromYaml }}
+  {{- with $base := .runbookUrl }}
+  {{- range (first $alerts.groups).rules }}
+  {{- $_ := set .annotations "runbook_url" (printf "%s#%s" $base (lower .alert)) }}
+  {{- end }}
+  {{- end }}
+  {{- toYaml $alerts | nindent 2 }}
 {{- end }}
 {{- end }}
 {{- with .Values.grafanaDashboard }}

@@ -23,4 +23,9 @@ spec:
         {{- with .Values.networkPolicy.from }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+    {{- if include "ray-lease-reaper.webhook" . }}
+    # No selector can name the API server.
+    - ports:
+        - port: webhook
+    {{- end }}
 {{- end }}

@@ -8,8 +8,26 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels:
     {{- include "ray-lease-reaper.labels" . | nindent 4 }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 {{- end }}
 {{- if .Values.rbacEnable }}
+{{- $view := .Values.rbac.aggregateToView }}
+{{- if ternary $view (not .Values.singleNamespaceInstall) (kindIs "bool" $view) }}
+---
+# Kubernetes adds these rules to its role `view`, and so to `edit` and `admin`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- $labels := dict "rbac.authorization.k8s.io/aggregate-to-view" "true" }}
+  {{- include "ray-lease-reaper.metadata" (dict "root" . "suffix" "-view" "clusterWide" true "labels" $labels) | nindent 2 }}
+rules:
+  - apiGroups: [leasereaper.dev]
+    resources: [leasereports]
+    verbs: [get, list, watch]
+{{- end }}
 {{- if .Values.singleNamespaceInstall }}
 {{- range $namespace := include "ray-lease-reaper.namespaces" . | splitList " " }}
 ---
@@ -31,18 +49,14 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ $name }}
-  labels:
-    {{- include "ray-lease-reaper.labels" . | nindent 4 }}
+  {{- include "ray-lease-reaper.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
 rules:
   {{- include "ray-lease-reaper.rules" . | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: {{ $name }}
-  labels:
-    {{- include "ray-lease-reaper.labels" . | nindent 4 }}
+  {{- include "ray-lease-reaper.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
 {{ include "ray-lease-reaper.binding" (dict "root" . "kind" "ClusterRole" "name" $name) }}
 {{- end }}
 {{- if .Values.leaderElectionEnabled }}

@@ -10,3 +10,8 @@ spec:
     - name: http
       port: {{ .Values.service.port }}
       targetPort: http
+    {{- if include "ray-lease-reaper.webhook" . }}
+    - name: https-webhook
+      port: 443
+      targetPort: webhook
+    {{- end }}

@@ -1,19 +1,25 @@
-"""Commands and flags."""
+"""Defines the commands and their flags, and turns an error into one line and exit code 2."""
 
+import gc
 import os
 import re
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from lease_reaper.core.errors import ReaperError, UsageError
-from lease_reaper.core.policy import Mode
+from lease_reaper.cli import streams
+from lease_reaper.model.errors import ReaperError, UsageError
+from lease_reaper.model.names import RayName
+from lease_reaper.model.policy import Mode
 from lease_reaper.settings import Settings
 
+if TYPE_CHECKING:
+    from lease_reaper.cli.wiring import Where
+
 app = typer.Typer(
-    help="Find and free the GPUs that Ray leaks after a GCS failover. "
+    help="See who holds a Ray cluster's GPUs, and free those that have leaked. "
     "It only audits, unless a flag, a variable or an annotation sets the mode to enforce.",
     no_args_is_help=True,
     add_completion=False,
@@ -24,6 +30,7 @@ app = typer.Typer(
 
 # Where `helm install ray-lease-reaper -n ray-system` puts it.
 _USUAL_OPERATOR = "http://ray-lease-reaper.ray-system.svc:8080"
+_KUBECTLS_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 
 AddressFlag = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="The GCS. Default: RAY_ADDRESS.")
@@ -35,6 +42,42 @@ DryRun = Annotated[
 Listen = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Where to serve /metrics and /findings.")
 ]
+Name = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[TYPE/NAME]",
+        help="raycluster/NAME, rayservice/NAME or rayjob/NAME, reached by port forwarding.",
+    ),
+]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="Default: that of the context.")
+]
+Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig.")]
+Kubeconfig = Annotated[str | None, typer.Option(metavar="FILE", help="Default: KUBECONFIG.")]
+Output = Annotated[str | None, typer.Option("--output", "-o", metavar="table|json")]
+
+
+def _where(
+    name: str | None, address: str | None, context: str | None, kubeconfig: str | None
+) -> "Where":
+    from lease_reaper.cli.wiring import Where
+
+    if name is not None and address:
+        raise UsageError(f"{name} and --address each name a cluster. Give one of them.")
+    if name is None and (context or kubeconfig):
+        raise UsageError("--context and --kubeconfig go with a name, such as raycluster/NAME.")
+    try:
+        return Where(None if name is None else RayName.parse(name), context, kubeconfig)
+    except UsageError as error:
+        raise UsageError(f"{error} Or else give --address HOST:PORT.") from None
+
+
+def _load_authorities_lazily() -> None:
+    """As it is imported, aiohttp parses the system's whole bundle of them, in 70 ms and 2 MiB.
+
+    OpenSSL still finds each in the system's folder, should it ever need one.
+    """
+    os.environ.setdefault("SSL_CERT_FILE", os.devnull)
 
 
 def _settings(enforce: bool = False, dry_run: bool = False, **flags: object) -> Settings:
@@ -58,7 +101,7 @@ def _common(
     pass
 
 
-@app.command()
+@app.command(short_help="Cause the leak on a local Ray cluster, and reap it.")
 def demo() -> None:
     """Cause the leak on a real local Ray cluster, then find and reap it."""
     from lease_reaper.cli.demo import run
@@ -67,11 +110,37 @@ def demo() -> None:
 
 
 @app.command()
-def scan(
+def gpus(
+    name: Name = None,
     address: AddressFlag = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    resource: Annotated[str, typer.Option(metavar="NAME", help="Such as TPU or CPU.")] = "GPU",
+    output: Output = None,
+) -> None:
+    """Show who holds each GPU, and who waits for one. It only reads.
+
+    Exits 0, or 2 if it could not see everything.
+    """
+    if name is None:
+        _load_authorities_lazily()
+    from lease_reaper.cli.gpus import run
+
+    settings = _settings(address=address, namespace=namespace, output=output)
+    raise typer.Exit(run(settings, _where(name, address, context, kubeconfig), resource.strip()))
+
+
+@app.command()
+def scan(
+    name: Name = None,
+    address: AddressFlag = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
     enforce: Enforce = False,
     dry_run: DryRun = False,
-    output: Annotated[str | None, typer.Option("--output", "-o", metavar="table|json")] = None,
+    output: Output = None,
 ) -> None:
     """Look once, and wait out the grace of any suspect.
 
@@ -79,12 +148,17 @@ def scan(
     """
     from lease_reaper.cli.scan import run
 
-    raise typer.Exit(run(_settings(enforce, dry_run, address=address, output=output)))
+    settings = _settings(enforce, dry_run, address=address, namespace=namespace, output=output)
+    raise typer.Exit(run(settings, _where(name, address, context, kubeconfig)))
 
 
 @app.command()
 def watch(
+    name: Name = None,
     address: AddressFlag = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
     enforce: Enforce = False,
     dry_run: DryRun = False,
     listen: Listen = None,
@@ -92,7 +166,8 @@ def watch(
     """Follow one Ray cluster without end."""
     from lease_reaper.cli.watch import run
 
-    run(_settings(enforce, dry_run, address=address, listen=listen))
+    settings = _settings(enforce, dry_run, address=address, namespace=namespace, listen=listen)
+    run(settings, _where(name, address, context, kubeconfig))
 
 
 @app.command()
@@ -113,12 +188,15 @@ def sidecar(
     listen: Listen = None,
 ) -> None:
     """Follow the one raylet in this PID namespace, and its processes."""
+    _load_authorities_lazily()
+    # It has few objects, and its memory is paid for in every pod.
+    gc.set_threshold(700, 5, 5)
     from lease_reaper.cli.sidecar import run
 
     run(_settings(enforce, dry_run, address=address, listen=listen))
 
 
-@app.command()
+@app.command(short_help="Add the sidecar to a manifest.")
 def inject(
     file: Annotated[str, typer.Argument(metavar="[FILE]", help="Default: stdin.")] = "-",
     image: Annotated[str | None, typer.Option(help="The reaper's image. Required.")] = None,
@@ -129,52 +207,106 @@ def inject(
     enforce: Annotated[bool, typer.Option("--enforce", help="With --standalone: reap.")] = False,
     uid: Annotated[int | None, typer.Option(min=0, help="Ray's, if the pod does not say.")] = None,
     gid: Annotated[int | None, typer.Option(min=0, help="Ray's, if the pod does not say.")] = None,
+    assigned_uid: Annotated[
+        bool, typer.Option("--assigned-uid", help="Name no uid: the platform assigns it.")
+    ] = False,
+    sidecar_cpu: Annotated[
+        str | None, typer.Option(metavar="QUANTITY", help="Its request and limit. Default: 200m.")
+    ] = None,
+    sidecar_memory: Annotated[
+        str | None, typer.Option(metavar="QUANTITY", help="Its request and limit. Default: 192Mi.")
+    ] = None,
+    allow_recreate: Annotated[
+        bool, typer.Option("--allow-recreate", help="Even if KubeRay then deletes every pod.")
+    ] = False,
 ) -> None:
-    """Print a RayCluster, RayService or RayJob manifest with the sidecar added."""
+    """Print a RayCluster, RayService, RayJob or RayCronJob manifest with the sidecar added."""
     from lease_reaper.cli.inject import run
-    from lease_reaper.sidecar.inject import Options
+    from lease_reaper.inject.pod import Options
 
     if standalone and operator_url:
         raise UsageError("--standalone and --operator-url contradict each other. Give one of them.")
     if enforce and not standalone:
         raise UsageError("The operator sets the mode. Give --enforce only with --standalone.")
-    settings = _settings(image=image, operator_url=operator_url)
+    if assigned_uid and uid is not None:
+        raise UsageError("--assigned-uid and --uid contradict each other. Give one of them.")
+    settings = _settings(
+        image=image,
+        operator_url=operator_url,
+        sidecar_cpu=sidecar_cpu,
+        sidecar_memory=sidecar_memory,
+    )
     url = None if standalone else settings.operator_url or _USUAL_OPERATOR
     # There is no default: an image that cannot be pulled would hold up every Ray pod.
     if not re.fullmatch(r"\w\S*", settings.image or ""):
         raise UsageError("Give --image the reaper's image, as REGISTRY/ray-lease-reaper:TAG.")
-    run(file, Options(str(settings.image), url, enforce, uid, gid))
+    cpu, memory = settings.sidecar_cpu, settings.sidecar_memory
+    options = Options(str(settings.image), url, cpu, memory, enforce, uid, gid, assigned_uid)
+    run(file, options, allow_recreate=allow_recreate)
 
 
 @app.command()
 def report(
-    namespace: Annotated[str | None, typer.Option("--namespace", "-n")] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="A RayCluster, or rayservice/NAME or rayjob/NAME."),
+    ] = None,
+    namespace: Namespace = None,
     everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A")] = False,
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="table|json|csv|markdown")
     ] = None,
-    context: Annotated[str | None, typer.Option(help="A context of the kubeconfig.")] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(metavar="AGE|TIME", help="Leave out what ended before: 24h, 7d or a time."),
+    ] = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
     """Show what the operator has found, from the LeaseReports."""
     from lease_reaper.cli.report import run
+    from lease_reaper.kube.api import Login
 
     if namespace and everywhere:
         raise UsageError("-n and -A contradict each other. Give one of them.")
-    run(_settings(namespace=namespace, output=output), everywhere=everywhere, context=context)
+    settings = _settings(namespace=namespace, output=output)
+    run(settings, Login(context, kubeconfig), name, since, everywhere=everywhere)
 
 
 def kubectl_plugin() -> None:
     """`kubectl lease-reaper`, which is `report` unless it names another command."""
-    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
-        sys.argv.insert(1, "report")
-    main("kubectl lease-reaper")
+    arguments = sys.argv[1:]
+    if arguments in (["-h"], ["--help"], ["--version"]):
+        return main("kubectl lease-reaper")
+    # As kubectl does, it takes these before the command too.
+    at = 0
+    while at < len(arguments) and arguments[at].partition("=")[0] in _KUBECTLS_FLAGS:
+        at += 1 if "=" in arguments[at] else 2
+    has_command = at < len(arguments) and not arguments[at].startswith("-")
+    sys.argv[1:] = [arguments.pop(at) if has_command else "report", *arguments]
+    return main("kubectl lease-reaper")
 
 
 def main(name: str = "lease-reaper") -> None:
     # gRPC's own log would repeat, less clearly, what our errors say.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # A scan makes objects by the hundred thousand, and hardly any cycles. Python's own
+    # threshold would have it look for those all the time.
+    gc.set_threshold(100_000, 5, 5)
+    stdout = streams.guard()
     try:
         app(prog_name=name)
     except ReaperError as error:
-        print(f"lease-reaper: {error}", file=sys.stderr)
-        sys.exit(2)
+        _fail(str(error))
+    finally:
+        # Or Python would search every object for cycles once more, on its way out.
+        gc.freeze()
+        sys.stdout.flush()
+        # A reader that has stopped reading, as `head` does, has had all that it wanted.
+        if stdout.error and not isinstance(stdout.error, BrokenPipeError):
+            _fail(f"The output cannot be written: {stdout.error.strerror}.")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"lease-reaper: {message}", file=sys.stderr)
+    sys.exit(2)

@@ -1,4 +1,4 @@
-"""`lease-reaper demo`."""
+"""`lease-reaper demo` causes the leak on a real local Ray cluster, then shows it and reaps it."""
 
 import importlib.util
 import os
@@ -9,11 +9,11 @@ import sys
 import typer
 
 from lease_reaper.cli import scan
-from lease_reaper.core.errors import UsageError
-from lease_reaper.demo.cluster import DemoError, LocalCluster
+from lease_reaper.demo.cluster import INTERRUPTED, DemoError, LocalCluster, raise_if_interrupted
 from lease_reaper.demo.scenario import Scenario
+from lease_reaper.model.errors import UsageError
 
-_INTERRUPTED = 130
+_ENDED_BY_A_SIGNAL = 130
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -22,62 +22,59 @@ def run() -> int:
         raise UsageError("The demo needs Linux, where every 127.x address is loopback.")
     if not importlib.util.find_spec("ray"):
         raise UsageError("The demo needs Ray. Install it with: pip install 'ray[default]>=2.61'")
+    # A KeyboardInterrupt could cut the clean-up short, or be lost in a destructor of gRPC's.
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: INTERRUPTED.set())
     try:
         with LocalCluster() as cluster:
-            _interrupt_on_signals()
             _play(cluster)
-    except KeyboardInterrupt:
+    except (DemoError, OSError):
+        # Ctrl-C also reaches our children, so whatever was under way fails.
+        if not INTERRUPTED.is_set():
+            raise
+    if INTERRUPTED.is_set():
         _say("Interrupted. The cluster is gone.")
-        return _INTERRUPTED
+        return _ENDED_BY_A_SIGNAL
     _say("Done. The cluster is gone.")
     return 0
 
 
 def _play(cluster: LocalCluster) -> None:
-    _say("1/6 Starting a real Ray cluster: a head, and a node with one logical GPU.")
+    _say("1/8 Starting a real Ray cluster: a head, and a node with one logical GPU.")
     cluster.start_head()
     scenario = Scenario(cluster, cluster.add_node())
 
-    _say("2/6 Actor A takes the GPU. Actor B asks for one, and waits in the raylet's queue.")
+    _say("2/8 Actor A takes the GPU. Actor B asks for one, and waits in the raylet's queue.")
     scenario.occupy("A")
     scenario.queue("B")
 
-    _say("3/6 The head dies, and a new one starts on the same GCS store.")
+    _say("3/8 The head dies, and a new one starts on the same GCS store.")
     scenario.fail_over()
     orphan = scenario.release("A")
     typer.echo(f"A ends, and the raylet grants the dead GCS's request to pid {orphan}.")
     typer.echo("That worker now holds the GPU for nobody, and B would wait for ever.")
 
-    _scan("4/6", cluster, expected=scan.LEAK)
+    _command("4/8", cluster, "gpus", expected=0)
+    _command("5/8", cluster, "scan", expected=scan.LEAK)
     if scenario.driver.run("pid_of('B')"):
         raise DemoError("Actor B started before the reap, so there was no leak.")
 
-    _scan("5/6", cluster, "--enforce", expected=scan.NO_LEAK)
+    _command("6/8", cluster, "scan", "--enforce", expected=scan.NO_LEAK)
 
     pid = scenario.until_started("B")
-    _say(f"6/6 Actor B has started on the reclaimed GPU, as pid {pid}.")
+    _say(f"7/8 Actor B has started on the reclaimed GPU, as pid {pid}.")
+    _command("8/8", cluster, "gpus", expected=0)
 
 
-def _scan(step: str, cluster: LocalCluster, *flags: str, expected: int) -> None:
-    arguments = ["scan", "--address", cluster.address, *flags]
+def _command(step: str, cluster: LocalCluster, command: str, *flags: str, expected: int) -> None:
+    arguments = [command, "--address", cluster.address, *flags]
+    raise_if_interrupted()
     _say(f"{step} lease-reaper {' '.join(arguments)}")
     # With the cluster's token and the default settings, whatever variables the caller has set.
     env = {**cluster.env, "TERM": os.environ.get("TERM", "dumb")}
     code = subprocess.run([sys.executable, "-m", "lease_reaper", *arguments], env=env).returncode
     if code != expected:
-        raise DemoError(f"The scan exited with {code}, where {expected} was expected.")
-
-
-def _interrupt_on_signals() -> None:
-    """Only at the first, so that another cannot cut the clean-up short."""
-
-    def interrupt(*_: object) -> None:
-        for number in _SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    for number in _SIGNALS:
-        signal.signal(number, interrupt)
+        raise DemoError(f"`{command}` exited with {code}, where {expected} was expected.")
 
 
 def _say(step: str) -> None:

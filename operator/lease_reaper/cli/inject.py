@@ -1,20 +1,23 @@
-"""`lease-reaper inject`."""
+"""`lease-reaper inject` reads manifests, and prints them with the sidecar added."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
-from lease_reaper.core.errors import UsageError
-from lease_reaper.sidecar.inject import Options, inject
-from lease_reaper.sidecar.manifests import rewrite
+from lease_reaper.inject.manifests import rewrite
+from lease_reaper.inject.pod import Options
+from lease_reaper.inject.resources import inject
+from lease_reaper.model.errors import UsageError
 
 
-def run(file: str, options: Options) -> None:
+def run(file: str, options: Options, *, allow_recreate: bool) -> None:
     source = "stdin" if file == "-" else file
     try:
         content = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
     except OSError as error:
         raise UsageError(f"{source} cannot be read: {error.strerror}.") from None
-    text, templates = rewrite(content, source, lambda document: inject(document, options))
+    change = partial(inject, options=options, allow_recreate=allow_recreate)
+    text, templates = rewrite(content, source, change)
     sys.stdout.buffer.write(text.encode())
     if not templates:
         print(

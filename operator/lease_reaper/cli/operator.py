@@ -1,14 +1,27 @@
-"""`lease-reaper operator`."""
+"""`lease-reaper operator` connects one replica to Kubernetes, and serves its routes."""
 
 import asyncio
 import logging
 import os
+from functools import partial
+from typing import Any
+
+from aiohttp import web
 
 from lease_reaper.cli import wiring
+from lease_reaper.kube import handlers
 from lease_reaper.kube.api import Api
+from lease_reaper.kube.controller import Connections
+from lease_reaper.kube.metrics import OperatorMetrics
 from lease_reaper.kube.operator import Operator
+from lease_reaper.model.errors import UsageError
+from lease_reaper.raycluster.address import Address
 from lease_reaper.reporting import http, log
-from lease_reaper.settings import Settings
+from lease_reaper.reporting.metrics import Metrics
+from lease_reaper.runtime import tasks
+from lease_reaper.runtime.signals import StopSignal
+from lease_reaper.settings import PREFIX, Settings
+from lease_reaper.sidecar_contract import POLICY_ROUTE
 
 
 def run(settings: Settings) -> None:
@@ -21,13 +34,40 @@ def run(settings: Settings) -> None:
 
 async def _operate(settings: Settings) -> None:
     listen = wiring.listen_address(settings, ":8080")
-    stopped = wiring.stop_signal()
+    stopped = StopSignal()
     async with Api() as api:
-        operator = Operator(api, settings)
-        async with http.serving(operator.application(), *listen):
+        watch = partial(handlers.watch, reclaim_signals=stopped.listen)
+        operator = Operator(Connections(api, watch), settings)
+        async with http.serving(routes(operator), listen.host, listen.port):
             logging.getLogger(__name__).info(
                 "Watching the RayClusters of %s. The default mode is %s.",
                 ", ".join(settings.watch_namespaces) or "every namespace",
                 settings.policy().mode,
             )
+            webhook = _start_webhook(api, operator, settings, stopped)
             await operator.run(stopped)
+            await tasks.cancel(*webhook)
+
+
+def _start_webhook(
+    api: Api, operator: Operator, settings: Settings, stopped: StopSignal
+) -> list[asyncio.Task[Any]]:
+    if not settings.webhook_listen:
+        return []
+    from lease_reaper.kube.webhook import server
+
+    if not (at := Address.parse(settings.webhook_listen, any_host=True)):
+        raise UsageError(f"{PREFIX}WEBHOOK_LISTEN={settings.webhook_listen!r} is not [HOST]:PORT.")
+    return server.start(api, operator.cache, settings, at, stopped.listen)
+
+
+def routes(operator: Operator) -> web.Application:
+    app = http.application(
+        Metrics(operator.statuses),
+        live=operator.why_not_live,
+        ready=operator.why_not_ready,
+        scanning=operator.why_not_scanning_all,
+        collectors=[OperatorMetrics(operator)],
+    )
+    app.router.add_get(POLICY_ROUTE, operator.policy_endpoint.handle)
+    return app

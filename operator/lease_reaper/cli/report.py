@@ -1,39 +1,66 @@
-"""`lease-reaper report`."""
+"""`lease-reaper report` prints the LeaseReports that the operator has stored. It calls no Ray."""
 
 import asyncio
+import re
 import sys
-import time
 
-from lease_reaper.core.errors import UsageError
-from lease_reaper.kube.api import REPORTS, Api, default_namespace
+from lease_reaper.kube.api import REPORTS, Api, Login
+from lease_reaper.model.errors import UsageError
+from lease_reaper.model.names import RayName
 from lease_reaper.reporting import audit_report, table
-from lease_reaper.reporting.audit_report import Report
-from lease_reaper.reporting.documents import timestamp
+from lease_reaper.reporting.documents import moment, timestamp
+from lease_reaper.reporting.stored_report import Report
+from lease_reaper.runtime import clock
 from lease_reaper.settings import Settings
 
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_AGE = re.compile(r"(\d{1,6}(?:\.\d+)?)([smhdw])")
 
-def run(settings: Settings, *, everywhere: bool, context: str | None) -> None:
+
+def run(
+    settings: Settings, login: Login, name: str | None, since: str | None, *, everywhere: bool
+) -> None:
     output = settings.output_format("table", "json", "csv", "markdown")
-    reports, scope = asyncio.run(_fetch(settings, everywhere, context))
+    wanted = None if name is None else _parse_name(name)
+    start = None if since is None else _parse_since(since)
+    reports, scope = asyncio.run(_fetch(settings, login, everywhere))
+    hint = "Is the operator running?" if everywhere else "Try -A for every namespace."
+    if wanted and not (reports := [each for each in reports if each.is_of(wanted)]):
+        raise UsageError(f"There is no LeaseReport of {wanted} in {scope}. {hint}")
     if not reports:
-        hint = "Is the operator running?" if everywhere else "Try -A for every namespace."
         print(f"lease-reaper: No LeaseReports in {scope}. {hint}", file=sys.stderr)
+    if start is not None:
+        reports = [recent for each in reports if (recent := each.since(start))]
     if output == "json":
         sys.stdout.write(audit_report.as_json(reports))
     elif output == "csv":
         sys.stdout.write(audit_report.as_csv(reports))
     elif reports and output == "markdown":
-        sys.stdout.write(audit_report.as_markdown(reports, timestamp(time.time())))
+        sys.stdout.write(audit_report.as_markdown(reports, timestamp(clock.wall_time())))
     elif reports:
         audit_report.print_table(reports, table.console())
 
 
-async def _fetch(
-    settings: Settings, everywhere: bool, context: str | None
-) -> tuple[list[Report], str]:
-    async with Api(context) as api:
+def _parse_name(text: str) -> RayName:
+    return RayName.parse(text if "/" in text else f"raycluster/{text}")
+
+
+def _parse_since(text: str) -> float:
+    given = text.strip().lower()
+    if given and not _AGE.sub("", given):
+        age = sum(float(amount) * _UNITS[unit] for amount, unit in _AGE.findall(given))
+        return max(0, clock.wall_time() - age)
+    try:
+        return moment(given.upper())
+    except (ValueError, OverflowError):
+        wanted = "an age, such as 90m or 7d, or a time, such as 2027-01-31T09:00:00Z"
+        raise UsageError(f"--since {text!r} is not {wanted}.") from None
+
+
+async def _fetch(settings: Settings, login: Login, everywhere: bool) -> tuple[list[Report], str]:
+    async with Api(login) as api:
         if not await api.serves(REPORTS):
             raise UsageError("This cluster has no LeaseReport CRD. Install the chart first.")
-        namespace = None if everywhere else settings.namespace or default_namespace(context)
+        namespace = None if everywhere else settings.namespace or login.namespace()
         reports = [Report.read(body) async for body in api.list(REPORTS, namespace)]
     return reports, f"the namespace {namespace}" if namespace else "any namespace"

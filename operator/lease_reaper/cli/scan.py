@@ -1,38 +1,42 @@
-"""`lease-reaper scan`."""
+"""`lease-reaper scan` looks at one cluster once, and answers with its exit code.
+
+It exits 0 only if it saw everything and no leak is left. Whatever it could not tell gives 2.
+"""
 
 import asyncio
 import json
 
 from lease_reaper.cli import wiring
-from lease_reaper.core.findings import Outcome
-from lease_reaper.core.text import counted
-from lease_reaper.engine import events
-from lease_reaper.engine.status import Status
+from lease_reaper.model.findings import Outcome
+from lease_reaper.model.text import counted
 from lease_reaper.reporting import sentences, table
 from lease_reaper.reporting.documents import SCHEMA, status_document
+from lease_reaper.runtime.signals import StopSignal
+from lease_reaper.scanner import events
+from lease_reaper.scanner.status import Status
 from lease_reaper.settings import Settings
 
 NO_LEAK, LEAK, INCOMPLETE = 0, 1, 2
 _MOST_ERRORS = 10
+_FOR_A_NEW_HEAD = 180
 
 
-def run(settings: Settings) -> int:
+def run(settings: Settings, where: wiring.Where) -> int:
     output = settings.output_format("table", "json")
-    status, cut_short = asyncio.run(_scan(settings))
+    status, cut_short = asyncio.run(_scan(settings, where))
     complete = status.complete and not cut_short
     if output == "json":
         document = {"schema": SCHEMA, **status_document(status), "complete": complete}
         print(json.dumps(document, indent=2))
     elif status.nodes:
         table.print_findings(status, table.console(), complete=complete)
-    for fault in [cut_short] if cut_short else _faults(status):
-        table.console(stderr=True).print(f"lease-reaper: {fault}", soft_wrap=True)
+    print_faults([cut_short] if cut_short else _faults(status))
     if not complete:
         return INCOMPLETE
     return LEAK if any(finding.outcome.is_leaking for finding in status.findings) else NO_LEAK
 
 
-async def _scan(settings: Settings) -> tuple[Status, str | None]:
+async def _scan(settings: Settings, where: wiring.Where) -> tuple[Status, str | None]:
     """The last status, and why the scan did not reach its end, if it did not."""
     progress = table.console(stderr=True)
 
@@ -45,16 +49,17 @@ async def _scan(settings: Settings) -> tuple[Status, str | None]:
             return
         progress.print(sentences.sentence(event), soft_wrap=True, style="dim")
 
-    cluster = wiring.one_cluster(settings, show)
-    interrupted = asyncio.create_task(wiring.stop_signal().wait())
-    scanning = cluster.start(once=True)
-    with progress.status("Comparing the raylets' leases with the GCS's actors"):
-        done, _ = await asyncio.wait(
-            [scanning, interrupted],
-            timeout=settings.scan_timeout_seconds,
-            return_when=asyncio.FIRST_COMPLETED,
-        )
-        await cluster.stop()
+    async with wiring.way_to(settings, where) as way:
+        cluster = wiring.scanner(way, show, once=True)
+        interrupted = asyncio.create_task(StopSignal().wait())
+        scanning = cluster.start(once=True, patience=_FOR_A_NEW_HEAD if where.name else 0)
+        with progress.status("Comparing the raylets' leases with their owners"):
+            done, _ = await asyncio.wait(
+                [scanning, interrupted],
+                timeout=settings.scan_timeout_seconds,
+                return_when=asyncio.FIRST_COMPLETED,
+            )
+            await cluster.stop()
     if scanning in done:
         return cluster.status(), None
     if interrupted in done:
@@ -67,8 +72,12 @@ def _faults(status: Status) -> list[str]:
         return [str(status.error)]
     if not status.nodes:
         return ["The GCS lists no live node. Wait for the head to start."]
-    faults = [sentences.not_inspected(each.node, each.error) for each in status.nodes if each.error]
+    return [sentences.not_inspected(each.node, each.error) for each in status.nodes if each.error]
+
+
+def print_faults(faults: list[str]) -> None:
     if len(faults) > _MOST_ERRORS:
         rest = counted(len(faults) - _MOST_ERRORS, "more node")
-        faults[_MOST_ERRORS:] = [f"And {rest}. --output json lists them all."]
-    return faults
+        faults = [*faults[:_MOST_ERRORS], f"And {rest}. --output json lists them all."]
+    for fault in faults:
+        table.console(stderr=True).print(f"lease-reaper: {fault}", soft_wrap=True)

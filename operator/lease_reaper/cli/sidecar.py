@@ -1,20 +1,30 @@
-"""`lease-reaper sidecar`. No trouble with Ray or the operator makes it exit or fail a probe."""
+"""`lease-reaper sidecar` scans the one raylet beside it, and that raylet's processes.
+
+It shares a pod with Ray, so no trouble with Ray or the operator makes it exit or fail a probe.
+"""
 
 import asyncio
 import contextlib
 import logging
+from functools import partial
 
 from lease_reaper.cli import wiring
-from lease_reaper.core.errors import UsageError
+from lease_reaper.model.errors import UsageError
 from lease_reaper.raycluster.address import gcs_address
-from lease_reaper.reporting import http, log
+from lease_reaper.reporting import http, log, sentences
 from lease_reaper.reporting.metrics import SidecarMetrics
+from lease_reaper.runtime import clock, tasks
+from lease_reaper.runtime.signals import StopSignal
+from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.settings import Settings
-from lease_reaper.sidecar.engine import sidecar_engine
-from lease_reaper.sidecar.warden import SidecarWarden
+from lease_reaper.sidecar.policy import RemotePolicy
+from lease_reaper.sidecar.scanner import sidecar_scanner
 from lease_reaper.sidecar_contract import SIDECAR_PORT
 
 _log = logging.getLogger(__name__)
+
+# A native sidecar starts before Ray does, and a worker pod may wait long for its head.
+_FOR_RAY_TO_START = 600
 
 
 def run(settings: Settings) -> None:
@@ -27,24 +37,47 @@ def run(settings: Settings) -> None:
 
 
 async def _run(settings: Settings) -> None:
-    stopped = wiring.stop_signal()
+    stopped = StopSignal()
     listen = wiring.listen_address(settings, f"127.0.0.1:{SIDECAR_PORT}")
     gcs = gcs_address(settings.address) if settings.address else None
     place = settings.namespace, settings.cluster or "local"
-    warden = SidecarWarden(settings)
-    trail = log.audit_trail({"namespace": place[0], "cluster": place[1]})
-    engine = sidecar_engine(settings, gcs, warden, trail)
-    metrics = SidecarMetrics(lambda: {place: engine.status()}, alone=not settings.operator_url)
+    source = RemotePolicy(settings)
+    worked, patient_until = asyncio.Event(), clock.now() + _FOR_RAY_TO_START
+    trail = log.audit_trail(
+        {"namespace": place[0], "cluster": place[1]},
+        is_starting=lambda: not worked.is_set() and clock.now() < patient_until,
+    )
+    scanner = sidecar_scanner(settings, gcs, source, trail)
+    metrics = SidecarMetrics(lambda: {place: scanner.status()}, alone=not settings.operator_url)
     async with contextlib.AsyncExitStack() as stack:
         try:
-            await stack.enter_async_context(http.serving(http.application(metrics), *listen))
+            await stack.enter_async_context(
+                http.serving(http.application(metrics), listen.host, listen.port)
+            )
         except UsageError as error:
             # Two pods on the host's network want the same port. Ray's pod must not suffer for it.
             _log.error("%s Going on without /metrics.", error)
-        source = "The operator sets the mode." if settings.operator_url else ""
-        _log.info("Watching the raylet here. %s", source or f"The mode is {warden.policy.mode}.")
-        following = asyncio.create_task(warden.follow(lambda: engine.prompt(reconnect=True)))
-        engine.start()
+        mode = "The operator sets the mode." if settings.operator_url else ""
+        _log.info("Watching the raylet here. %s", mode or f"The mode is {source.policy.mode}.")
+        reconnect = partial(scanner.prompt, reconnect=True)
+        following = tasks.supervise("policy", partial(source.follow, reconnect))
+        telling = tasks.supervise("health", partial(_say_when_it_works, scanner, worked))
+        scanner.start()
         await stopped.wait()
-        await engine.stop()
-        following.cancel()
+        await scanner.stop()
+        await tasks.cancel(following, telling)
+
+
+async def _say_when_it_works(scanner: ClusterScanner, worked: asyncio.Event) -> None:
+    """After the start and after each fault, so that a healthy log does not end on a warning."""
+    works = False
+    while True:
+        await asyncio.sleep(1)
+        status = scanner.status()
+        did, works = works, status.inspected and not status.policy.audits_because
+        if works and not did:
+            worked.set()
+            node, mode = status.nodes[0].node, status.policy.mode
+            _log.info(
+                "The sidecar works: it inspects node %s in %s mode.", sentences.place(node), mode
+            )

@@ -1,41 +1,66 @@
-"""What the commands share: from settings to a running engine, and from a signal to a clean stop."""
+"""Turns a command's flags into a way to its cluster, a scanner, and an address to listen on."""
 
-import asyncio
+import contextlib
 import ctypes
 import os
-import signal
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
 
-from lease_reaper.core.errors import UsageError
-from lease_reaper.core.policy import Mode
-from lease_reaper.engine.cluster import ClusterWatch
-from lease_reaper.engine.events import Listener
-from lease_reaper.engine.ports import FixedWarden
+from lease_reaper.checks.lists import remote_checks
+from lease_reaper.model.errors import UsageError
+from lease_reaper.model.names import RayName
+from lease_reaper.model.policy import Mode, PolicySource, StaticPolicy
+from lease_reaper.model.tuning import Tuning
 from lease_reaper.raycluster.address import Address, gcs_address
 from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
+from lease_reaper.reads.ports import Connect
+from lease_reaper.scanner.cluster import ClusterScanner
+from lease_reaper.scanner.events import Listener
 from lease_reaper.settings import Settings
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
-def address_of(settings: Settings) -> Address:
-    return gcs_address(settings.address or os.environ.get("RAY_ADDRESS"))
+@dataclass(frozen=True)
+class Where:
+    """The Ray resource that a command was given, and the login to find it with. Or else none."""
+
+    name: RayName | None = None
+    context: str | None = None
+    kubeconfig: str | None = None
 
 
-def listen_address(settings: Settings, default: str) -> Address:
-    text = settings.listen or default
-    if address := Address.parse(text, any_host=True):
-        return address
-    raise UsageError(f"Cannot listen on {text!r}. Give HOST:PORT, or :PORT for every address.")
+@dataclass(frozen=True)
+class Way:
+    """How to reach one cluster, and what may be done there."""
+
+    connect: Connect
+    source: PolicySource
+    tuning: Tuning
+    # Its namespace and name, for labels and the log.
+    place: tuple[str, str]
 
 
-def one_cluster(settings: Settings, listener: Listener) -> ClusterWatch:
-    """The engine for the cluster at `--address`."""
-    if settings.mode is Mode.OFF:
-        raise UsageError(
-            "LEASE_REAPER_MODE is off, so there is nothing to do. Use audit or enforce."
-        )
-    gcs, dashboard = address_of(settings), None
+@contextlib.asynccontextmanager
+async def way_to(settings: Settings, where: Where) -> AsyncIterator[Way]:
+    if where.name is None:
+        yield _by_address(settings)
+        return
+    # The Kubernetes client takes a second and 170 MiB to import.
+    from lease_reaper.kube.api import Login
+    from lease_reaper.kube.by_name import NamedCluster
+
+    login = Login(where.context, where.kubeconfig)
+    async with NamedCluster.open(where.name, login, settings) as named:
+        # Every connection is a request to the API server, so a slow node keeps its place.
+        tuning = replace(settings.tuning(), slow_node=settings.call_timeout_seconds)
+        place = named.namespace, settings.cluster or where.name.name
+        yield Way(named.connect, named, tuning, place)
+
+
+def _by_address(settings: Settings) -> Way:
+    gcs, dashboard = gcs_address(settings.address or os.environ.get("RAY_ADDRESS")), None
     if settings.dashboard_address:
         dashboard = Address.parse(settings.dashboard_address.removeprefix("http://").rstrip("/"))
         if not dashboard:
@@ -47,8 +72,25 @@ def one_cluster(settings: Settings, listener: Listener) -> ClusterWatch:
 
     # A wrong file name should end the command now, not be retried for ever.
     target()
-    warden = FixedWarden(settings.policy())
-    return ClusterWatch(lambda: RayClient(target()), warden, settings.tuning(), [listener])
+    source, place = StaticPolicy(settings.policy()), settings.cluster or str(gcs)
+    return Way(lambda: RayClient(target()), source, settings.tuning(), (settings.namespace, place))
+
+
+def scanner(way: Way, listener: Listener, *, once: bool = False) -> ClusterScanner:
+    """With one scan, no node can wait for its turn."""
+    if way.source.policy.mode is Mode.OFF:
+        raise UsageError(
+            "LEASE_REAPER_MODE is off, so there is nothing to do. Use audit or enforce."
+        )
+    tuning = replace(way.tuning, nodes_in_turn=None) if once else way.tuning
+    return ClusterScanner(way.connect, remote_checks(), way.source, tuning, [listener])
+
+
+def listen_address(settings: Settings, default: str) -> Address:
+    text = settings.listen or default
+    if address := Address.parse(text, any_host=True):
+        return address
+    raise UsageError(f"Cannot listen on {text!r}. Give HOST:PORT, or :PORT for every address.")
 
 
 def keep_the_heap_small() -> None:
@@ -56,11 +98,3 @@ def keep_the_heap_small() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-
-
-def stop_signal() -> asyncio.Event:
-    """Set by SIGINT or SIGTERM. A second signal changes nothing (safety rule 10)."""
-    signalled = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    return signalled

@@ -1,1 +1,1 @@
-"""A real Ray cluster on this machine, for the demo and the tests."""
+"""Runs a real Ray cluster on this machine, for the demo and the tests."""

@@ -1,6 +1,8 @@
 """Starts and ends real Ray nodes, without root. Each has its own loopback address and temp dir."""
 
+import atexit
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -11,15 +13,16 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import psutil
 
-from lease_reaper.core.errors import ReaperError
+from lease_reaper.model.errors import ReaperError
 
 T = TypeVar("T")
 
@@ -27,29 +30,63 @@ T = TypeVar("T")
 _MARK = "RAY_LEASE_REAPER_LOCAL_NODE"
 _PATIENCE = 180
 # Below the range that the kernel hands out, so no outgoing connection takes one before Ray does.
-# Each process has a band of its own, for tests that run side by side.
-_BAND = 20000 + os.getpid() % 40 * 300
-_PORTS = itertools.cycle(range(_BAND, _BAND + 300))
+_PORTS = range(20000, 32000)
+_BAND_WIDTH = 300
+_MEMORY = "/dev/shm"
+_ROOM = 1 << 30
 
 
 class DemoError(ReaperError):
     pass
 
 
-def until(condition: Callable[[], T | None], what: str) -> T:
+INTERRUPTED = threading.Event()
+
+
+def raise_if_interrupted() -> None:
+    if INTERRUPTED.is_set():
+        raise DemoError("Interrupted.")
+
+
+def until(condition: Callable[[], T | None], what: str, *, cleaning_up: bool = False) -> T:
     deadline = time.monotonic() + _PATIENCE
     while not (value := condition()):
+        if not cleaning_up:
+            raise_if_interrupted()
         if time.monotonic() > deadline:
             raise DemoError(f"Gave up waiting for {what}.")
         time.sleep(0.2)
     return value
 
 
+@functools.cache
+def _own_band() -> Iterator[int]:
+    """Ports that no process running side by side will pick. Holding the first reserves the rest."""
+    for first in _PORTS[::_BAND_WIDTH]:
+        with contextlib.suppress(OSError):
+            claim = socket.create_server(("127.0.0.1", first))
+            atexit.register(claim.close)
+            return itertools.cycle(range(first + 1, first + _BAND_WIDTH))
+    raise DemoError(f"No ports are free from {_PORTS.start} to {_PORTS.stop}.")
+
+
 def free_port() -> int:
     while True:
-        port = next(_PORTS)
+        port = next(_own_band())
         with contextlib.suppress(OSError), socket.create_server(("", port)):
             return port
+
+
+def _scratch_space() -> str:
+    """Memory, if there is room.
+
+    A raylet empties its dump before it writes the next. On a busy disk the file can stay empty for
+    longer than a scan waits, and the node is then not inspected.
+    """
+    with contextlib.suppress(OSError):
+        if os.access(_MEMORY, os.W_OK) and shutil.disk_usage(_MEMORY).free > _ROOM:
+            return _MEMORY
+    return "/tmp"
 
 
 @dataclass
@@ -80,7 +117,7 @@ class LocalNode:
                     process.kill()
             return not left
 
-        until(all_gone, f"the processes of {self.ip} to end")
+        until(all_gone, f"the processes of {self.ip} to end", cleaning_up=True)
         while self.launched:
             self.launched.pop().wait()
 
@@ -108,12 +145,12 @@ class LocalCluster:
         self.address = f"127.0.0.2:{self.port}"
         self.nodes: list[LocalNode] = []
         self._extra_env = dict(env or {})
-        self._system_config = dict(system_config or {})
+        self.system_config = dict(system_config or {})
         self._dashboard = dashboard
 
     def __enter__(self) -> Self:
         # Short, since the paths of Ray's sockets must fit in 107 bytes.
-        self.folder = Path(tempfile.mkdtemp(prefix="rlr", dir="/tmp"))
+        self.folder = Path(tempfile.mkdtemp(prefix="rlr", dir=_scratch_space()))
         inherited = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
         self.env = {
             **inherited,
@@ -146,7 +183,7 @@ class LocalCluster:
             f"--port={self.port}",
             "--num-cpus=0",
             "--num-gpus=0",
-            f"--system-config={json.dumps(self._system_config)}",
+            f"--system-config={json.dumps(self.system_config)}",
             f"--include-dashboard={self._dashboard}",
         ]
         if self._dashboard:

@@ -52,6 +52,8 @@ def _serve(address: str, node_ip: str) -> None:
     # Ray prints to stdout, which is kept for the replies.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    # This thread only prints Ray's warnings, and keeps a core busy for as long as the GCS is away.
+    ray._private.worker.listen_error_messages = lambda *_: None
     ray.init(address=address, _node_ip_address=node_ip, namespace="demo", log_to_driver=False)
     for line in sys.stdin:
         try:

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from lease_reaper.core.errors import ReadError
-from lease_reaper.core.facts import Dump, Node
 from lease_reaper.demo.cluster import LocalCluster, LocalNode, until
 from lease_reaper.demo.driver import Driver
+from lease_reaper.model.dump import Dump
+from lease_reaper.model.errors import ReadError
+from lease_reaper.model.facts import Node
 from lease_reaper.raycluster.address import gcs_address
 from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
@@ -51,14 +52,18 @@ class Scenario:
         """Replace the head, and wait for the worker node and its driver to find the new one."""
         waiting = self.queued()
         self.cluster.fail_over()
+        self.until_readable()
+        self.driver.until("any(not node['Alive'] for node in ray.nodes())", "the old head to go")
+        until(lambda: self.queued() >= 2 * waiting, "the new GCS to repeat the old one's requests")
+
+    def until_readable(self) -> None:
+        """A new head's agent starts some seconds after its GCS."""
 
         async def rejoined(ray: RayClient, node: Node) -> bool:
             dumps = [await ray.dump(each) for each in await ray.nodes()]
             return len(dumps) > 1 and node.id in await ray.loads()
 
         until(lambda: self.read(rejoined), "the worker node to join the new head")
-        self.driver.until("any(not node['Alive'] for node in ray.nodes())", "the old head to go")
-        until(lambda: self.queued() >= 2 * waiting, "the new GCS to repeat the old one's requests")
 
     def end(self, name: str) -> None:
         """Not by `ray.kill`, which after a failover makes a zombie of it on some versions."""

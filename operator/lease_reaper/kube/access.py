@@ -1,28 +1,62 @@
-"""Finds a cluster's token and TLS files where its head pod finds them."""
+"""Finds a cluster's token and TLS files where its head pod finds them.
+
+The head's spec names the Secrets that they come from, so the operator needs no settings for each
+cluster. Where it cannot follow the spec, the error says what to do instead.
+"""
 
 import base64
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from lease_reaper.core.errors import Cause, ReadError
-from lease_reaper.kube.annotations import PREFIX, Wishes
+from lease_reaper.kube.annotations import PREFIX, Annotations
 from lease_reaper.kube.api import SECRETS, Api, ApiError, Body
+from lease_reaper.kube.objects import Pod
+from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.raycluster.credentials import TLS_VARIABLES, Credentials, Tls, is_on, parse_token
 
-_TOKEN_CURE = f"Name its Secret in the annotation {PREFIX}token-secret, or add the sidecar."
-_TLS_CURE = (
-    f"For a cluster with TLS, name a Secret with ca.crt, tls.crt and tls.key in the annotation "
-    f"{PREFIX}tls-secret, or add the sidecar."
+_NAME_THE_TOKEN = f"Name its Secret in the annotation {PREFIX}token-secret"
+_NAME_THE_FILES = (
+    "For a cluster with TLS, name a Secret with ca.crt, tls.crt and tls.key in the annotation "
+    f"{PREFIX}tls-secret"
+)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Who reads the Secrets, and what to tell people where that does not work."""
+
+    who: str
+    token_cure: str
+    tls_cure: str
+    permission_cure: str
+    kubernetes_token_cure: str
+    reads_secrets: bool = True
+
+
+OPERATOR = Reader(
+    "the operator",
+    f"{_NAME_THE_TOKEN}, or add the sidecar.",
+    f"{_NAME_THE_FILES}, or add the sidecar.",
+    "Allow it with the Helm value rbac.secrets, or add the sidecar.",
+    "Add the sidecar, with the webhook or lease-reaper inject.",
+)
+LAPTOP = Reader(
+    "this login",
+    f"{_NAME_THE_TOKEN}, or set RAY_AUTH_TOKEN.",
+    f"{_NAME_THE_FILES}, or set RAY_USE_TLS=1 and the RAY_TLS_* files.",
+    "It takes get on secrets. Or set RAY_AUTH_TOKEN, and RAY_USE_TLS with its files if need be.",
+    "Set RAY_AUTH_TOKEN to a token that is meant for Ray.",
 )
 
 
 class HeadPod:
     """The environment and files of a head pod's Ray container, as far as Secrets supply them."""
 
-    def __init__(self, api: Api, pod: Body, *, read_secrets: bool) -> None:
+    def __init__(self, api: Api, pod: Body, reader: Reader) -> None:
+        self.pod = Pod.read(pod)
         self._api = api
-        self._read_secrets = read_secrets
-        self._namespace = pod["metadata"]["namespace"]
+        self._reader = reader
         self._container = pod["spec"]["containers"][0]
         self._volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes") or ()}
         self._env = {entry["name"]: entry for entry in self._container.get("env") or ()}
@@ -32,13 +66,13 @@ class HeadPod:
         """A variable that is written out in the pod's spec."""
         return str(self._env.get(name, {}).get("value", "")).strip()
 
-    async def credentials(self, wishes: Wishes) -> Credentials:
-        token, tls = await self._token(wishes), await self._tls(wishes)
-        return Credentials(token, tls, _TOKEN_CURE, _TLS_CURE)
+    async def credentials(self, annotations: Annotations) -> Credentials:
+        token, tls = await self._token(annotations), await self._tls(annotations)
+        return Credentials(token, tls, self._reader.token_cure, self._reader.tls_cure)
 
-    async def _token(self, wishes: Wishes) -> str | None:
-        if wishes.token_secret:
-            name, _, key = wishes.token_secret.partition("/")
+    async def _token(self, annotations: Annotations) -> str | None:
+        if annotations.token_secret:
+            name, _, key = annotations.token_secret.partition("/")
             content = await self._value(name.lower(), key or "auth_token")
             return parse_token(content, f"The Secret {name}")
         mode = self.setting("RAY_AUTH_MODE").lower()
@@ -46,18 +80,21 @@ class HeadPod:
             return None
         if is_on(self.setting("RAY_ENABLE_K8S_TOKEN_AUTH")):
             # Ray would accept the operator's own token, and could then replay it (safety rule 9).
-            message = "The cluster takes Kubernetes tokens, and the operator's own goes to no pod."
-            raise ReadError(Cause.NEEDS_SIDECAR, f"{message} Add the sidecar: lease-reaper inject.")
+            who, cure = self._reader.who, self._reader.kubernetes_token_cure
+            message = f"The cluster takes Kubernetes tokens, and {who}'s own goes to no pod."
+            raise ReadError(Cause.NEEDS_SIDECAR, f"{message} {cure}")
         found = await self._variable("RAY_AUTH_TOKEN")
         if found is None and (path := self.setting("RAY_AUTH_TOKEN_PATH")):
             found = await self._file(path)
         if found is None and mode == "token":
-            message = "The head pod takes its token from no Secret that the operator can read."
-            raise ReadError(Cause.NO_CREDENTIALS, f"{message} {_TOKEN_CURE}")
+            message = (
+                f"The head pod takes its token from no Secret that {self._reader.who} can read."
+            )
+            raise ReadError(Cause.NO_CREDENTIALS, f"{message} {self._reader.token_cure}")
         return None if found is None else parse_token(found, "The head pod's token")
 
-    async def _tls(self, wishes: Wishes) -> Tls | None:
-        if name := wishes.tls_secret.lower():
+    async def _tls(self, annotations: Annotations) -> Tls | None:
+        if name := annotations.tls_secret.lower():
             keys = ("ca.crt", "tls.crt", "tls.key")
             return Tls.checked({f"{key} of {name}": await self._value(name, key) for key in keys})
         if not is_on(self.setting("RAY_USE_TLS")):
@@ -66,7 +103,7 @@ class HeadPod:
         for variable in TLS_VARIABLES:
             if (content := await self._file(self.setting(variable))) is None:
                 message = f"The head pod's {variable} does not come from a Secret."
-                raise ReadError(Cause.NEEDS_SIDECAR, f"{message} {_TLS_CURE}")
+                raise ReadError(Cause.NEEDS_SIDECAR, f"{message} {self._reader.tls_cure}")
             files[variable] = content
         return Tls.checked(files)
 
@@ -113,14 +150,12 @@ class HeadPod:
         return self._secrets[name]
 
     async def _fetch(self, name: str) -> Body:
-        forbidden = (
-            f"The operator may not read the Secret {name}. "
-            "Allow it with the Helm value rbac.secrets, or add the sidecar."
-        )
-        if not self._read_secrets:
+        who, cure = self._reader.who.capitalize(), self._reader.permission_cure
+        forbidden = f"{who} may not read the Secret {name}. {cure}"
+        if not self._reader.reads_secrets:
             raise ReadError(Cause.NO_CREDENTIALS, forbidden)
         try:
-            secret = await self._api.get(SECRETS, self._namespace, name) if name else None
+            secret = await self._api.get(SECRETS, self.pod.namespace, name) if name else None
         except ApiError as error:
             if error.status in (400, 403):
                 raise ReadError(Cause.NO_CREDENTIALS, forbidden) from None

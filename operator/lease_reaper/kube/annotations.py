@@ -1,4 +1,7 @@
-"""Reads `leasereaper.dev/*` annotations, without regard to case or surrounding spaces."""
+"""Reads the `leasereaper.dev/*` annotations, with which people steer the reaper in one cluster.
+
+Case and surrounding spaces do not matter.
+"""
 
 import difflib
 import re
@@ -7,8 +10,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from lease_reaper.core.policy import Mode
-from lease_reaper.core.text import printable
+from lease_reaper.model.policy import Mode
+from lease_reaper.model.text import printable
 
 PREFIX = "leasereaper.dev/"
 _KNOWN = ("mode", "paused-until", "reset-breaker", "token-secret", "tls-secret")
@@ -16,7 +19,9 @@ _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Annotations:
+    """What the annotations of one object ask for."""
+
     mode: Mode | None = None
     paused_until: float = 0
     reset_breaker: str = ""
@@ -31,7 +36,26 @@ def ours(metadata: Mapping[str, Any]) -> dict[str, str]:
     return {key: value for key, value in annotations.items() if key.lower().startswith(PREFIX)}
 
 
-def read_wishes(annotations: Mapping[str, str]) -> Wishes:
+def put_by_people(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Of an owned RayCluster: without the copy that KubeRay made of its owner's annotations.
+
+    The API server records who wrote each field. One that KubeRay alone has written is a copy. Any
+    other may be a stop, so in doubt it counts.
+    """
+    by_kuberay: set[str] = set()
+    by_others: set[str] = set()
+    for entry in metadata.get("managedFields") or ():
+        manager = entry.get("manager", "")
+        written = (entry.get("fieldsV1") or {}).get("f:metadata") or {}
+        # A build of KubeRay may go by another name. It is then known by having set the owner.
+        has_made_it = "f:ownerReferences" in written and not manager.startswith("kubectl")
+        keys = {key.removeprefix("f:") for key in written.get("f:annotations", ())}
+        (by_kuberay if manager == "kuberay-operator" or has_made_it else by_others).update(keys)
+    copies = by_kuberay - by_others
+    return {key: value for key, value in ours(metadata).items() if key not in copies}
+
+
+def read_annotations(annotations: Mapping[str, str]) -> Annotations:
     """Whatever cannot be read may have been meant to stop kills, so it means `audit`."""
     values: dict[str, str] = {}
     faults = []
@@ -55,7 +79,7 @@ def read_wishes(annotations: Mapping[str, str]) -> Wishes:
             given = printable(values["paused-until"], 60)
             faults.append(f"{PREFIX}paused-until is {given!r}, not like 2027-01-31T09:00:00Z")
 
-    return Wishes(
+    return Annotations(
         mode=Mode.AUDIT if faults and mode is not Mode.OFF else mode,
         paused_until=paused_until,
         reset_breaker=values.get("reset-breaker", "")[:100].lower(),

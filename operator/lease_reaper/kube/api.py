@@ -1,5 +1,7 @@
-"""The Kubernetes API, as plain JSON. The client library does the login, TLS and token refresh."""
+"""Calls the Kubernetes API in plain JSON. The client library does the login and TLS."""
 
+import asyncio
+import contextlib
 import json
 import logging
 import os
@@ -11,8 +13,9 @@ from urllib.parse import quote
 
 import aiohttp
 from kubernetes.aio import client, config
+from kubernetes.aio.stream.ws_client import WsApiClient
 
-from lease_reaper.core.errors import ReaperError, UsageError
+from lease_reaper.model.errors import ReaperError, UsageError
 
 Body = dict[str, Any]
 
@@ -23,6 +26,8 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 @dataclass(frozen=True)
 class Resource:
+    """A kind of object, as the API server's paths name it."""
+
     api_version: str
     plural: str
 
@@ -37,6 +42,10 @@ class Resource:
 
 
 PODS = Resource("v1", "pods")
+NAMESPACES = Resource("v1", "namespaces")
+QUOTAS = Resource("v1", "resourcequotas")
+LIMIT_RANGES = Resource("v1", "limitranges")
+WEBHOOKS = Resource("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations")
 SECRETS = Resource("v1", "secrets")
 EVENTS = Resource("v1", "events")
 LEASES = Resource("coordination.k8s.io/v1", "leases")
@@ -45,56 +54,81 @@ OWNERS = {
     "RayService": Resource("ray.io/v1", "rayservices"),
     "RayJob": Resource("ray.io/v1", "rayjobs"),
 }
+CRON_JOBS = Resource("ray.io/v1", "raycronjobs")
 REPORTS = Resource("leasereaper.dev/v1alpha1", "leasereports")
 
 
 class ApiError(ReaperError):
+    """Any failure of a request. With no status, it may or may not have been carried out."""
+
     def __init__(self, status: int | None, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
-def in_cluster() -> bool:
-    return "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
+@dataclass(frozen=True)
+class Login:
+    """From the pod's ServiceAccount, or else a kubeconfig. The fields are kubectl's flags."""
 
+    context: str | None = None
+    kubeconfig: str | None = None
 
-def _kubeconfig() -> str:
-    """The library reads the variable only once, when it is imported."""
-    return os.environ.get("KUBECONFIG") or "~/.kube/config"
+    async def configuration(self) -> Any:
+        """It reads the files anew."""
+        configuration = client.Configuration()
+        # Its warning of a missing file would come before our own error, which says more.
+        logging.getLogger("kubernetes.aio.config.kube_config").setLevel(logging.ERROR)
+        source = "--kubeconfig" if self.kubeconfig else "KUBECONFIG"
+        if not (self._is_in_cluster or self._file_exists):
+            raise UsageError(f"The kubeconfig {self._file} does not exist. Check {source}.")
+        try:
+            if self._is_in_cluster:
+                config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+            else:
+                await config.load_kube_config(  # type: ignore[no-untyped-call]
+                    self._file, self.context, configuration, persist_config=False
+                )
+        except config.ConfigException as error:
+            suspects = f"--context and {source}" if self.context else source
+            raise UsageError(f"Cannot log in to Kubernetes ({error}). Check {suspects}.") from None
+        except Exception as error:
+            # The library passes on whatever its parsers raise, and they quote the file's content.
+            fault = f"The kubeconfig cannot be read ({type(error).__name__})."
+            raise UsageError(f"{fault} Check {source} with: kubectl config view") from None
+        return configuration
 
+    def namespace(self) -> str:
+        """The one that is meant where none is given."""
+        if self._is_in_cluster:
+            return _OWN_NAMESPACE.read_text().strip()
+        contexts, current = config.list_kube_config_contexts(self._file)  # type: ignore[no-untyped-call]
+        chosen = next((each for each in contexts if each["name"] == self.context), current)
+        return str(chosen["context"].get("namespace") or "default")
 
-async def load_configuration(context: str | None = None) -> Any:
-    """From the pod's ServiceAccount, or else the kubeconfig. It reads the files anew."""
-    configuration = client.Configuration()
-    # Its warning of a missing file would come before our own error, which says more.
-    logging.getLogger("kubernetes.aio.config.kube_config").setLevel(logging.ERROR)
-    try:
-        if in_cluster():
-            config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
-        else:
-            await config.load_kube_config(  # type: ignore[no-untyped-call]
-                _kubeconfig(), context, configuration, persist_config=False
-            )
-    except config.ConfigException as error:
-        raise UsageError(f"Cannot log in to Kubernetes ({error}). Check KUBECONFIG.") from None
-    except Exception as error:
-        # The library passes on whatever its parsers raise, and they quote the file's content.
-        fault = f"The kubeconfig cannot be read ({type(error).__name__})."
-        raise UsageError(f"{fault} Check KUBECONFIG with: kubectl config view") from None
-    return configuration
+    @property
+    def _is_in_cluster(self) -> bool:
+        has_another = self.kubeconfig or self.context or "KUBECONFIG" in os.environ
+        return "KUBERNETES_SERVICE_HOST" in os.environ and not has_another
 
+    @property
+    def _file_exists(self) -> bool:
+        """KUBECONFIG may list several, and one will do."""
+        # Unlike Path's, this expansion does not raise at a user who does not exist.
+        files = map(os.path.expanduser, self._file.split(os.pathsep))
+        return any(map(os.path.exists, files))
 
-def default_namespace(context: str | None = None) -> str:
-    if in_cluster():
-        return _OWN_NAMESPACE.read_text().strip()
-    contexts, current = config.list_kube_config_contexts(_kubeconfig())  # type: ignore[no-untyped-call]
-    chosen = next((each for each in contexts if each["name"] == context), current)
-    return str(chosen["context"].get("namespace") or "default")
+    @property
+    def _file(self) -> str:
+        """The library reads the variable only once, when it is imported."""
+        return self.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
 
 
 class Api:
-    def __init__(self, context: str | None = None) -> None:
-        self._context = context
+    """An async context manager. Each call has a deadline, and retries are for its caller."""
+
+    def __init__(self, login: Login | None = None) -> None:
+        self._login = login or Login()
+        self._streams: Any = None
 
     async def __aenter__(self) -> Self:
         self._client: Any = await self._log_in()
@@ -102,12 +136,14 @@ class Api:
 
     async def __aexit__(self, *_: object) -> None:
         await self._client.close()
+        if self._streams:
+            await self._streams.close()
 
     async def serves(self, resource: Resource) -> bool:
         found = await self._get(resource.root)
         return any(each["name"] == resource.plural for each in (found or {}).get("resources", ()))
 
-    async def get(self, resource: Resource, namespace: str, name: str) -> Body | None:
+    async def get(self, resource: Resource, namespace: str | None, name: str) -> Body | None:
         return await self._get(resource.path(namespace, name))
 
     async def list(
@@ -128,13 +164,41 @@ class Api:
     async def replace(self, resource: Resource, body: Body) -> Body:
         """Fails with 409 if the object has changed since the body's resourceVersion."""
         metadata = body["metadata"]
-        return await self._call("PUT", resource.path(metadata["namespace"], metadata["name"]), body)
+        path = resource.path(metadata.get("namespace"), metadata["name"])
+        return await self._call("PUT", path, body)
 
     async def delete(self, resource: Resource, body: Body) -> None:
         """Only if the object is still as it was read."""
         metadata = body["metadata"]
         options = {"preconditions": {key: metadata[key] for key in ("uid", "resourceVersion")}}
         await self._call("DELETE", resource.path(metadata["namespace"], metadata["name"]), options)
+
+    @contextlib.asynccontextmanager
+    async def forward(
+        self, namespace: str, pod: str, port: int
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        """One connection to a pod's port, as `kubectl port-forward` makes them."""
+        if self._streams is None:
+            configuration = await self._login.configuration()
+            # The default of 100 would be used up by the connections that stay open.
+            configuration.connection_pool_maxsize = 0
+            self._streams = self._streams or WsApiClient(configuration, heartbeat=_TIMEOUT)  # type: ignore[no-untyped-call]
+        path = f"{PODS.path(namespace, pod)}/portforward"
+        method, url, headers, *_ = await self._serialize("GET", path, None, {"ports": port})
+        headers["Accept"] = "*/*"
+        try:
+            opening = await self._streams.request(
+                method, url, None, headers, _preload_content=False
+            )
+            stream = await asyncio.wait_for(opening, _TIMEOUT)
+        except aiohttp.WSServerHandshakeError as error:
+            fault = f"Port forwarding to pod {pod} failed with {error.status}."
+            rights = f" It takes get and create on pods/portforward in the namespace {namespace}."
+            raise ApiError(error.status, fault + rights * (error.status == 403)) from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._unreachable(error) from None
+        async with stream:
+            yield stream
 
     async def _get(self, path: str) -> Body | None:
         try:
@@ -150,7 +214,10 @@ class Api:
         status, content = await self._send(method, path, body, query)
         if status == 401:
             # The token has rotated. The request was refused, so it is safe to send again.
-            expired, self._client = self._client, await self._log_in()
+            try:
+                expired, self._client = self._client, await self._log_in()
+            except UsageError as error:
+                raise ApiError(status, f"{method} {path} failed with 401. {error}") from None
             await expired.close()
             status, content = await self._send(method, path, body, query)
         try:
@@ -165,7 +232,17 @@ class Api:
     async def _send(
         self, method: str, path: str, body: Body | None, query: Mapping[str, object]
     ) -> tuple[int, bytes]:
-        request = await self._client.param_serialize(
+        request = await self._serialize(method, path, body, query)
+        try:
+            response = await self._client.call_api(*request, _request_timeout=_TIMEOUT)
+            return response.status, await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._unreachable(error) from None
+
+    async def _serialize(
+        self, method: str, path: str, body: Body | None, query: Mapping[str, object]
+    ) -> Any:
+        return await self._client.param_serialize(
             method,
             path,
             query_params=[(name, value) for name, value in query.items() if value],
@@ -173,12 +250,10 @@ class Api:
             body=body,
             auth_settings=["BearerToken"],
         )
-        try:
-            response = await self._client.call_api(*request, _request_timeout=_TIMEOUT)
-            return response.status, await response.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            host, cause = self._client.configuration.host, str(error) or "no answer in time"
-            raise ApiError(None, f"The API server at {host} cannot be reached: {cause}") from None
+
+    def _unreachable(self, error: Exception) -> ApiError:
+        host, cause = self._client.configuration.host, str(error) or "no answer in time"
+        return ApiError(None, f"The API server at {host} cannot be reached: {cause}")
 
     async def _log_in(self) -> Any:
-        return client.ApiClient(await load_configuration(self._context))
+        return client.ApiClient(await self._login.configuration())

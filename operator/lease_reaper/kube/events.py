@@ -1,25 +1,32 @@
-"""Posts Events on RayClusters. They are a courtesy: none is worth delaying a reap for."""
+"""Posts Events on RayClusters and their owners, in the background: none may delay a reap.
+
+Repeats that are still waiting become one Event with a count, as client-go has it. So a backlog
+stays small, and nothing has to be dropped to make room. One that is given up on is logged.
+"""
 
 import asyncio
-import contextlib
 import logging
 import secrets
 import socket
-import time
+from dataclasses import dataclass
 
-from lease_reaper.core.findings import Outcome
-from lease_reaper.core.text import printable
-from lease_reaper.engine import events
 from lease_reaper.kube.api import EVENTS, Api, ApiError, Body
-from lease_reaper.kube.objects import Cluster
+from lease_reaper.kube.objects import Cluster, Reference
+from lease_reaper.model.findings import Hold, Kind, Outcome
+from lease_reaper.model.text import printable
 from lease_reaper.reporting.documents import timestamp
 from lease_reaper.reporting.log import is_warning
-from lease_reaper.reporting.sentences import sentence
+from lease_reaper.reporting.sentences import explanation, sentence
+from lease_reaper.runtime import clock, tasks
+from lease_reaper.scanner import events
 
 log = logging.getLogger(__name__)
 
 _COMPONENT = "ray-lease-reaper"
-_BACKLOG = 1000
+# With this many waiting, those of one cluster and reason are merged whatever their messages.
+_BACKLOG = 100
+# About two minutes. The log and the report have the same news.
+_ATTEMPTS = 12
 _BY_OUTCOME = {
     Outcome.WOULD_REAP: "LeakFound",
     Outcome.REAPED: "LeakReaped",
@@ -27,73 +34,145 @@ _BY_OUTCOME = {
     Outcome.FAILED: "ReapFailed",
     Outcome.ADVICE: "GpuIdle",
 }
+# Most advice is about an idle GPU.
+_BY_KIND = {
+    Kind.STALE_REQUEST: "LeakExpected",
+    Kind.FORGOTTEN_ACTOR: "WorkBlocked",
+    Kind.UNSCHEDULABLE_REQUEST: "WorkBlocked",
+    Kind.PINNED_ARGUMENTS: "WorkBlocked",
+}
 _BY_TYPE = {
+    events.KillRefused: "ReapRefused",
     events.KillUnverified: "ReapUnverified",
     events.GcsRestarted: "GcsRestarted",
     events.BreakerOpened: "BreakerOpened",
-    events.NotInspected: "NotInspected",
 }
 
 
-class Herald:
+@dataclass
+class _Waiting:
+    namespace: str
+    about: Reference
+    reason: str
+    message: str
+    warning: bool
+    first: float
+    last: float
+    count: int = 1
+
+
+class EventRecorder:
+    """One for the whole operator. `run` posts what `record` and `post` have queued."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._queue: asyncio.Queue[Body] = asyncio.Queue(_BACKLOG)
+        self._waiting: dict[tuple[str, str, str | None], _Waiting] = {}
+        # Nothing more is merged into an Event once its first attempt has begun.
+        self._sending: Body | None = None
+        self._queued = asyncio.Event()
+        self._idle = asyncio.Event()
+        self._idle.set()
 
-    def tell(self, cluster: Cluster, event: events.Event) -> None:
+    def record(self, cluster: Cluster, event: events.Event) -> None:
+        """Queue the Event for what a scanner has told, if that is worth one."""
         reason = _BY_TYPE.get(type(event))
-        if isinstance(event, events.FindingChanged):
-            reason = _BY_OUTCOME.get(event.finding.outcome)
-        elif isinstance(event, events.KillSent) and event.finding.outcome is Outcome.SUSPECT:
-            # Under enforce, a leak is proven and killed in one step.
-            self.post(cluster, "LeakFound", f"{sentence(event)} {event.finding.claim.reason}")
+        match event:
+            case events.FindingChanged(finding, previous) if finding.hold is Hold.UNCONFIRMED:
+                # The failure that interrupted its proof gets an Event of its own, if it lasts.
+                reason = None if previous and previous.is_leaking else "LeakFound"
+            case events.FindingChanged(finding):
+                reason = _BY_KIND.get(finding.evidence.kind) or _BY_OUTCOME.get(finding.outcome)
+            case events.KillSent(finding) if finding.outcome is Outcome.SUSPECT:
+                # Under enforce, a leak is proven and killed in one step.
+                self.post(cluster, "LeakFound", f"{sentence(event)} {explanation(finding)}")
+            case events.FindingUnwatched(finding, False) if finding.outcome.is_leaking:
+                reason = "NoLongerWatched"
         if reason:
             self.post(cluster, reason, sentence(event), warning=is_warning(event))
 
     def post(self, cluster: Cluster, reason: str, message: str, *, warning: bool = True) -> None:
-        now = timestamp(time.time())
-        # Named here, so that a retry after a lost reply makes no second Event.
-        name = f"{cluster.name[:200]}-{secrets.token_hex(8)}"
-        body = {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"namespace": cluster.namespace, "name": name},
-            "involvedObject": {
-                "apiVersion": "ray.io/v1",
-                "kind": "RayCluster",
-                "namespace": cluster.namespace,
-                "name": cluster.name,
-                "uid": cluster.uid,
-            },
-            "type": "Warning" if warning else "Normal",
-            "reason": reason,
-            "message": printable(message, limit=1000),
-            "source": {"component": _COMPONENT},
-            "reportingComponent": _COMPONENT,
-            "reportingInstance": socket.gethostname(),
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
-        with contextlib.suppress(asyncio.QueueFull):
-            self._queue.put_nowait(body)
+        """People know a RayService or RayJob by its own name, so it gets a copy."""
+        itself = Reference("RayCluster", cluster.name, cluster.uid)
+        self._queue(cluster.namespace, itself, reason, message, warning)
+        if cluster.owner:
+            copy = f"RayCluster {cluster.name}: {message}"
+            self._queue(cluster.namespace, cluster.owner, reason, copy, warning)
+
+    def _queue(
+        self, namespace: str, about: Reference, reason: str, message: str, warning: bool
+    ) -> None:
+        now = clock.wall_time()
+        key: tuple[str, str, str | None] = about.uid, reason, message
+        if key not in self._waiting and len(self._waiting) >= _BACKLOG:
+            key = about.uid, reason, None
+        if waiting := self._waiting.get(key):
+            waiting.count, waiting.last = waiting.count + 1, now
+            waiting.message = message if key[2] else f"(combined from similar events): {message}"
+        else:
+            self._waiting[key] = _Waiting(namespace, about, reason, message, warning, now, now)
+        self._idle.clear()
+        self._queued.set()
 
     async def run(self) -> None:
         while True:
-            body = await self._queue.get()
-            for pause in (1, 5, 25, None):
-                try:
-                    await self._api.create(EVENTS, body)
-                    break
-                except ApiError as error:
-                    if error.status == 409:
-                        break
-                    if pause is None or (error.status or 500) < 429:
-                        log.warning("The Event %s was dropped. %s", body["reason"], error)
-                        break
-                    await asyncio.sleep(pause)
-            self._queue.task_done()
+            if not (self._sending or self._waiting):
+                self._queued.clear()
+                self._idle.set()
+                await self._queued.wait()
+            self._sending = self._sending or _body(self._waiting.pop(next(iter(self._waiting))))
+            await self._send(self._sending)
+            self._sending = None
 
     async def flush(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._queue.join(), seconds)
+        """Before the operator exits."""
+        if not await clock.wait(self._idle, seconds):
+            for body in filter(None, [self._sending, *map(_body, self._waiting.values())]):
+                _log_drop(body, "The operator is stopping.")
+
+    async def _send(self, body: Body) -> None:
+        backoff = tasks.Backoff(1, 15)
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                await self._api.create(EVENTS, body)
+                return
+            except ApiError as error:
+                # An earlier attempt has arrived, and its reply was lost.
+                if error.status == 409:
+                    return
+                if attempt == _ATTEMPTS or (error.status or 500) < 429:
+                    _log_drop(body, str(error))
+                    return
+            await asyncio.sleep(backoff.next())
+
+
+def _log_drop(body: Body, why: str) -> None:
+    cluster = "{namespace}/{name}".format_map(body["involvedObject"])
+    said = body["reason"], cluster, why, body["message"]
+    log.warning("The Event %s of %s was dropped. %s It said: %s", *said)
+
+
+def _body(event: _Waiting) -> Body:
+    about = event.about
+    # Named here, so that a retry after a lost reply makes no second Event.
+    name = f"{about.name[:200]}-{secrets.token_hex(8)}"
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"namespace": event.namespace, "name": name},
+        "involvedObject": {
+            "apiVersion": "ray.io/v1",
+            "kind": about.kind,
+            "namespace": event.namespace,
+            "name": about.name,
+            "uid": about.uid,
+        },
+        "type": "Warning" if event.warning else "Normal",
+        "reason": event.reason,
+        "message": printable(event.message, limit=1000),
+        "source": {"component": _COMPONENT},
+        "reportingComponent": _COMPONENT,
+        "reportingInstance": socket.gethostname(),
+        "firstTimestamp": timestamp(event.first),
+        "lastTimestamp": timestamp(event.last),
+        "count": event.count,
+    }

@@ -1,21 +1,30 @@
-"""The little that the operator keeps of each pod and Ray resource."""
+"""The cache keeps only these few fields of each pod and Ray resource, so that it stays small."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from lease_reaper.kube.annotations import ours
+from lease_reaper.kube.annotations import ours, put_by_people, read_annotations
 from lease_reaper.kube.api import OWNERS, Body
+from lease_reaper.model.policy import Mode
 from lease_reaper.raycluster.address import ip_of
 from lease_reaper.raycluster.gcs import SHUTDOWN_VARIABLE, shutdown_seconds
-from lease_reaper.sidecar_contract import SIDECAR_LABEL
+from lease_reaper.sidecar_contract import SIDECAR_LABEL, SIDECAR_NAME, SKIPPED_ANNOTATION
+
+# A namespace and a name.
+Place = tuple[str, str]
 
 
 @dataclass(frozen=True, slots=True)
 class Reference:
+    """A Ray resource, as an ownerReference or an Event names it."""
+
     kind: str
     name: str
     uid: str
+
+    def __str__(self) -> str:
+        return f"{self.kind.lower()}/{self.name}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,52 +32,78 @@ class Owner:
     """A RayService or RayJob."""
 
     annotations: Mapping[str, str]
+    # The RayCronJob that made it, which passes on none of its own annotations.
+    cron_job: str | None
 
     @classmethod
     def read(cls, body: Body) -> Self:
-        return cls(ours(body["metadata"]))
+        maker = _controller(body["metadata"])
+        return cls(
+            ours(body["metadata"]), maker.name if maker and maker.kind == "RayCronJob" else None
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class Cluster:
+    """A RayCluster."""
+
     uid: str
     namespace: str
     name: str
+    # Without the copies of its owner's.
     annotations: Mapping[str, str]
     owner: Reference | None
     gcs_port: str
     suspended: bool
+    # Whether KubeRay's copy of its owner's annotations says `audit` or `off`.
+    has_copied_stop: bool = False
+
+    @property
+    def place(self) -> Place:
+        return self.namespace, self.name
 
     @classmethod
     def read(cls, body: Body) -> Self:
         metadata, spec = body["metadata"], body.get("spec") or {}
         parameters = (spec.get("headGroupSpec") or {}).get("rayStartParams") or {}
         owner = _controller(metadata)
+        owner = owner if owner and owner.kind in OWNERS else None
+        own = put_by_people(metadata) if owner else ours(metadata)
+        copied = read_annotations({k: v for k, v in ours(metadata).items() if k not in own})
         return cls(
             uid=metadata["uid"],
             namespace=metadata["namespace"],
             name=metadata["name"],
-            annotations=ours(metadata),
-            owner=owner if owner and owner.kind in OWNERS else None,
+            annotations=own,
+            has_copied_stop=copied.mode in (Mode.AUDIT, Mode.OFF),
+            owner=owner,
             gcs_port=str(parameters.get("port", 6379)),
-            suspended=bool(spec.get("suspend")),
+            suspended=bool(spec.get("suspend") or spec.get("idleSuspend")),
         )
 
 
 @dataclass(frozen=True, slots=True)
 class Pod:
+    """A head or worker pod."""
+
     uid: str
     namespace: str
     name: str
     # Labels can be set by anyone. What makes a pod a cluster's is its controller.
     cluster_uid: str | None
     is_head: bool
+    group: str | None
     # Empty unless it is running: the address of a finished pod may be another's already.
     ips: tuple[str, ...]
     # It changes when the Ray container restarts in place.
     container_id: str | None
+    is_pending: bool
     terminating: bool
     has_sidecar: bool
+    # The kubelet cannot pull the sidecar's image, and so does not start Ray.
+    waits_for_sidecar_image: bool
+    # Why the webhook gave it no sidecar.
+    sidecar_skipped: str | None
     # Ray's variable for it, where the spec writes it out. The head's is the one that counts.
     graceful_shutdown: float
 
@@ -80,16 +115,23 @@ class Pod:
         env = {each["name"]: each.get("value", "") for each in ray.get("env") or ()}
         containers = {each["name"]: each for each in status.get("containerStatuses") or ()}
         ips = (ip_of(each["ip"]) for each in status.get("podIPs") or ())
+        starting = {each["name"]: each for each in status.get("initContainerStatuses") or ()}
+        waiting = starting.get(SIDECAR_NAME, {}).get("state", {}).get("waiting", {})
+        skipped = (metadata.get("annotations") or {}).get(SKIPPED_ANNOTATION)
         return cls(
             uid=metadata["uid"],
             namespace=metadata["namespace"],
             name=metadata["name"],
             cluster_uid=owner.uid if owner and owner.kind == "RayCluster" else None,
             is_head=labels.get("ray.io/node-type") == "head",
+            group=labels.get("ray.io/group"),
             ips=tuple(str(ip) for ip in ips if ip and status.get("phase") == "Running"),
             container_id=containers.get(ray["name"], {}).get("containerID"),
+            is_pending=status.get("phase") == "Pending",
             terminating="deletionTimestamp" in metadata,
             has_sidecar=labels.get(SIDECAR_LABEL) == "true",
+            waits_for_sidecar_image="Image" in waiting.get("reason", ""),
+            sidecar_skipped=skipped and skipped[:400],
             graceful_shutdown=shutdown_seconds(env.get(SHUTDOWN_VARIABLE, "")),
         )
 

@@ -1,142 +1,183 @@
-"""Gives each RayCluster a steward, for as long as it exists and this replica leads."""
+"""Keeps one controller running for each RayCluster, for as long as this replica leads.
+
+`reconcile` is level-triggered: it looks only at how things stand, never at what has happened. It
+runs whenever the cache or the leadership changes, and every few seconds besides. So a missed signal
+costs those seconds and no more.
+"""
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from functools import partial
 
-from aiohttp import web
-from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
-
-from lease_reaper.engine import clock
-from lease_reaper.kube import archive
-from lease_reaper.kube.api import Api, ApiError, default_namespace
-from lease_reaper.kube.desk import Desk
-from lease_reaper.kube.discovery import Discovery
-from lease_reaper.kube.election import Election
-from lease_reaper.kube.events import Herald
-from lease_reaper.kube.inventory import Inventory
-from lease_reaper.kube.steward import Steward
-from lease_reaper.reporting import http
+from lease_reaper.checks.lists import REMOTE_KINDS
+from lease_reaper.kube import report_store
+from lease_reaper.kube.api import ApiError, Login
+from lease_reaper.kube.cache import Cache
+from lease_reaper.kube.controller import Connections, RayClusterController
+from lease_reaper.kube.election import Election, SoleReplica
+from lease_reaper.kube.events import EventRecorder
+from lease_reaper.kube.informer import Informer
+from lease_reaper.kube.objects import Cluster, Place
+from lease_reaper.kube.policy import AnnotationPolicy
+from lease_reaper.kube.policy_endpoint import PolicyEndpoint
+from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.reporting.documents import Statuses
-from lease_reaper.reporting.metrics import Metrics
+from lease_reaper.runtime import clock, tasks
+from lease_reaper.scanner.status import Status, Tally
 from lease_reaper.settings import Settings
-from lease_reaper.sidecar_contract import POLICY_ROUTE
 
 log = logging.getLogger(__name__)
 
 # Pods change in bursts.
 _DEBOUNCE = 0.2
+RESYNC = 5
+# With no reconcile for this long, the liveness probe fails.
+_STUCK = 120
+_LAST_EVENTS = 2
 
 
-class Operator(Collector):
-    def __init__(self, api: Api, settings: Settings) -> None:
-        self._api = api
+class Operator:
+    """One replica. A standby fills its cache and answers sidecars, and runs no controller."""
+
+    def __init__(self, connections: Connections, settings: Settings) -> None:
+        api, watched = connections.api, settings.watch_namespaces
+        self._connections = connections
         self._settings = settings
-        self._inventory = Inventory()
-        self._herald = Herald(api)
+        self.cache = Cache()
         # The lists only back up the watches, and are the larger cost in a large cluster.
-        self._relist_interval = 2 * settings.sweep_interval_seconds
-        self._discovery = Discovery(
-            api, self._inventory, settings.watch_namespaces, self._relist_interval
-        )
-        self._election = None
+        self._list_interval = 2 * settings.sweep_interval_seconds
+        self._informer = Informer(api, connections.watch, self.cache, watched, self._list_interval)
+        self._recorder = EventRecorder(api)
+        self.policy_endpoint = PolicyEndpoint(api, self.cache, settings)
+        self.election: Election | SoleReplica = SoleReplica()
         if settings.leader_election:
-            self._election = Election(
+            self.election = Election(
                 api,
-                settings.leader_election_namespace or default_namespace(),
+                settings.leader_election_namespace or Login().namespace(),
                 settings.leader_election_name,
                 settings.leader_election_lease_seconds,
-                self._inventory.changed.set,
+                self.cache.changed.set,
             )
-        self._stewards: dict[str, Steward] = {}
-        self._leaving: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._controllers: dict[Place, RayClusterController] = {}
+        self._stopping: dict[Place, asyncio.Task[None]] = {}
         self._untidy = asyncio.Event()
-
-    def application(self) -> web.Application:
-        app = http.application(
-            Metrics(self._statuses),
-            live=self._discovery.stalled,
-            ready=lambda: self._discovery.unready,
-            collectors=[self],
-        )
-        app.router.add_get(POLICY_ROUTE, Desk(self._api, self._inventory, self._settings).answer)
-        return app
-
-    def collect(self) -> Iterator[Metric]:
-        meaning = "1 on the replica that inspects and reaps."
-        yield GaugeMetricFamily("lease_reaper_leader", meaning, value=self._leads())
+        self._reconciled = clock.now()
+        self._shutting_down = False
 
     async def run(self, stopped: asyncio.Event) -> None:
-        async with asyncio.TaskGroup() as group:
-            managing = [group.create_task(job) for job in (self._assign(), self._tidy())]
-            jobs = [self._discovery.run(), self._herald.run()]
-            jobs += [self._election.run()] if self._election else []
-            serving = [group.create_task(job) for job in jobs]
-            await stopped.wait()
-            log.info("Stopping.")
-            for task in managing:
-                task.cancel()
-            for uid in list(self._stewards):
-                self._dismiss(uid)
-            # The Lease is still being renewed, so nobody else starts on the kills under way.
-            await asyncio.gather(*self._leaving.values())
-            await self._herald.flush(2)
-            for task in serving:
-                task.cancel()
-        if self._election:
-            await self._election.resign()
+        managing = [
+            tasks.supervise("reconcile", self._keep_reconciling),
+            tasks.supervise("tidy", self._keep_tidying),
+        ]
+        serving = [
+            tasks.supervise("informer", self._informer.run),
+            tasks.supervise("events", self._recorder.run),
+            tasks.supervise("election", self.election.run),
+        ]
+        await stopped.wait()
+        log.info("Stopping.")
+        self._shutting_down = True
+        self.reconcile()
+        await tasks.cancel(*managing)
+        # The Lease is still being renewed, so nobody else starts on the kills under way.
+        await asyncio.gather(*self._stopping.values(), return_exceptions=True)
+        await self._recorder.flush(_LAST_EVENTS)
+        await tasks.cancel(*serving)
+        await self.election.resign()
 
-    def _leads(self) -> bool:
-        return self._election is None or self._election.leads()
+    def reconcile(self) -> None:
+        """Make the running controllers match the RayClusters that this replica should scan."""
+        # A standby runs no scanner, so two replicas never count one leak.
+        wanted = {} if self.why_not_scanning() else self.cache.clusters_by_name()
+        for place, controller in list(self._controllers.items()):
+            cluster = wanted.get(place)
+            if not (cluster and cluster.uid == controller.cluster.uid and controller.leads()):
+                self._stop(place)
+        pods = self.cache.pods_by_cluster()
+        for place, cluster in wanted.items():
+            # Two controllers must never share a report.
+            if place not in self._stopping:
+                try:
+                    self._controller_of(cluster).update(cluster, pods.get(cluster.uid, []))
+                except Exception:
+                    log.exception("Could not reconcile %s/%s. It will be tried again.", *place)
+        self._reconciled = clock.now()
 
-    def _statuses(self) -> Statuses:
-        stewards = self._stewards.values()
-        return {(s.cluster.namespace, s.cluster.name): s.engine.status() for s in stewards}
-
-    async def _assign(self) -> None:
-        inventory = self._inventory
+    async def _keep_reconciling(self) -> None:
         while True:
-            await inventory.changed.wait()
+            self.cache.changed.clear()
+            self.reconcile()
+            await clock.wait(self.cache.changed, RESYNC)
             await asyncio.sleep(_DEBOUNCE)
-            inventory.changed.clear()
-            # A standby runs no engine, so two replicas never count one leak.
-            active = self._leads() and not self._discovery.unready
-            wanted = inventory.current_clusters() if active else {}
-            for uid in self._stewards.keys() - wanted.keys():
-                self._dismiss(uid)
-            pods = inventory.pods_by_cluster()
-            for uid, cluster in wanted.items():
-                # Two stewards must never share a report.
-                if (cluster.namespace, cluster.name) in self._leaving:
-                    continue
-                if uid not in self._stewards:
-                    self._stewards[uid] = Steward(
-                        cluster, self._api, inventory, self._herald, self._settings, self._leads
-                    )
-                self._stewards[uid].update(cluster, pods.get(uid, []))
 
-    def _dismiss(self, uid: str) -> None:
-        steward = self._stewards.pop(uid)
-        place = steward.cluster.namespace, steward.cluster.name
+    def _controller_of(self, cluster: Cluster) -> RayClusterController:
+        if cluster.place not in self._controllers:
+            # If another replica has led in between, this controller's state is out of date.
+            leads = partial(self.election.leads, self.election.term)
+            self._controllers[cluster.place] = RayClusterController(
+                cluster, self._connections, self.cache, self._recorder, self._settings, leads
+            )
+        return self._controllers[cluster.place]
 
-        def left(_: object) -> None:
-            del self._leaving[place]
-            self._inventory.changed.set()
+    def _stop(self, place: Place) -> None:
+        def stopped(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                log.error("The controller of %s/%s did not stop cleanly.", *place, exc_info=error)
+            del self._stopping[place]
+            self.cache.changed.set()
             self._untidy.set()
 
-        self._leaving[place] = steward.stop()
-        self._leaving[place].add_done_callback(left)
+        self._stopping[place] = self._controllers.pop(place).stop()
+        self._stopping[place].add_done_callback(stopped)
 
-    async def _tidy(self) -> None:
-        def in_use(*place: str) -> bool:
-            return place in self._leaving or self._inventory.named(*place) is not None
+    async def _keep_tidying(self) -> None:
+        def in_use(place: Place) -> bool:
+            return place in self._stopping or place in self.cache.clusters_by_name()
 
         while True:
-            await clock.wait(self._untidy, self._relist_interval)
+            await clock.wait(self._untidy, self._list_interval)
             self._untidy.clear()
-            if self._leads() and not self._discovery.unready:
+            if not self.why_not_scanning():
+                namespaces = self._settings.watch_namespaces or [None]
                 try:
-                    await archive.tidy(self._api, self._settings.watch_namespaces or [None], in_use)
+                    await report_store.tidy(self._connections.api, namespaces, in_use)
                 except ApiError as error:
                     log.warning("The reports of gone clusters were not tidied. %s", error)
+
+    # What it says of itself
+
+    def why_not_scanning(self) -> str | None:
+        if self._shutting_down:
+            return "This replica is stopping."
+        if not self.election.leads():
+            return "This replica is not the leader. Ask the one that is."
+        return self._informer.unsynced
+
+    def why_not_scanning_all(self) -> str | None:
+        """With an old cache it goes on scanning the clusters that it knows, but may miss one."""
+        return self.why_not_scanning() or self._informer.outdated()
+
+    def why_not_ready(self) -> str | None:
+        return self._informer.unsynced
+
+    def why_not_live(self) -> str | None:
+        if clock.now() - self._reconciled > _STUCK:
+            return "The operator has stopped reconciling."
+        return self._informer.stalled()
+
+    def statuses(self) -> Statuses:
+        """Of every RayCluster that this replica should be scanning, whether it is or not."""
+        clusters = {} if self.why_not_scanning() else self.cache.clusters_by_name()
+        return {place: self._status_of(cluster) for place, cluster in clusters.items()}
+
+    def blind_sidecars(self, place: Place) -> dict[str, str | None]:
+        return self._controllers[place].blind_sidecars() if place in self._controllers else {}
+
+    def _status_of(self, cluster: Cluster) -> Status:
+        controller = self._controllers.get(cluster.place)
+        if controller and controller.cluster.uid == cluster.uid:
+            return controller.status()
+        api, leads = self._connections.api, self.election.leads
+        policy = AnnotationPolicy(cluster, api, self.cache, self._settings, leads).policy
+        error = ReadError(Cause.NOT_SCANNED, "No scanner is running for it.")
+        return Status(policy, Tally(REMOTE_KINDS), error)

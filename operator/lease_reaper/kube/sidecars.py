@@ -1,55 +1,142 @@
-"""Collects the findings of a cluster's sidecars for its report. Their metrics are their own."""
+"""Collects what a cluster's sidecars have found, for its report. Their metrics are their own.
+
+A sidecar that does not answer, or says that it cannot see, is a blind spot and is named as one.
+What it last reported stays on show meanwhile.
+"""
 
 import json
-import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import aiohttp
 
-from lease_reaper.core.findings import Kind, Outcome
-from lease_reaper.engine.leases import for_each
 from lease_reaper.kube.objects import Pod
 from lease_reaper.kube.report import entry
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.findings import Kind, Outcome
+from lease_reaper.model.policy import Mode
+from lease_reaper.model.text import printable
 from lease_reaper.raycluster.address import Address
 from lease_reaper.reporting.documents import Document
+from lease_reaper.runtime import clock, tasks
 from lease_reaper.sidecar_contract import SIDECAR_PORT
 
-log = logging.getLogger(__name__)
+# Gets `/findings` from the sidecar at a host.
+AskSidecar = Callable[[str], Awaitable[bytes]]
 
+_AT_ONCE = 32
 _LARGEST_REPLY = 4 << 20
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
-async def sidecar_findings(pods: Sequence[Pod]) -> list[Document]:
-    hosts = sorted({pod.ips[0] for pod in pods if pod.has_sidecar and pod.ips})
-    if not hosts:
-        return []
-    async with aiohttp.ClientSession(timeout=_TIMEOUT, auto_decompress=False) as http:
-        replies = await for_each(hosts, lambda host: _ask(http, host))
-    return [finding for reply in replies for finding in reply]
-
-
-async def _ask(http: aiohttp.ClientSession, host: str) -> list[Document]:
-    url = f"http://{Address(host, SIDECAR_PORT)}/findings"
+async def ask_sidecar(host: str, port: int = SIDECAR_PORT) -> bytes:
+    url = f"http://{Address(host, port)}/findings"
     try:
-        async with http.get(url, allow_redirects=False, raise_for_status=True) as reply:
+        async with (
+            aiohttp.ClientSession(timeout=_TIMEOUT, auto_decompress=False) as http,
+            http.get(url, allow_redirects=False, raise_for_status=True) as reply,
+        ):
             if (reply.content_length or math.inf) > _LARGEST_REPLY:
-                raise ValueError("too large")
-            return [_checked(each) for each in json.loads(await reply.read())["findings"]]
-    except (aiohttp.ClientError, TimeoutError, ArithmeticError, LookupError, *_MALFORMED) as error:
-        log.debug("The sidecar at %s gave no findings: %r", host, error)
-        return []
+                raise ReadError(Cause.TOO_LARGE, "its reply is too large")
+            return await reply.read()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise ReadError(Cause.UNREACHABLE, str(error) or "no answer in time") from None
 
 
-_MALFORMED = (AttributeError, TypeError, ValueError)
+@dataclass
+class _Sidecar:
+    retries: tasks.Backoff
+    findings: list[Document] = field(default_factory=list)
+    # Why its findings may not be all that there is to find. It follows "The sidecar of POD".
+    blind_spot: str | None = "has not been asked yet."
+    due: float = 0
 
 
-def _checked(finding: Document) -> Document:
-    """It comes from a user's pod. Whatever would not fit a report is refused here."""
-    Kind(finding["kind"])
-    Outcome(finding["outcome"])
-    entry({**finding, "resources": finding["inherited"]})
-    if not isinstance(entry(finding)["evidence"], dict):
-        raise TypeError("the evidence is no object")
-    return finding
+class Sidecars:
+    """Each is asked once a scan, and sooner while it is a blind spot."""
+
+    def __init__(self, ask: AskSidecar, interval: float) -> None:
+        self._ask = ask
+        self._interval = interval
+        self._by_host: dict[str, _Sidecar] = {}
+
+    @property
+    def findings(self) -> list[Document]:
+        return [finding for sidecar in self._by_host.values() for finding in sidecar.findings]
+
+    def taken_over(self) -> Iterator[tuple[str, str]]:
+        """The node and the subject of each finding that a sidecar has proven."""
+        proven = (each for each in self.findings if each["outcome"] != Outcome.SUSPECT)
+        return (
+            (str(each["node_id"]), str(each.get("subject") or each["worker_id"])) for each in proven
+        )
+
+    def blind_spots(self, pods: Sequence[Pod]) -> dict[str, str | None]:
+        """By pod: why its sidecar cannot be relied on, or None if it can."""
+        # The sidecar of a terminating pod rightly outlives Ray.
+        asked = [pod for pod in pods if pod.has_sidecar and pod.ips and not pod.terminating]
+        unasked = _Sidecar(tasks.Backoff())
+        return {pod.name: self._by_host.get(pod.ips[0], unasked).blind_spot for pod in asked}
+
+    async def poll(self, pods: Sequence[Pod]) -> bool:
+        """Ask those that are due. Returns whether any was."""
+        hosts = sorted({pod.ips[0] for pod in pods if pod.has_sidecar and pod.ips})
+        self._by_host = {
+            host: self._by_host.get(host) or _Sidecar(tasks.Backoff(5, self._interval))
+            for host in hosts
+        }
+        due = [host for host in hosts if self._by_host[host].due <= clock.now()]
+        await tasks.for_each(due, self._poll, _AT_ONCE)
+        # A sidecar of the first release does not name its pod.
+        names = {pod.ips[0]: pod.name for pod in pods if pod.ips}
+        for host in due:
+            for finding in self._by_host[host].findings:
+                finding["pod"] = finding.get("pod") or names[host]
+        return bool(due)
+
+    async def _poll(self, host: str) -> None:
+        sidecar = self._by_host[host]
+        try:
+            sidecar.findings, sidecar.blind_spot = _read(json.loads(await self._ask(host)))
+        except ReadError as error:
+            sidecar.blind_spot = f"does not answer: {error}."
+        except _MALFORMED:
+            sidecar.blind_spot = "gives an answer that cannot be read."
+        if not sidecar.blind_spot:
+            sidecar.retries.reset()
+        sidecar.due = clock.now() + (
+            sidecar.retries.next() if sidecar.blind_spot else self._interval
+        )
+
+
+def _read(reply: Document) -> tuple[list[Document], str | None]:
+    """It comes from a user's pod, and perhaps from a later release. Only what fits is kept."""
+    findings: list[Document] = []
+    strange: list[Document] = []
+    for finding in reply["findings"]:
+        (findings if _fits_a_report(finding) else strange).append(finding)
+    if strange:
+        kind = printable(str(strange[0]["kind"]), 60)
+        return findings, f"has a finding ({kind}) that this operator cannot read. Upgrade it."
+    if reply["complete"] is True:
+        return findings, None
+    for cluster in reply.get("clusters", ()):
+        if cluster["mode"] == Mode.OFF:
+            return findings, "is off."
+        for error in filter(None, [cluster["error"], *cluster["nodes"]["uninspected"]]):
+            return findings, f"cannot see: {printable(str(error['message']), 400)}"
+    return findings, "has not finished looking."
+
+
+def _fits_a_report(finding: Document) -> bool:
+    try:
+        Kind(finding["kind"])
+        Outcome(finding["outcome"])
+        entry({**finding, "resources": finding["inherited"]})
+        # The API server would refuse the whole report for a number that JSON does not have.
+        json.dumps(entry(finding), allow_nan=False)
+        return isinstance(entry(finding)["evidence"], dict)
+    except _MALFORMED:
+        return False

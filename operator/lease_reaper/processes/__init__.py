@@ -1,1 +1,1 @@
-"""/proc and signals, for the sidecar."""
+"""Sees the processes of the sidecar's PID namespace through /proc, and signals them."""

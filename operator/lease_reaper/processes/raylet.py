@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from lease_reaper.core.errors import Cause, GcsError
+from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.processes.table import Process, Table
 
 _FILE_VARIABLES = ("_PATH", "_CERT", "_KEY")
@@ -13,12 +13,18 @@ _FILE_VARIABLES = ("_PATH", "_CERT", "_KEY")
 
 @dataclass(frozen=True)
 class Raylet:
+    """A raylet's process, and the flags on its command line."""
+
     process: Process
     flags: Mapping[str, str]
 
     @property
     def logs(self) -> Path:
         return self.path(self.flags.get("log_dir") or f"{self.flags.get('session_dir')}/logs")
+
+    def check_alive(self) -> None:
+        if not self.process.is_alive():
+            raise blind("The raylet has exited. The sidecar waits for the next one.")
 
     def path(self, as_it_sees_it: str) -> Path:
         """Through its root, so it works whether or not the two containers share the volume."""

@@ -1,4 +1,7 @@
-"""The processes of this PID namespace. A process is a pid with a start time (safety rule 4)."""
+"""Reads the processes of this PID namespace from /proc.
+
+Pids are reused, so a process is always a pid together with its start time (safety rule 4).
+"""
 
 import contextlib
 import os
@@ -10,12 +13,18 @@ PROC = Path("/proc")
 
 
 class Process(NamedTuple):
+    """It stays the same process for as long as it lives, and is never another."""
+
     pid: int
     # In clock ticks since boot, which no change of the wall clock moves.
     start: int
 
     def __str__(self) -> str:
         return f"{self.pid}@{self.start}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Process":
+        return cls(*map(int, text.split("@")))
 
     @property
     def folder(self) -> Path:
@@ -36,6 +45,8 @@ class Process(NamedTuple):
 
 
 class Row(NamedTuple):
+    """What /proc/PID/stat says of a process."""
+
     process: Process
     parent: int
     name: str
@@ -59,7 +70,7 @@ def read_row(pid: int) -> Row | None:
 
 
 class Table:
-    """A snapshot."""
+    """A snapshot of /proc."""
 
     def __init__(self) -> None:
         self.rows: dict[int, Row] = {}

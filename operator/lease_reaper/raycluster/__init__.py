@@ -1,1 +1,1 @@
-"""Clients for the GCS, raylets, workers and agents of any Ray version, with no Ray installed."""
+"""Talks to the GCS, raylets, workers and agents of any Ray version, with no Ray installed."""

@@ -1,20 +1,30 @@
-"""Hosts and ports."""
+"""Parses and checks hosts and ports, whether a user typed them or a cluster named them."""
 
 import ipaddress
 import re
 from typing import NamedTuple
 
-from lease_reaper.core.errors import UsageError
+from lease_reaper.model.errors import UsageError
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:\[\]]*)):(?P<port>[0-9]{1,5})")
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _WANTED = "Give the address of the GCS as HOST:PORT, usually the head node's port 6379."
+_OR_A_NAME = "Or name a cluster in Kubernetes: raycluster/NAME, rayservice/NAME or rayjob/NAME."
 _OTHER_DOORS = {"ray": "the Ray Client server", "http": "the dashboard", "https": "the dashboard"}
 
 
 class Address(NamedTuple):
+    """A host and a port. The host may be an IPv6 address."""
+
     host: str
     port: int
+    # The DNS name that `host` was resolved from.
+    name: str | None = None
+
+    @property
+    def authority(self) -> str:
+        """What a request says it is for. A mesh routes by it, and a certificate may name it."""
+        return f"{self.name}:{self.port}" if self.name else str(self)
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -43,7 +53,7 @@ def ip_of(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 def gcs_address(text: str | None) -> Address:
     if not text:
-        raise UsageError(f"Neither --address nor RAY_ADDRESS is set. {_WANTED}")
+        raise UsageError(f"Neither --address nor RAY_ADDRESS is set. {_WANTED} {_OR_A_NAME}")
     scheme, found, _ = text.strip().partition("://")
     if found:
         door = _OTHER_DOORS.get(scheme.lower(), "something else")

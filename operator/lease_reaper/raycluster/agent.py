@@ -1,26 +1,29 @@
 """Fetches a node's dump from its dashboard agent or, failing that, through the head's dashboard."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from typing import NamedTuple
 
 import aiohttp
 
-from lease_reaper.core.errors import Cause, GcsError, ReadError
-from lease_reaper.core.facts import Dump
-from lease_reaper.engine import clock
-from lease_reaper.engine.node import oldest_dump
+from lease_reaper.model.dump import Dump, oldest_dump
+from lease_reaper.model.errors import Cause, GcsError, ReadError
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.dump import LARGEST_DUMP, TornDump, parse_dump
+from lease_reaper.raycluster.dump_timing import DumpTiming
+from lease_reaper.runtime import clock
 
 _TRIES_IF_TORN = 3
-# `Date` is cut to whole seconds, so our estimate of a node's clock wobbles by one.
-_CLOCK_WOBBLE = 2
+# The agent makes it of the file's time in nanoseconds, and its size.
+_ETAG = re.compile(r'"([0-9a-f]{1,17})-[0-9a-f]+"')
 
 
 class Fetched(NamedTuple):
+    """A dump's bytes, as one route has delivered them."""
+
     content: bytes
     # By the node's own clock: when the file was written, and when it was read.
     times: tuple[float, float] | None
@@ -34,11 +37,12 @@ def too_large() -> ReadError:
 
 
 async def download(
-    http: aiohttp.ClientSession, url: str, server: str, credentials: Credentials
+    http: aiohttp.ClientSession, url: str, server: str, credentials: Credentials, authority: str
 ) -> Fetched:
+    headers = {**credentials.headers, "host": authority}
     try:
         # A redirect would take the token somewhere else.
-        async with http.get(url, headers=credentials.headers, allow_redirects=False) as reply:
+        async with http.get(url, headers=headers, allow_redirects=False) as reply:
             if reply.status in (401, 403):
                 raise ReadError(Cause.UNAUTHENTICATED, credentials.refused_by(server))
             if reply.status != 200:
@@ -60,19 +64,27 @@ async def download(
 
 def _times(reply: aiohttp.ClientResponse) -> tuple[float, float] | None:
     try:
-        written, read = (parsedate_to_datetime(reply.headers[h]) for h in ("Last-Modified", "Date"))
+        written, read = (_seconds(reply.headers[name]) for name in ("Last-Modified", "Date"))
     except (KeyError, ValueError):
         return None
-    return written.timestamp(), read.timestamp()
+    # `Last-Modified` has only whole seconds.
+    tag = _ETAG.fullmatch(reply.headers.get("ETag", ""))
+    exact = int(tag[1], 16) / 1e9 if tag else 0
+    return exact if abs(exact - written) <= 1 else written, read
+
+
+# The thousands of replies of one scan have a few dates among them.
+@lru_cache(maxsize=64)
+def _seconds(http_date: str) -> float:
+    return parsedate_to_datetime(http_date).timestamp()
 
 
 class DumpReader:
-    """Reads one node's dumps, and works out when each was written, on our clock."""
+    """Reads one node's dumps, by the first route that works."""
 
-    def __init__(self, routes: Sequence[Route], period: float) -> None:
+    def __init__(self, routes: Sequence[Route], timing: DumpTiming) -> None:
         self._routes = list(routes)
-        self._period = period
-        self._offset: float | None = None
+        self._timing = timing
         self._last: Dump | None = None
 
     async def read(self) -> Dump:
@@ -99,20 +111,17 @@ class DumpReader:
         if self._last and dump.digest == self._last.digest:
             return self._last
         if times:
-            written, read = times
-            offset = clock.now() - read
-            if self._offset is None or abs(offset - self._offset) > _CLOCK_WOBBLE:
-                self._offset = offset
-            return replace(dump, written=min(written + self._offset, clock.now() + _CLOCK_WOBBLE))
+            return self._timing.stamped(dump, *times)
         if self._last is None:
             dump = await self._next_after(dump, route)
-        return replace(dump, written=clock.now())
+        return self._timing.just_written(dump)
 
     async def _next_after(self, first: Dump, route: Route) -> Dump:
         """The relay does not say how old a dump is. It is known to be new once it has changed."""
-        deadline = clock.now() + oldest_dump(self._period) - self._period / 2
+        period = self._timing.period
+        deadline = clock.now() + oldest_dump(period) - period / 2
         while clock.now() < deadline:
-            await asyncio.sleep(self._period / 10)
+            await asyncio.sleep(period / 10)
             dump, _ = await self._whole(route)
             if dump.digest != first.digest:
                 return dump
@@ -124,7 +133,7 @@ class DumpReader:
             await asyncio.sleep(0.1 * attempt)
             try:
                 fetched = await route()
-                return parse_dump(fetched.content), fetched.times
+                return parse_dump(fetched.content, self._last), fetched.times
             except TornDump:
                 continue
         raise TornDump

@@ -1,49 +1,88 @@
-"""The engine's `Ray` port, over gRPC and HTTP."""
+"""Provides the scanner's `Ray` port, over gRPC and HTTP.
+
+It ties together the clients of one cluster's GCS, raylets, workers and agents, and connects to no
+host that the cluster does not own.
+"""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NoReturn, Self
 
 import aiohttp
 
-from lease_reaper.core.errors import Cause, ReadError
-from lease_reaper.core.facts import Actor, Dump, Gcs, Load, Node, PlacementGroup, Worker
-from lease_reaper.core.proofs import may_be_for_an_actor
-from lease_reaper.core.text import short
+from lease_reaper.model.dump import Dump
+from lease_reaper.model.errors import Cause, GcsError, ReadError
+from lease_reaper.model.facts import (
+    Actor,
+    ActorState,
+    Autoscaler,
+    Gcs,
+    Load,
+    Loads,
+    Node,
+    NodeStats,
+    NodeTable,
+    PlacementGroup,
+    Task,
+    WorkerRow,
+    WorkerTasks,
+)
 from lease_reaper.raycluster.address import Address, is_host
 from lease_reaper.raycluster.agent import DumpReader, Fetched, Route, download
 from lease_reaper.raycluster.credentials import Credentials
-from lease_reaper.raycluster.gcs import GcsClient
+from lease_reaper.raycluster.dump_timing import DumpTiming
+from lease_reaper.raycluster.forwarded_port import refuse_a_forwarded_port
+from lease_reaper.raycluster.gcs import LIVE_STATES, GcsClient
 from lease_reaper.raycluster.raylet import RayletClient
 from lease_reaper.raycluster.rpc import Caller
 from lease_reaper.raycluster.worker import WorkerClient
 
-_NO_ACTOR = b"\xff" * 16
+
+class Hosts:
+    """What is known of a cluster's machines from outside Ray. Without Kubernetes, nothing is."""
+
+    async def refresh(self, nodes: Sequence[Node]) -> None:
+        """Called each time that the node table has been read."""
+
+    def host_of(self, node: Node) -> str | None:
+        """What to dial. None if the node's address is not this cluster's (safety rule 9)."""
+        return node.address
+
+    def describe(self, node: Node) -> Node:
+        """With its pod, and as draining if that is shutting down (safety rule 6)."""
+        return node
 
 
 @dataclass(frozen=True)
 class Target:
+    """Where one cluster is, and what it takes to call it."""
+
     gcs: Address
     credentials: Credentials
     timeout: float = 5
     dashboard: Address | None = None
-    # Safety rule 9: whether a host that the node table names belongs to this cluster.
-    owns: Callable[[str], bool] = lambda _: True
-    # Safety rule 6: whether the host is shutting down, though Ray may not know yet.
-    leaving: Callable[[str], bool] = lambda _: False
+    hosts: Hosts = field(default_factory=Hosts)
+    # The URL of a tunnel that every connection goes through.
+    proxy: str | None = field(default=None, repr=False)
     # A graceful-shutdown timeout that the GCS does not know of.
     graceful_shutdown: Callable[[], float] = lambda: 0
+    # A sidecar's own node, and a way to its dump that is tried first. It reads no other node.
+    only_node: str | None = None
+    dump_file: Route | None = None
 
 
 class RayClient:
+    """One connection to one GCS. It is an async context manager."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self._resources = contextlib.AsyncExitStack()
-        self._caller = Caller(target.credentials, target.timeout)
+        self._caller = Caller(target.credentials, target.timeout, target.proxy)
         self._readers: dict[str, DumpReader] = {}
         self._raylets: dict[str, RayletClient] = {}
         self._identified: dict[str, Dump] = {}
+        self._reaches_nodes = False
 
     async def __aenter__(self) -> Self:
         try:
@@ -61,11 +100,12 @@ class RayClient:
         self._gcs = await enter(GcsClient(self._target.gcs, self._caller))
         self._introduction = await self._gcs.introduce()
         http = aiohttp.ClientSession(
-            # The engine bounds how many nodes are read at once. Idle sockets would be one a node.
+            # The session bounds how many nodes are read at once. Idle sockets would be one a node.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=self._target.timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
+            proxy=self._target.proxy,
             skip_auto_headers=["Accept-Encoding"],
         )
         self._http = await enter(http)
@@ -77,37 +117,94 @@ class RayClient:
         return replace(gcs, graceful_shutdown=shutdown) if shutdown > gcs.graceful_shutdown else gcs
 
     async def until_broken(self) -> NoReturn:
-        await self._gcs.until_broken()
+        await self._gcs.until_broken(self._introduction)
 
     async def nodes(self) -> Sequence[Node]:
-        nodes = await self._read_nodes()
+        nodes = await self._gcs.nodes(only=self._target.only_node)
+        if self._target.only_node and not nodes:
+            raise GcsError(Cause.UNREACHABLE, "The GCS does not list this raylet as alive.")
         await self._forget_all_but({node.id for node in nodes})
-        leaving = self._target.leaving
-        return [replace(node, draining=True) if leaving(node.address) else node for node in nodes]
+        if not (self._target.proxy or self._target.only_node or self._reaches_nodes):
+            await refuse_a_forwarded_port(self._target.gcs, nodes, self._target.timeout)
+            self._reaches_nodes = bool(nodes)
+        await self._target.hosts.refresh(nodes)
+        return [self._target.hosts.describe(node) for node in nodes]
 
-    async def live_actors(self) -> Sequence[Actor]:
-        return await self._gcs.live_actors()
+    async def node_table(self) -> NodeTable:
+        return await self._gcs.node_table()
+
+    async def live_actors(self, *, whole: bool = False) -> Sequence[Actor]:
+        return await self._gcs.actors(LIVE_STATES, whole=whole)
+
+    async def waiting_actors(self) -> Sequence[Actor]:
+        actors = await self._gcs.actors((ActorState.PENDING_CREATION, ActorState.RESTARTING))
+        return [actor for actor in actors if not actor.worker_id]
+
+    async def tasks(self, state: str) -> Sequence[Task]:
+        return await self._gcs.tasks(state)
+
+    async def finished_jobs(self) -> dict[str, bool]:
+        return await self._gcs.finished_jobs()
+
+    async def autoscaler(self) -> Autoscaler:
+        return await self._gcs.autoscaler()
 
     async def actor(self, actor_id: str) -> Actor | None:
         return await self._gcs.actor(actor_id)
 
+    async def worker_row(self, worker_id: str) -> WorkerRow | None:
+        return await self._gcs.worker(worker_id)
+
+    async def live_workers(self) -> Sequence[WorkerRow]:
+        return await self._gcs.live_workers()
+
+    async def dead_workers(self, near: Sequence[float], most: int) -> Sequence[WorkerRow]:
+        return await self._gcs.dead_workers(near, most)
+
+    async def placement_group(self, group_id: str) -> PlacementGroup | None:
+        return await self._gcs.placement_group(group_id)
+
     async def placement_groups(self) -> Sequence[PlacementGroup]:
         return await self._gcs.placement_groups()
 
-    async def loads(self) -> Mapping[str, Load]:
+    async def loads(self) -> Loads:
         return await self._gcs.loads()
 
     async def load(self, node: Node) -> Load:
-        return await self._raylet(node).load()
+        return await self.raylet(node).load()
 
-    async def raylet_kills(self, node: Node) -> bool:
-        return await self._raylet(node).kills()
+    async def node_stats(self, node: Node) -> NodeStats:
+        async with self._passing_raylet(node) as raylet:
+            return await raylet.node_stats()
+
+    async def node_state(self, node: Node) -> tuple[Load, NodeStats]:
+        async with self._passing_raylet(node) as raylet:
+            return await raylet.load(), await raylet.node_stats()
+
+    def _passing_raylet(self, node: Node) -> RayletClient:
+        """Every node is asked in its turn, and an open channel to each would take much memory."""
+        return RayletClient(self._on(node, node.raylet_port), self._caller, shares_schema=True)
+
+    async def worker_tasks(self, node: Node, row: WorkerRow, most_owned: int) -> WorkerTasks | None:
+        address = self._on(node, row.port)
+        async with WorkerClient(row.id, address, self._caller, shares_schema=True) as worker:
+            return await worker.get_tasks(most_owned)
+
+    async def live_pids(self, node: Node) -> set[int] | None:
+        return await self.raylet(node).live_pids()
+
+    async def is_worker_dead(self, node: Node, worker_id: str) -> bool:
+        return await self.raylet(node).is_worker_dead(worker_id)
+
+    async def supports_kill_local_actor(self, node: Node) -> bool:
+        return await self.raylet(node).supports_kill_local_actor()
 
     async def dump(self, node: Node) -> Dump:
         # Not even through the dashboard, which would carry the token there for us.
         self._on(node, 0)
         if node.id not in self._readers:
-            self._readers[node.id] = DumpReader(self._routes(node), self.gcs.dump_period)
+            timing = DumpTiming(self.gcs.dump_period, node.started)
+            self._readers[node.id] = DumpReader(self._routes(node), timing)
         dump = await self._readers[node.id].read()
         return await self._with_worker_ids(node, dump) if _unidentified(dump) else dump
 
@@ -116,7 +213,7 @@ class RayClient:
         last = self._identified.get(node.id)
         if last and last.digest == dump.digest:
             return last
-        ids = await self._raylet(node).worker_ids()
+        ids = {each.pid: each.id for each in (await self.node_stats(node)).workers.values()}
         leases = (replace(lease, worker_id=ids.get(lease.pid)) for lease in dump.leases)
         dump = replace(dump, leases=tuple(leases))
         # A pid that has just left the raylet's list gets no id, and is not in the next dump.
@@ -126,30 +223,26 @@ class RayClient:
         self._identified[node.id] = dump
         return dump
 
-    @contextlib.asynccontextmanager
-    async def worker(self, node: Node, worker_id: str) -> AsyncIterator["Line"]:
-        row = await self._gcs.worker(worker_id)
-        if row is None or (row.alive and row.node_id != node.id):
-            message = f"The GCS has no row for its worker {short(worker_id)} on this node."
-            raise ReadError(Cause.PARTIAL, message)
+    def worker(self, node: Node, row: WorkerRow) -> WorkerClient:
         # The host is the node's, whatever the row says.
-        async with WorkerClient(self._on(node, row.port), self._caller) as client:
-            yield Line(worker_id, not row.alive, client, lambda: self._raylet(node))
+        return WorkerClient(row.id, self._on(node, row.port), self._caller)
 
-    async def _read_nodes(self) -> Sequence[Node]:
-        return await self._gcs.nodes()
+    @property
+    def gcs_rpc(self) -> GcsClient:
+        return self._gcs
 
-    def _on(self, node: Node, port: int) -> Address:
-        if not (is_host(node.address) and self._target.owns(node.address)):
-            message = f"Its address {node.address} is not that of a pod of this cluster."
-            raise ReadError(Cause.NOT_OWNED, f"{message} Run the sidecar there to inspect it.")
-        return Address(node.address, port)
-
-    def _raylet(self, node: Node) -> RayletClient:
+    def raylet(self, node: Node) -> RayletClient:
         address = self._on(node, node.raylet_port)
         if node.id not in self._raylets:
             self._raylets[node.id] = RayletClient(address, self._caller)
         return self._raylets[node.id]
+
+    def _on(self, node: Node, port: int) -> Address:
+        if not (is_host(node.address) and (host := self._target.hosts.host_of(node))):
+            message = f"Its address {node.address} is not that of a running pod of this cluster."
+            cure = "Ray soon drops a node whose pod has ended. Any other needs the sidecar."
+            raise ReadError(Cause.NOT_OWNED, f"{message} {cure}")
+        return Address(host, port, node.address if host != node.address else None)
 
     def _routes(self, node: Node) -> list[Route]:
         port = node.agent_port
@@ -171,11 +264,12 @@ class RayClient:
             path = f"/api/v0/logs/file?node_id={node.id}&filename=debug_state.txt&lines=-1"
             return await self._get("The dashboard", address, path)
 
-        return [agent, dashboard]
+        file = self._target.dump_file
+        return [file, agent] if file else [agent, dashboard]
 
     async def _get(self, role: str, address: Address, path: str) -> Fetched:
         url, server = f"http://{address}{path}", f"{role} at {address}"
-        return await download(self._http, url, server, self._target.credentials)
+        return await download(self._http, url, server, self._target.credentials, address.authority)
 
     async def _forget_all_but(self, node_ids: set[str]) -> None:
         self._readers = {key: value for key, value in self._readers.items() if key in node_ids}
@@ -185,24 +279,4 @@ class RayClient:
 
 
 def _unidentified(dump: Dump) -> set[int]:
-    return {x.pid for x in dump.leases if not x.worker_id and may_be_for_an_actor(x)}
-
-
-@dataclass(frozen=True)
-class Line:
-    worker_id: str
-    written_off: bool
-    _worker: WorkerClient
-    _raylet: Callable[[], RayletClient]
-
-    async def ask(self) -> Worker | None:
-        return await self._worker.ask(self.worker_id)
-
-    async def kill(self, actor_id: str | None) -> None:
-        intended = bytes.fromhex(actor_id) if actor_id else _NO_ACTOR
-        # Success looks like a broken connection and OK may mean nothing. Only a dump can tell.
-        with contextlib.suppress(ReadError):
-            if await self._raylet().kills():
-                await self._raylet().kill(self.worker_id, intended)
-            else:
-                await self._worker.kill(intended)
+    return {lease.pid for lease in dump.leases if not lease.worker_id}

@@ -1,11 +1,12 @@
-"""One cluster's token and TLS files. No message or repr here shows their content."""
+"""Reads one cluster's token and TLS files. No message or repr here shows their content."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lease_reaper.core.errors import Cause, ReadError
+from lease_reaper.model.errors import Cause, ReadError
 
 _LARGEST_FILE = 1 << 20
 _TOKEN = re.compile(r"[!-~]{1,16384}")
@@ -15,6 +16,8 @@ TLS_VARIABLES = ("RAY_TLS_CA_CERT", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY")
 
 @dataclass(frozen=True, repr=False)
 class Tls:
+    """The content of the three files that mutual TLS needs."""
+
     authority: bytes
     certificate: bytes
     key: bytes
@@ -30,15 +33,24 @@ class Tls:
 
 @dataclass(frozen=True)
 class Credentials:
+    """What a call to one cluster presents, and what to suggest if that is refused."""
+
     token: str | None = field(default=None, repr=False)
     tls: Tls | None = None
     # What to do when the cluster refuses them.
     token_cure: str = "Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to this cluster's token."
     tls_cure: str = "If the cluster uses TLS, set RAY_USE_TLS=1 and its RAY_TLS_* files."
+    # Where the token came from. A pod's projected token lasts about an hour.
+    token_file: str | None = None
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"authorization": f"Bearer {self.token}"} if self.token else {}
+        token = self.token
+        if self.token_file:
+            # If the file is being replaced just now, the server is the judge of the old token.
+            with contextlib.suppress(ReadError):
+                token = _token_in(self.token_file, "The token file")
+        return {"authorization": f"Bearer {token}"} if token else {}
 
     def refused_by(self, server: str) -> str:
         what = "refused the token" if self.token else "wants a token"
@@ -46,8 +58,9 @@ class Credentials:
 
     @classmethod
     def from_environment(cls, env: Mapping[str, str]) -> "Credentials":
-        """By Ray's own variables. Files are read anew at each call, so they may rotate."""
-        return cls(_token(env), _tls(env))
+        """By Ray's own variables."""
+        token, file = _token(env)
+        return cls(token, _tls(env), token_file=file)
 
 
 def is_on(value: str | None) -> bool:
@@ -64,23 +77,28 @@ def parse_token(content: bytes, source: str) -> str:
     return token
 
 
-def _token(env: Mapping[str, str]) -> str | None:
+def _token(env: Mapping[str, str]) -> tuple[str | None, str | None]:
+    """And the file that it is from."""
     mode = env.get("RAY_AUTH_MODE", "").strip().lower()
     if mode == "disabled":
-        return None
+        return None, None
     if token := env.get("RAY_AUTH_TOKEN"):
-        return parse_token(token.encode(errors="replace"), "RAY_AUTH_TOKEN")
+        return parse_token(token.encode(errors="replace"), "RAY_AUTH_TOKEN"), None
     if path := env.get("RAY_AUTH_TOKEN_PATH"):
-        return parse_token(_read(path, "RAY_AUTH_TOKEN_PATH"), f"The token file {path}")
+        return _token_in(path, "RAY_AUTH_TOKEN_PATH"), path
     if is_on(env.get("RAY_ENABLE_K8S_TOKEN_AUTH")):
-        return parse_token(_read(_KUBERNETES_TOKEN, "The pod's Ray token"), "The pod's Ray token")
+        return _token_in(_KUBERNETES_TOKEN, "The pod's Ray token"), _KUBERNETES_TOKEN
     default = Path(env.get("HOME", "/"), ".ray", "auth_token")
     if _exists(default):
-        return parse_token(_read(str(default), "The token file"), f"The token file {default}")
+        return _token_in(str(default), "The token file"), str(default)
     if mode == "token":
         message = f"RAY_AUTH_MODE is token, but there is none. {Credentials.token_cure}"
         raise ReadError(Cause.NO_CREDENTIALS, message)
-    return None
+    return None, None
+
+
+def _token_in(path: str, name: str) -> str:
+    return parse_token(_read(path, name), f"The token file {path}")
 
 
 def _tls(env: Mapping[str, str]) -> Tls | None:

@@ -7,13 +7,19 @@ import hashlib
 import math
 import re
 import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from itertools import zip_longest
 
-from lease_reaper.core.errors import Cause, ReadError
-from lease_reaper.core.facts import Dump, Lease
-from lease_reaper.core.resources import Resources
+from lease_reaper.model.dump import Devices, Dump, Grant, Lease
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.resources import ACCELERATORS, Name, Resources, without_memory
+from lease_reaper.reads.ports import MARKER_CALLS
 
 # A node of 1,000 workers writes under 1 MiB.
 LARGEST_DUMP = 16 << 20
+_MOST_GRANTS = 100_000
 
 # An old dashboard puts a 1 before the text.
 _HEAD = re.compile(
@@ -32,8 +38,27 @@ _QUEUES = (
     r"(?:Dispatch|Grant) queue length",
     r"Waiting (?:tasks|leases) size",
 )
+# An old Ray closes each of the two lists twice.
+_LOCAL_RESOURCES = re.compile(
+    r' Local resources: \{"total":\{(.*?)\}\}?, "available": \{(.*?)\}\}?, "labels"', re.DOTALL
+)
+_DEVICES = re.compile(r"(.+?): \[((?:-?\d{1,20}(?:, -?\d{1,20})*)?)\](?:, |$)", re.DOTALL)
+_GRANTS = re.compile(
+    r"\n(?:Running tasks|Granted leases) by scheduling class:(.*?)\n={50}\n", re.DOTALL
+)
+_GRANT = re.compile(
+    r"\d+ function_descriptor=\{(?P<descriptor>.*?)\} scheduling_strategy=.*"
+    r" resource_set=\{(?P<resources>[^}]*)\}.*: (?P<count>\d{1,5})/\d+",
+    re.DOTALL,
+)
+_FUNCTION = re.compile(r", class_name=(.*), function_name=(.*), [a-z_]+=[^,]*", re.DOTALL)
 _WORKERS = re.compile(r"\n- num [A-Z]+ workers: (\d{1,9})\n")
-_RESTARTS = re.compile(r"\n\tNodeManagerService\.grpc_server\.NotifyGCSRestart - (\d{1,9}) total")
+_MARKERS = [call.partition("/")[2] for call in MARKER_CALLS]
+_COUNTED = ["NotifyGCSRestart", "GetResourceLoad", "RequestWorkerLease", "debug_state_dump"]
+_CALLS = re.compile(
+    r"\n\tNodeManager(?:Service\.grpc_server|\.deadline_timer)"
+    rf"\.({'|'.join(_COUNTED + _MARKERS)}) - (\d{{1,15}}) total"
+)
 
 
 class TornDump(ReadError):
@@ -43,28 +68,59 @@ class TornDump(ReadError):
         super().__init__(Cause.PARTIAL, "Its dump is cut short. Check that its disk is not full.")
 
 
-def parse_dump(content: bytes) -> Dump:
+def parse_dump(content: bytes, earlier: Dump | None = None) -> Dump:
+    """Most of the work is the leases and the amounts, which are often as in the `earlier` dump."""
     text = content.decode(errors="replace")
     if not _END.fullmatch(text, max(0, text.rfind("\nDebugString()"))):
         raise TornDump
     head = _HEAD.match(text)
     before, usage, after = text.partition(_USAGE)
     workers = _WORKERS.findall(after)
-    if not (head and usage and workers):
+    local = _LOCAL_RESOURCES.search(before)
+    if not (head and usage and workers and local):
         raise _unknown("layout")
 
-    restarts = _RESTARTS.search(after)
-    return Dump(
+    calls = {name: int(count) for name, count in _CALLS.findall(after)}
+    end_of_list = after.find("\n}\n", max(0, after.rfind(" pid=")))
+    digest = _digest(f"{head['resources']}{local[0]}{after[:end_of_list]}".encode())
+    if earlier and earlier.holdings_digest == digest:
+        leases, total, free, devices = earlier.leases, earlier.total, earlier.free, earlier.devices
+    else:
+        leases = _leases(after, _scale(head["resources"]))
+        total, free, devices = _local_amounts(local[1], local[2])
+    dump = Dump(
         node_id=head["node_id"],
-        digest=hashlib.blake2b(content.removeprefix(b"1"), digest_size=16).hexdigest(),
-        leases=_leases(after, _scale(head["resources"])),
+        digest=_digest(content.removeprefix(b"1")),
+        leases=leases,
+        holdings_digest=digest,
         queued=sum(_count(rf"\n{queue}", before) for queue in _QUEUES),
         starting=_count(r"\nnum_(?:tasks|leases)_waiting_for_workers", before),
         draining=bool(_count(r" is_draining", before)),
         workers=sum(map(int, workers)),
         idle_workers=_count(r"\n- num idle workers", after),
-        gcs_restarts=int(restarts[1]) if restarts else 0,
+        gcs_restarts=calls.get("NotifyGCSRestart", 0),
+        serial=calls.get("debug_state_dump"),
+        polls=_polls(calls),
+        lease_requests=calls.get("RequestWorkerLease", 0),
+        total=total,
+        free=free,
+        devices=devices,
+        waiting_for_memory=_count(r"\nnum_waiting_for_plasma_memory", before, default=0),
+        pinned_bytes=_count(r"\nTotal size of pinned (?:task|lease) arguments", before, default=0),
     )
+    needs_grants = dump.starting or dump.unlisted_workers or dump.waiting_for_memory
+    return replace(dump, grants=_grants(after)) if needs_grants else dump
+
+
+def _polls(calls: Mapping[str, int]) -> int | None:
+    """The calls for the load, less those that came with the marker of `RayletClient.load`."""
+    if "GetResourceLoad" not in calls:
+        return None
+    return calls["GetResourceLoad"] - sum(calls.get(name, 0) for name in _MARKERS)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def _unknown(part: str) -> ReadError:
@@ -72,10 +128,13 @@ def _unknown(part: str) -> ReadError:
     return ReadError(Cause.UNSUPPORTED, message)
 
 
-def _count(label: str, text: str) -> int:
-    if match := re.search(rf"{label}: (\d{{1,12}})\b", text):
+def _count(label: str, text: str, default: int | None = None) -> int:
+    """Only a counter that no kill depends on has a default."""
+    if match := re.search(rf"{label}: (\d{{1,15}})\b", text):
         return int(match[1])
-    raise _unknown("set of counters")
+    if default is None:
+        raise _unknown("set of counters")
+    return default
 
 
 def _scale(node_resources: str) -> float:
@@ -97,6 +156,62 @@ def _amounts(text: str) -> dict[str, float]:
         if not name or not math.isfinite(amounts[name]):
             raise _unknown("amount")
     return amounts
+
+
+def _local_amounts(total_text: str, free_text: str) -> tuple[Resources, Resources, Devices]:
+    total, free = _by_device(total_text), _by_device(free_text)
+    return (
+        {name: round(sum(amounts), 4) for name, amounts in total.items()},
+        {name: round(sum(amounts), 4) for name, amounts in free.items()},
+        {
+            name: _paired(amounts, free.get(name, ()))
+            for name, amounts in total.items()
+            if Name.parse(name).plain in ACCELERATORS
+        },
+    )
+
+
+def _by_device(text: str) -> dict[str, tuple[float, ...]]:
+    """Every version has these in ten-thousandths: `GPU: [10000, 4000]`."""
+    amounts, at = {}, 0
+    while at < len(text):
+        if not (entry := _DEVICES.match(text, at)):
+            raise _unknown("list of resources")
+        amounts[sys.intern(entry[1])], at = _numbers(entry[2]), entry.end()
+    return amounts
+
+
+# Most nodes of a cluster have the same lists, and can share them.
+@lru_cache(maxsize=256)
+def _numbers(text: str) -> tuple[float, ...]:
+    return tuple(int(each) / 10_000 for each in text.replace(",", " ").split())
+
+
+@lru_cache(maxsize=256)
+def _paired(total: tuple[float, ...], free: tuple[float, ...]) -> tuple[tuple[float, float], ...]:
+    return tuple(zip_longest(total, free, fillvalue=0.0))
+
+
+def _grants(text: str) -> list[Grant] | None:
+    """None if they are in an unknown form. The leases that are listed can still be judged."""
+    section = _GRANTS.search(text)
+    if not section:
+        return None
+    before_the_first, *entries = section[1].split("\n    - {depth=")
+    grants: list[Grant] = []
+    for entry in map(_GRANT.fullmatch, entries):
+        if not entry or len(grants) > _MOST_GRANTS:
+            return None
+        try:
+            held = _amounts(entry["resources"].replace(" : ", ": "))
+        except ReadError:
+            return None
+        # As a lease's line has it: `Class.method`, or a function, with no module.
+        named = _FUNCTION.search(entry["descriptor"])
+        parts = (part.rpartition(".")[2] for part in named.groups()) if named else ()
+        grant = Grant(".".join(filter(None, parts)), without_memory(held))
+        grants += [grant] * int(entry["count"])
+    return None if before_the_first else grants
 
 
 def _leases(text: str, scale: float) -> tuple[Lease, ...]:

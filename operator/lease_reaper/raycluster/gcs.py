@@ -1,21 +1,35 @@
-"""Reads the GCS's tables. Nothing here changes anything."""
+"""Reads the GCS's tables of nodes, actors, workers, groups and jobs. Nothing here changes any.
+
+A table that does not add up is an error, since a missing row could make a healthy worker look
+leaked.
+"""
 
 import asyncio
 import json
 import math
-import sys
-import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from lease_reaper.core.errors import Cause, GcsError
-from lease_reaper.core.facts import Actor, ActorState, Gcs, Load, Node, PlacementGroup
-from lease_reaper.core.resources import Resources
+from lease_reaper.model.deaths import distance, nearest
+from lease_reaper.model.errors import Cause, GcsError
+from lease_reaper.model.facts import (
+    Actor,
+    ActorState,
+    Autoscaler,
+    Gcs,
+    Loads,
+    Node,
+    NodeTable,
+    PlacementGroup,
+    Task,
+    WorkerRow,
+)
+from lease_reaper.model.resources import shape
+from lease_reaper.raycluster import rows
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.raylet import read_load
-from lease_reaper.raycluster.rpc import Server, id_of, name_of
+from lease_reaper.raycluster.rpc import RpcClient, name_of
 
 T = TypeVar("T")
 
@@ -23,14 +37,15 @@ SHUTDOWN_VARIABLE = "RAY_actor_graceful_shutdown_timeout_ms"
 
 _CLUSTER_ID = "NodeInfoGcsService/GetClusterId"
 _DRAINING = "NodeResourceInfoGcsService/GetDrainingNodes"
+_WORKERS = "WorkerInfoGcsService/GetAllWorkerInfo"
 _PROBE_INTERVAL = 2
 # A whole table may take this many times as long as one row.
 _BULK = 6
 _OK, _NOT_FOUND = 0, 17
-_NOTHING: Resources = {}
+_MOST_TASKS = 10_000
 # In the order of an actor's life, so that none slips between two reads. A restart goes backwards,
 # but an actor that does so has left its worker.
-_LIVE_STATES = (
+LIVE_STATES = (
     ActorState.DEPENDENCIES_UNREADY,
     ActorState.PENDING_CREATION,
     ActorState.RESTARTING,
@@ -38,13 +53,9 @@ _LIVE_STATES = (
 )
 
 
-class WorkerRow(NamedTuple):
-    alive: bool
-    node_id: str | None
-    port: int
+class GcsClient(RpcClient):
+    """A connection to one GCS. Call `introduce` first."""
 
-
-class GcsClient(Server):
     role = "The GCS"
     cure = "Check that the head is up, and that this is its GCS port, usually 6379."
     error = GcsError
@@ -56,19 +67,21 @@ class GcsClient(Server):
             raise GcsError(Cause.NOT_RAY, f"{self._name} is not a Ray GCS. {self.cure}")
         cluster_id: str = await self._read(_CLUSTER_ID, lambda reply: reply.cluster_id.hex())
         self.caller.cluster_id["ray_cluster_id"] = cluster_id
-        pid = (await self.value("", "gcs_pid") or b"").decode(errors="replace")
+        pid = await self._pid()
         name = "InternalKVGcsService/GetInternalConfig"
         if not await self.offers(name):
             name = "NodeInfoGcsService/GetInternalConfig"
-        return await self._read(name, lambda reply: _gcs(cluster_id, pid, reply.config))
+        gcs = Gcs(cluster_id, pid, uses_tls=self.caller.credentials.tls is not None)
+        return await self._read(name, lambda reply: configured(gcs, reply.config))
 
-    async def until_broken(self) -> NoReturn:
+    async def until_broken(self, gcs: Gcs) -> NoReturn:
         """gRPC would reconnect silently, perhaps to a new GCS. So any break is an error."""
         disconnected = asyncio.create_task(self.until_disconnected())
         try:
             while not (await asyncio.wait([disconnected], timeout=_PROBE_INTERVAL))[0]:
-                # A pod that is gone closes no socket.
-                await self.value("", "gcs_pid")
+                # A pod that is gone closes no socket, and nor does a proxy in front of the GCS.
+                if await self._pid() != gcs.pid and gcs.pid:
+                    break
         finally:
             disconnected.cancel()
         raise GcsError(Cause.UNREACHABLE, f"{self._name} went away. {self.cure}")
@@ -80,7 +93,7 @@ class GcsClient(Server):
 
         def read(reply: Any) -> list[Node]:
             alive = (row for row in reply.node_info_list if name_of(row, "state") == "ALIVE")
-            return [_node(row, row.node_id in draining) for row in alive]
+            return [rows.node(row, draining=row.node_id in draining) for row in alive]
 
         name, fields = "NodeInfoGcsService/GetAllNodeInfo", {}
         if only:
@@ -91,52 +104,140 @@ class GcsClient(Server):
         pieces = await self._read_table(name, read, **fields)
         return [node for nodes in pieces for node in nodes if only in (None, node.id)]
 
-    async def live_actors(self) -> list[Actor]:
+    async def node_table(self) -> NodeTable:
+        def read(reply: Any) -> list[tuple[Node, bool]]:
+            known = ((row, name_of(row, "state") == "ALIVE") for row in reply.node_info_list)
+            return [(rows.node(row), alive) for row, alive in known if alive or row.is_head_node]
+
+        pieces = await self._read_table("NodeInfoGcsService/GetAllNodeInfo", read)
+        nodes = [each for piece in pieces for each in piece]
+        head_starts = [node.started for node, _ in nodes if node.is_head]
+        return NodeTable({node.id: node for node, alive in nodes if alive}, head_starts)
+
+    async def actors(self, states: Sequence[ActorState], *, whole: bool = False) -> list[Actor]:
         actors: list[Actor] = []
 
         def read(reply: Any) -> int:
             """How many rows this piece says that there are, beyond those that it has."""
-            actors.extend(map(_actor, reply.actor_table_data))
+            actors.extend(rows.actor(row, whole=whole) for row in reply.actor_table_data)
             # `total` counts the whole table, and `num_filtered` the rows in other states.
             return int(reply.total - reply.num_filtered - len(reply.actor_table_data))
 
         # `show_dead_jobs` stays false: true reads the store, which lags behind the GCS.
         name = "ActorInfoGcsService/GetAllActorInfo"
-        for state in _LIVE_STATES:
+        for state in states:
             if sum(await self._read_table(name, read, filters={"state": state.value})) != 0:
                 raise GcsError(Cause.PARTIAL, f"{self._name} miscounted the actors that it listed.")
         return actors
 
     async def actor(self, actor_id: str) -> Actor | None:
         def read(reply: Any) -> Actor | None:
-            return _actor(reply.actor_table_data) if reply.HasField("actor_table_data") else None
+            found = reply.HasField("actor_table_data")
+            return rows.actor(reply.actor_table_data, whole=True) if found else None
 
         name = "ActorInfoGcsService/GetActorInfo"
         return await self._read(name, read, actor_id=bytes.fromhex(actor_id))
 
     async def worker(self, worker_id: str) -> WorkerRow | None:
         def read(reply: Any) -> WorkerRow | None:
-            if not reply.HasField("worker_table_data"):
-                return None
-            row = reply.worker_table_data
-            return WorkerRow(row.is_alive, _node_id(row.worker_address), row.worker_address.port)
+            return (
+                rows.worker(reply.worker_table_data)
+                if reply.HasField("worker_table_data")
+                else None
+            )
 
         name = "WorkerInfoGcsService/GetWorkerInfo"
         return await self._read(name, read, worker_id=bytes.fromhex(worker_id))
 
-    async def loads(self) -> dict[str, Load]:
-        def read(reply: Any) -> dict[str, Load]:
-            return {row.node_id.hex(): read_load(row) for row in reply.resource_usage_data.batch}
+    async def live_workers(self) -> list[WorkerRow]:
+        def read(reply: Any) -> list[WorkerRow]:
+            return rows.owners(row for row in reply.worker_table_data if row.is_alive)
+
+        # An old Ray has no such filter, and sends the dead as well.
+        can_filter = "is_alive" in await self.request_fields(_WORKERS, "filters")
+        fields = {"filters": {"is_alive": True}} if can_filter else {}
+        return [row for piece in await self._read_table(_WORKERS, read, **fields) for row in piece]
+
+    async def dead_workers(self, near: Sequence[float], most: int) -> list[WorkerRow]:
+        """The GCS sends up to 100,000. Those that cannot be among the nearest are not kept."""
+        kept: list[WorkerRow] = []
+        furthest = math.inf
+
+        def read(reply: Any) -> None:
+            nonlocal kept, furthest
+            dead = (row for row in reply.worker_table_data if not row.is_alive)
+            kept += rows.owners(x for x in dead if distance(x.end_time_ms / 1000, near) < furthest)
+            if len(kept) > 2 * most:
+                kept = nearest(kept, near, most)
+                furthest = distance(kept[-1].ended, near)
+
+        await self._read_table(_WORKERS, read)
+        return nearest(kept, near, most)
+
+    async def loads(self) -> Loads:
+        def read(reply: Any) -> Loads:
+            usage = reply.resource_usage_data
+            groups = map(rows.group, usage.placement_group_load.placement_group_data)
+            nodes = {row.node_id.hex(): read_load(row) for row in usage.batch}
+            return Loads(nodes, [group for group in groups if group.unplaced])
 
         return await self._read("NodeResourceInfoGcsService/GetAllResourceUsage", read, _BULK)
 
     async def placement_groups(self) -> list[PlacementGroup]:
         def read(reply: Any) -> list[PlacementGroup]:
-            rows = reply.placement_group_table_data
-            return [_group(row) for row in rows if name_of(row, "state") == "CREATED"]
+            table = reply.placement_group_table_data
+            return [rows.group(row) for row in table if name_of(row, "state") != "REMOVED"]
 
         pieces = await self._read_table("PlacementGroupInfoGcsService/GetAllPlacementGroup", read)
         return [group for groups in pieces for group in groups]
+
+    async def placement_group(self, group_id: str) -> PlacementGroup | None:
+        def read(reply: Any) -> PlacementGroup | None:
+            found = reply.HasField("placement_group_table_data")
+            return rows.group(reply.placement_group_table_data) if found else None
+
+        name = "PlacementGroupInfoGcsService/GetPlacementGroup"
+        return await self._read(name, read, placement_group_id=bytes.fromhex(group_id))
+
+    async def tasks(self, state: str) -> list[Task]:
+        def read(reply: Any) -> list[Task]:
+            return [rows.task_event(x) for x in reply.events_by_task if x.HasField("task_info")]
+
+        name = "TaskInfoGcsService/GetTaskEvents"
+        if "state_filters" not in await self.request_fields(name, "filters"):
+            return []
+        filters = {"state_filters": [{"predicate": "EQUAL", "state": state}]}
+        pieces = await self._read_table(name, read, limit=_MOST_TASKS, filters=filters)
+        return [task for piece in pieces for task in piece]
+
+    async def finished_jobs(self) -> dict[str, bool]:
+        def read(reply: Any) -> dict[str, bool]:
+            return {row.job_id.hex(): row.is_dead for row in reply.job_info_list}
+
+        name = "JobInfoGcsService/GetAllJobInfo"
+        # For these the GCS would call every driver.
+        skips = {x: True for x in await self.request_fields(name) if x.startswith("skip_")}
+        pieces = await self._read_table(name, read, **skips)
+        return {key: is_dead for piece in pieces for key, is_dead in piece.items()}
+
+    async def autoscaler(self) -> Autoscaler:
+        """Its first version reports to the key-value store, and its second to a service."""
+        match _json(await self.value("", "__autoscaling_status")):
+            case {"autoscaler_report": {"pending_nodes": nodes, "pending_launches": launches}}:
+                if nodes or launches:
+                    return Autoscaler(is_adding_nodes=True)
+
+        def read(reply: Any) -> Autoscaler:
+            state = reply.autoscaling_state
+            gangs = (x for each in state.infeasible_gang_resource_requests for x in each.requests)
+            requests = [*state.infeasible_resource_requests, *gangs]
+            is_adding_nodes = bool(state.pending_instance_requests or state.pending_instances)
+            return Autoscaler(
+                is_adding_nodes, frozenset(shape(x.resources_bundle) for x in requests)
+            )
+
+        name = "autoscaler.AutoscalerStateService/GetClusterStatus"
+        return await self.call(name, read, _BULK) if await self.offers(name) else Autoscaler()
 
     async def agent_port(self, node: Node) -> int | None:
         """Before Ray 2.55 only the key-value store has it: `[ip, http, grpc]` or `[http, grpc]`."""
@@ -154,6 +255,9 @@ class GcsClient(Server):
         name = "InternalKVGcsService/InternalKVGet"
         fields = {"namespace": namespace.encode(), "key": key.encode()}
         return await self._read(name, lambda reply: reply.value or None, 1, **fields)
+
+    async def _pid(self) -> str:
+        return (await self.value("", "gcs_pid") or b"").decode(errors="replace")
 
     async def _read(
         self, name: str, read: Callable[[Any], T], patience: float = 1, /, **fields: object
@@ -174,13 +278,23 @@ class GcsClient(Server):
         return checked
 
 
-def _gcs(cluster_id: str, pid: str, system_config: str) -> Gcs:
+def configured(gcs: Gcs, system_config: str) -> Gcs:
     config = json.loads(system_config or "{}")
-    period = float(config.get("debug_dump_period_milliseconds", 0)) / 1000
-    shutdown = shutdown_seconds(str(config.get(SHUTDOWN_VARIABLE.removeprefix("RAY_"))))
-    gcs = Gcs(cluster_id, pid, period if period > 0 else 10, shutdown)
-    listed = config.get("worker_max_resource_analysis_iteration", gcs.listed_workers)
-    return replace(gcs, listed_workers=int(listed))
+
+    def seconds(name: str, default: float) -> float:
+        return max(0, float(config.get(name, 0)) / 1000) or default
+
+    checks = float(config.get("health_check_failure_threshold", 5))
+    each_check = seconds("health_check_period_ms", 3) + seconds("health_check_timeout_ms", 10)
+    sets_health_checks = any(name.startswith("health_check_") for name in config)
+    return replace(
+        gcs,
+        dump_period=seconds("debug_dump_period_milliseconds", 10),
+        graceful_shutdown=shutdown_seconds(str(config.get(SHUTDOWN_VARIABLE.removeprefix("RAY_")))),
+        poll_period=seconds("gcs_pull_resource_loads_period_milliseconds", 1),
+        # The link may stall just after a check has passed.
+        health_check_patience=(checks + 1) * each_check if sets_health_checks else 0,
+    )
 
 
 def shutdown_seconds(milliseconds: str) -> float:
@@ -203,42 +317,3 @@ def _draining(reply: Any) -> set[bytes]:
     if hasattr(reply, "draining_nodes"):
         return {row.node_id for row in reply.draining_nodes}
     return set(reply.node_ids)
-
-
-def _node(row: Any, draining: bool) -> Node:
-    return Node(
-        id=row.node_id.hex(),
-        address=row.node_manager_address,
-        raylet_port=row.node_manager_port,
-        agent_port=getattr(row, "dashboard_agent_listen_port", 0),
-        resources=dict(row.resources_total),
-        started=row.start_time_ms / 1000,
-        is_head=row.is_head_node,
-        draining=draining,
-    )
-
-
-def _node_id(address: Any) -> str | None:
-    return id_of(address.node_id if hasattr(address, "node_id") else address.raylet_id)
-
-
-def _actor(row: Any) -> Actor:
-    worker_id, node_id = id_of(row.address.worker_id), _node_id(row.address)
-    return Actor(
-        id=row.actor_id.hex(),
-        state=ActorState(name_of(row, "state")),
-        worker_id=worker_id,
-        node_id=node_id and sys.intern(node_id),
-        name=row.name,
-        resources=_NOTHING if worker_id else dict(row.required_resources),
-    )
-
-
-def _group(row: Any) -> PlacementGroup:
-    reserved: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for bundle in row.bundles:
-        for name, amount in bundle.unit_resources.items():
-            reserved[bundle.node_id.hex()][name] += amount
-    created = row.stats.creation_request_received_ns / 1e9
-    age = time.time() - created if created else 0
-    return PlacementGroup(row.placement_group_id.hex(), row.name, age, reserved)

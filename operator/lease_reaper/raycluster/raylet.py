@@ -1,46 +1,63 @@
-"""Calls to a raylet.
-
-`ReleaseUnusedActorWorkers` and `CancelLeasesWithResourceShapes` look like cures for the leak.
-Both can hit healthy work, and neither is ever called.
-"""
+"""Reads from a raylet what its dump does not have, or has only seconds later."""
 
 from collections import Counter
 from typing import Any
 
-from lease_reaper.core.facts import Load, Shape
-from lease_reaper.core.resources import shape
-from lease_reaper.raycluster.rpc import Server
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.facts import Load, NodeStats, Shape
+from lease_reaper.model.resources import shape
+from lease_reaper.raycluster.rpc import RpcClient
+from lease_reaper.raycluster.worker import read_stats
+from lease_reaper.reads.ports import MARKER_CALLS
 
-_KILL = "NodeManagerService/KillLocalActor"
 
+class RayletClient(RpcClient):
+    """A connection to one raylet."""
 
-class RayletClient(Server):
     role = "The raylet"
 
     async def load(self) -> Load:
+        """The raylet counts this call among the GCS's polls, which prove that a link works.
+
+        So a marker goes first: a read about no lease, which Ray itself makes only when a task's
+        worker has failed. The dump counts that too, and any reaper can take our call off again.
+        """
+        if marker := await self.first_offered(*MARKER_CALLS):
+            await self.call(marker, lambda _: None)
         name = "NodeManagerService/GetResourceLoad"
         return await self.call(name, lambda reply: read_load(reply.resources))
 
-    async def worker_ids(self) -> dict[int, str]:
-        """By pid. One frozen worker makes this hang, so it is only for dumps that lack the ids."""
+    async def node_stats(self) -> NodeStats:
+        """The raylet asks all its workers. One that is frozen makes this hang."""
 
-        def read(reply: Any) -> dict[int, str]:
-            return {row.pid: row.worker_id.hex() for row in reply.core_workers_stats if row.pid}
+        def read(reply: Any) -> NodeStats:
+            # A worker that the raylet could not reach leaves an empty entry.
+            rows = reply.core_workers_stats
+            workers = [read_stats(row) for row in rows if row.worker_id]
+            return NodeStats({each.id: each for each in workers}, len(rows) - len(workers))
 
-        return await self.call("NodeManagerService/GetNodeStats", read)
+        try:
+            return await self.call("NodeManagerService/GetNodeStats", read)
+        except ReadError as error:
+            if error.cause is not Cause.UNREACHABLE:
+                raise
+            hint = "This call also hangs while any worker of the node is frozen."
+            raise ReadError(error.cause, f"{error} {hint}") from None
 
     async def live_pids(self) -> set[int] | None:
-        """The workers that it has not written off. None if this Ray cannot say."""
+        """The workers that it takes to be alive. None if this Ray cannot say."""
         name = "NodeManagerService/GetWorkerPIDs"
         return await self.call(name, lambda r: set(r.pids)) if await self.offers(name) else None
 
-    async def kills(self) -> bool:
-        return await self.offers(_KILL)
+    async def is_worker_dead(self, worker_id: str) -> bool:
+        """False too if this Ray cannot say."""
+        name, worker = "NodeManagerService/IsLocalWorkerDead", bytes.fromhex(worker_id)
+        if not await self.offers(name):
+            return False
+        return await self.call(name, lambda reply: bool(reply.is_dead), 1, worker_id=worker)
 
-    async def kill(self, worker_id: str, actor_id: bytes) -> None:
-        """The raylet spares a worker whose actor id differs, and SIGKILLs a silent one in 5 s."""
-        fields = {"worker_id": bytes.fromhex(worker_id), "intended_actor_id": actor_id}
-        await self.call(_KILL, lambda _: None, 1, force_kill=True, **fields)
+    async def supports_kill_local_actor(self) -> bool:
+        return await self.offers("NodeManagerService/KillLocalActor")
 
 
 def read_load(row: Any) -> Load:

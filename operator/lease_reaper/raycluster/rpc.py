@@ -1,9 +1,14 @@
-"""One gRPC connection to a GCS, a raylet or a worker. Every call has a deadline."""
+"""Makes gRPC calls to a GCS, a raylet or a worker.
+
+Every call has a deadline and is sent once. A failure becomes one sentence that names its likely
+cause.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -11,7 +16,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from lease_reaper.core.errors import Cause, ReadError
+from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.raycluster import schema, wire
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.credentials import Credentials
@@ -22,7 +27,6 @@ T = TypeVar("T")
 MOST_ROWS = 400_000
 
 _OPTIONS = (
-    ("grpc.enable_http_proxy", 0),
     # A kill must never be sent twice (safety rule 5).
     ("grpc.enable_retries", 0),
     # Or a new channel inherits the back-off of an earlier one to the same address.
@@ -37,26 +41,38 @@ class Caller:
 
     credentials: Credentials
     timeout: float
+    # The URL of a tunnel to the cluster. No proxy that the environment names is ever used.
+    proxy: str | None = None
     cluster_id: dict[str, str] = field(default_factory=dict)
+    # All of a cluster's servers run one version of Ray. See `shares_schema`.
+    schemas: dict[str, ServiceDescriptor | None] = field(default_factory=dict)
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return (*self.credentials.headers.items(), *self.cluster_id.items())
 
 
-class Server:
+class RpcClient:
+    """Calls methods by name, with the server's own schema. Any failure becomes a ReadError."""
+
     role = "The server"
     cure = "Check that it is running, and that no firewall or NetworkPolicy is in the way."
     error: type[ReadError] = ReadError
     largest_reply = 16 << 20
 
-    def __init__(self, address: Address, caller: Caller) -> None:
+    def __init__(self, address: Address, caller: Caller, *, shares_schema: bool = False) -> None:
+        """Fetching a schema costs more than a call. A client that only reads may use a peer's."""
         self.caller = caller
         self._name = f"{self.role} at {address}"
         self._services: dict[str, ServiceDescriptor | None] = {}
+        self._shared = caller.schemas if shares_schema else {}
         self._reflecting = asyncio.Lock()
         target = f"dns:///{address}"
-        options = (*_OPTIONS, ("grpc.max_receive_message_length", self.largest_reply))
+        way = ("grpc.http_proxy", caller.proxy) if caller.proxy else ("grpc.enable_http_proxy", 0)
+        options = [*_OPTIONS, way, ("grpc.max_receive_message_length", self.largest_reply)]
+        if address.name:
+            options.append(("grpc.ssl_target_name_override", address.name))
+            options.append(("grpc.default_authority", address.authority))
         if tls := caller.credentials.tls:
             identity = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
             self._channel = grpc.aio.secure_channel(target, identity, options)
@@ -72,9 +88,21 @@ class Server:
     async def offers(self, name: str) -> bool:
         return await self._method(name) is not None
 
-    async def request_fields(self, name: str) -> set[str]:
+    async def first_offered(self, *names: str) -> str | None:
+        """For a call that has had several names."""
+        for name in names:
+            if await self.offers(name):
+                return name
+        return None
+
+    async def request_fields(self, name: str, inside: str | None = None) -> set[str]:
+        """The names of a request's fields, or of those inside one of them."""
         method = await self._method(name)
-        return set(method.input_type.fields_by_name) if method else set()
+        fields = method.input_type.fields_by_name if method else {}
+        if inside:
+            message = fields[inside].message_type if inside in fields else None
+            return set(message.fields_by_name) if message else set()
+        return set(fields)
 
     async def call(
         self, name: str, read: Callable[[Any], T], patience: float = 1, /, **fields: object
@@ -117,14 +145,20 @@ class Server:
 
     async def _method(self, name: str) -> MethodDescriptor | None:
         service, _, method = name.partition("/")
+        # Once a service is known nothing is waited for, not even the lock (safety rule 5).
+        if service not in self._services:
+            await self._reflect(service)
+        found = self._services[service]
+        return found.methods_by_name.get(method) if found else None
+
+    async def _reflect(self, service: str) -> None:
         async with self._reflecting:
             if service not in self._services:
                 with self._translating("reflection"):
-                    self._services[service] = await schema.describe(
+                    found = self._shared.get(service) or await schema.describe(
                         self._channel, service, self.caller.metadata, self.caller.timeout
                     )
-        found = self._services[service]
-        return found.methods_by_name.get(method) if found else None
+                self._services[service] = self._shared[service] = found
 
     @contextlib.contextmanager
     def _translating(self, name: str) -> Iterator[None]:
@@ -148,6 +182,10 @@ class Server:
         def mentions(*words: str) -> bool:
             return any(word in details for word in words)
 
+        if code is status.UNAUTHENTICATED and mentions("has token authentication disabled"):
+            fault = "has token auth off, and refuses a call that carries a token."
+            cure = "Set RAY_AUTH_MODE=disabled, or remove the annotation token-secret."
+            return self.error(Cause.UNAUTHENTICATED, f"{self._name} {fault} {cure}")
         if code in (status.UNAUTHENTICATED, status.PERMISSION_DENIED) and not mentions("cluster"):
             return self.error(Cause.UNAUTHENTICATED, credentials.refused_by(self._name))
         if code is status.RESOURCE_EXHAUSTED:
@@ -159,6 +197,8 @@ class Server:
             fault = f"failed the TLS handshake ({details[-160:]})"
             cure = "Check that the cluster uses TLS, and that the certificates are its own."
             return self.error(Cause.UNAUTHENTICATED, f"{self._name} {fault}. {cure}")
+        if code is status.ABORTED:
+            return self.error(Cause.UNREACHABLE, f"{self._name} could not carry out {name}.")
         if code is status.DEADLINE_EXCEEDED:
             fault = "did not answer in time."
         elif mentions("connection refused"):
@@ -166,7 +206,11 @@ class Server:
         elif mentions("dns", "resolv", "lookup"):
             fault = "has a name that does not resolve."
         elif mentions("socket closed", "connection reset", "end of tcp stream", "broken pipe"):
-            fault = f"closed the connection. {credentials.tls_cure}"
+            # Once some server of the cluster has answered, TLS is not what is wrong.
+            hint = "" if self.caller.cluster_id else f" {credentials.tls_cure}"
+            if self.caller.proxy:
+                hint = f" Port forwarding does that if nothing listens there.{hint}"
+            fault = f"closed the connection.{hint}"
         else:
             fault = f"cannot be reached ({code.name}: {details[-160:]})."
         return self.error(Cause.UNREACHABLE, f"{self._name} {fault} {self.cure}")
@@ -178,5 +222,9 @@ def id_of(raw: bytes) -> str | None:
 
 
 def name_of(message: Any, enum_field: str) -> str:
-    values = message.DESCRIPTOR.fields_by_name[enum_field].enum_type.values_by_number
-    return str(values[getattr(message, enum_field)].name)
+    return _names(message.DESCRIPTOR, enum_field)[getattr(message, enum_field)]
+
+
+@lru_cache(maxsize=32)
+def _names(message: Any, enum_field: str) -> dict[int, str]:
+    return {x.number: x.name for x in message.fields_by_name[enum_field].enum_type.values}

@@ -1,4 +1,4 @@
-"""A server's own schema, by gRPC reflection.
+"""Fetches a server's own schema, by gRPC reflection.
 
 Field numbers change between Ray releases, and one release's stubs misread another's replies
 without an error. So nothing is compiled in, and every field is read by name.

@@ -34,6 +34,12 @@ def _skip_field(message: bytes, at: int) -> int:
 
 
 def _varint(message: bytes, at: int) -> tuple[int, int]:
+    # Nearly every number here is a tag of one byte, or a row's length of two.
+    if at + 1 < len(message):
+        if (low := message[at]) < 0x80:
+            return low, at + 1
+        if (high := message[at + 1]) < 0x80:
+            return low & 0x7F | high << 7, at + 2
     value = 0
     for count, byte in enumerate(message[at : at + 10]):
         value |= (byte & 0x7F) << 7 * count

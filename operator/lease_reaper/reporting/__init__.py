@@ -1,1 +1,1 @@
-"""Metrics, HTTP routes, logs, tables and JSON."""
+"""Turns a scanner's status and events into metrics, HTTP routes, logs, tables and JSON."""

@@ -1,13 +1,18 @@
-"""The JSON that `scan`, `/findings` and the log share. Fields may be added, never changed."""
+"""Builds the JSON that `scan`, `/findings` and the log share.
+
+Programs read it, so fields may be added, and never changed.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from lease_reaper.core.findings import Credit, Finding
-from lease_reaper.core.resources import Resources, number, plain
-from lease_reaper.engine.status import Status
+from lease_reaper.model.errors import ReadError
+from lease_reaper.model.findings import Credit, Finding
+from lease_reaper.model.resources import Resources, number, plain
+from lease_reaper.model.waiting import Waiting
+from lease_reaper.scanner.status import Status
 
 SCHEMA = 1
 Document = dict[str, Any]
@@ -15,8 +20,12 @@ Document = dict[str, Any]
 Statuses = Mapping[tuple[str, str], Status]
 
 
-def timestamp(moment: float) -> str:
-    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def moment(text: str) -> float:
+    return datetime.fromisoformat(text).timestamp()
 
 
 def amounts(resources: Resources) -> Document:
@@ -31,23 +40,44 @@ def total(credit: Credit) -> Document:
     return amounts(summed)
 
 
-def finding_document(finding: Finding) -> Document:
-    claim = finding.claim
+def error_document(error: ReadError | None) -> Document | None:
+    return {"reason": error.cause.value, "message": str(error)} if error else None
+
+
+def waiting_document(waiting: Waiting) -> Document:
     return {
-        "kind": claim.kind.value,
+        "type": waiting.type.value,
+        "name": waiting.name,
+        "id": waiting.id,
+        "resources": amounts(waiting.resources),
+        "since": timestamp(waiting.since) if waiting.since else None,
+        "reason": waiting.reason,
+        "job_id": waiting.job_id,
+        "deployment": waiting.deployment,
+    }
+
+
+def finding_document(finding: Finding) -> Document:
+    evidence = finding.evidence
+    return {
+        "kind": evidence.kind.value,
         "outcome": finding.outcome.value,
-        "reason": claim.reason,
+        "reason": evidence.reason,
         "held_because": finding.hold.value if finding.hold else None,
         "node_id": finding.node.id,
         "node_address": finding.node.address,
-        "worker_id": claim.worker_id,
-        "pid": claim.pid,
-        "class_name": claim.class_name,
-        "resources": amounts(claim.resources),
+        "pod": finding.node.pod,
+        "subject": evidence.subject,
+        "worker_id": evidence.worker_id,
+        "pid": evidence.pid,
+        "class_name": evidence.class_name,
+        "resources": amounts(evidence.resources),
         "inherited": total(finding.inherited),
+        "blocks": [waiting_document(each) for each in finding.blocks],
+        "failover": timestamp(finding.failover) if finding.failover else None,
         "first_seen": timestamp(finding.first_seen),
         "changed": timestamp(finding.changed),
-        "evidence": {**claim.evidence, "grace_seconds": number(claim.grace)},
+        "evidence": {**evidence.details, "grace_seconds": number(evidence.grace)},
     }
 
 
@@ -56,7 +86,10 @@ def status_document(status: Status) -> Document:
     return {
         "complete": status.complete,
         "mode": status.policy.mode.value,
-        "error": {"reason": error.cause.value, "message": str(error)} if error else None,
+        "error": error_document(error),
+        "dormant": status.dormant,
+        "audits_because": status.policy.audits_because,
+        "advice_missing": str(status.advice_error) if status.advice_error else None,
         "findings": [finding_document(finding) for finding in status.findings],
         "reclaimed": total(status.tally.reclaimed),
         "nodes": {
@@ -65,6 +98,7 @@ def status_document(status: Status) -> Document:
                 {
                     "node_id": each.node.id,
                     "node_address": each.node.address,
+                    "pod": each.node.pod,
                     "reason": each.error.cause.value if each.error else None,
                     "message": str(each.error or error or "It has not been read yet."),
                 }
@@ -75,14 +109,17 @@ def status_document(status: Status) -> Document:
     }
 
 
-def findings_document(statuses: Statuses) -> Document:
+def findings_document(statuses: Statuses, not_scanning: str | None = None) -> Document:
+    """A replica that scans nothing has no findings, and that must not read as "no leaks"."""
     clusters = [
         {"namespace": namespace, "name": name, **status_document(status)}
         for (namespace, name), status in statuses.items()
     ]
     return {
         "schema": SCHEMA,
-        "complete": all(status.complete or status.dormant for status in statuses.values()),
+        "complete": not not_scanning
+        and all(x.complete or x.has_no_nodes for x in statuses.values()),
+        "not_scanning": not_scanning,
         "findings": [
             {"namespace": cluster["namespace"], "cluster": cluster["name"], **finding}
             for cluster in clusters

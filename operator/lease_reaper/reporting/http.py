@@ -1,4 +1,4 @@
-"""The routes of the long-running commands. None of them changes anything."""
+"""Serves the routes of the long-running commands. None of them changes anything."""
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -7,12 +7,12 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
-from lease_reaper.core.errors import UsageError
+from lease_reaper.model.errors import UsageError
 from lease_reaper.reporting.documents import findings_document
 from lease_reaper.reporting.metrics import Metrics
 
 # Says what is wrong, or None.
-Check = Callable[[], str | None]
+Probe = Callable[[], str | None]
 Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -21,8 +21,9 @@ _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 def application(
     cluster_metrics: Metrics,
     *,
-    live: Check = lambda: None,
-    ready: Check = lambda: None,
+    live: Probe = lambda: None,
+    ready: Probe = lambda: None,
+    scanning: Probe = lambda: None,
     collectors: Iterable[Collector] = (),
 ) -> web.Application:
     registry = CollectorRegistry()
@@ -34,7 +35,7 @@ def application(
         return web.Response(body=generate_latest(registry), headers={"Content-Type": _TEXT_FORMAT})
 
     async def findings(_: web.Request) -> web.Response:
-        return web.json_response(findings_document(cluster_metrics.statuses()))
+        return web.json_response(findings_document(cluster_metrics.statuses(), scanning()))
 
     app = web.Application()
     app.router.add_get("/metrics", metrics)
@@ -44,9 +45,9 @@ def application(
     return app
 
 
-def _probe(check: Check) -> Handler:
+def _probe(probe: Probe) -> Handler:
     async def answer(_: web.Request) -> web.Response:
-        fault = check()
+        fault = probe()
         return web.Response(status=503 if fault else 200, text=f"{fault or 'ok'}\n")
 
     return answer

@@ -1,28 +1,38 @@
-"""The log of the long-running commands: one JSON object a line, on stderr."""
+"""Writes the log of the long-running commands: one JSON object a line, on stderr.
+
+The lines that have an `event` are the audit trail, and are written at any log level.
+"""
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from lease_reaper.core.findings import Outcome
-from lease_reaper.engine import events
+from lease_reaper.model.findings import Outcome
+from lease_reaper.model.limits import Harm
 from lease_reaper.reporting.documents import Document, finding_document, timestamp, total
 from lease_reaper.reporting.sentences import sentence
+from lease_reaper.scanner import events
 
 _audit = logging.getLogger("lease_reaper.audit")
 _NAMES = {
     events.FindingChanged: "finding",
     events.FindingCleared: "cleared",
+    events.FindingUnwatched: "unwatched",
     events.KillSent: "kill",
+    events.KillRefused: "kill-refused",
     events.KillUnverified: "kill-unverified",
     events.Reclaimed: "reclaimed",
     events.GcsRestarted: "gcs-restarted",
     events.BreakerOpened: "breaker-opened",
     events.NotInspected: "not-inspected",
+    events.AdviceMissing: "advice-missing",
 }
+_WARNINGS = (events.KillRefused, events.KillUnverified, events.BreakerOpened, events.NotInspected)
 
 
 class JsonFormatter(logging.Formatter):
+    """JSON escapes whatever a cluster has named, so no name can forge a line."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": timestamp(record.created),
@@ -46,12 +56,18 @@ def configure(level: str) -> None:
     _audit.setLevel(logging.INFO)
 
 
-def audit_trail(context: Mapping[str, object]) -> events.Listener:
-    """A listener that logs each event, with `context` to say which cluster it is about."""
+def audit_trail(
+    context: Mapping[str, object], is_starting: Callable[[], bool] = lambda: False
+) -> events.Listener:
+    """A listener that logs each event, with `context` to say which cluster it is about.
+
+    While Ray itself `is_starting`, it is no fault that it cannot be inspected.
+    """
 
     def write(event: events.Event) -> None:
         fields = {"event": _NAMES[type(event)], **context, **_details(event)}
-        level = logging.WARNING if is_warning(event) else logging.INFO
+        is_expected = isinstance(event, events.NotInspected) and is_starting()
+        level = logging.WARNING if is_warning(event) and not is_expected else logging.INFO
         _audit.log(level, "%s", sentence(event), extra={"fields": fields})
 
     return write
@@ -60,17 +76,25 @@ def audit_trail(context: Mapping[str, object]) -> events.Listener:
 def is_warning(event: events.Event) -> bool:
     if isinstance(event, events.FindingChanged):
         return event.finding.outcome.is_leaking or event.finding.outcome is Outcome.ADVICE
-    return isinstance(event, events.KillUnverified | events.BreakerOpened | events.NotInspected)
+    if isinstance(event, events.FindingUnwatched):
+        return event.finding.outcome.is_leaking and not event.handed_over
+    return isinstance(event, _WARNINGS)
 
 
 def _details(event: events.Event) -> Document:
     match event:
         case events.FindingChanged(finding, previous):
             return {"previous_outcome": previous, "finding": finding_document(finding)}
-        case events.FindingCleared() | events.KillSent() | events.KillUnverified():
+        case events.FindingCleared() | events.FindingUnwatched():
             return {"finding": finding_document(event.finding)}
+        case events.KillSent() | events.KillRefused() | events.KillUnverified():
+            return {"finding": finding_document(event.finding)}
+        case events.BreakerOpened(Harm(finding, actor)):
+            return {"finding": finding_document(finding), "harmed_actor_id": actor.id}
         case events.Reclaimed(resources):
             return {"resources": total(resources)}
         case events.NotInspected(node, error):
             return {"reason": error.cause, "node_id": node.id if node else None}
+        case events.AdviceMissing(error):
+            return {"reason": error.cause}
     return {}

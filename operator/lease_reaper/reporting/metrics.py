@@ -1,9 +1,9 @@
-"""Prometheus metrics, made from each cluster's status at every scrape.
+"""Makes the Prometheus metrics from each cluster's status, anew at every scrape.
 
 So every series exists at 0 from a cluster's discovery, and none outlives the cluster.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 
@@ -15,39 +15,43 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from lease_reaper.core.errors import Cause
-from lease_reaper.core.findings import Credit, Kind, Outcome
-from lease_reaper.core.policy import Mode
-from lease_reaper.core.text import printable
-from lease_reaper.engine.status import Histogram, Status
+from lease_reaper.model.errors import Cause
+from lease_reaper.model.findings import Credit, Kind, Outcome
+from lease_reaper.model.policy import Mode
+from lease_reaper.model.resources import ACCELERATORS
+from lease_reaper.model.text import printable
+from lease_reaper.model.waiting import Type
 from lease_reaper.reporting.documents import Statuses
+from lease_reaper.scanner.status import Histogram, Status
 
 Samples = Iterable[tuple[tuple[str, ...], float]]
 
 _PREFIX = "lease_reaper_"
-_CLUSTER = ("namespace", "ray_io_cluster")
+CLUSTER_LABELS = ("namespace", "ray_io_cluster")
 # A user may give each node a resource of its own. Past this many, a name needs a value to be shown.
 _MOST_ZEROS = 32
 _ABOUT_THE_CLUSTER = (
-    *("gcs_restarts", "nodes", "inspected", "mode"),
+    *("gcs_restarts", "nodes", "inspected", "mode", "allocated_resources", "free_resources"),
     *("last_complete_scan_timestamp_seconds", "scan_duration_seconds"),
 )
 
 
 class Metrics(Collector):
+    """The series of each cluster, for the operator and `watch`."""
+
     def __init__(self, statuses: Callable[[], Statuses]) -> None:
         self.statuses = statuses
 
     def collect(self) -> Iterator[Metric]:
         statuses = self.statuses()
         for family_type, name, labels, meaning, samples in _FAMILIES:
-            family = family_type(_PREFIX + name, meaning, labels=[*_CLUSTER, *labels])
+            family = family_type(_PREFIX + name, meaning, labels=[*CLUSTER_LABELS, *labels])
             for cluster, status in statuses.items():
                 for values, sample in samples(status):
                     family.add_metric([*cluster, *values], sample)
             yield family
         for name, meaning, histogram_of in _HISTOGRAMS:
-            histograms = HistogramMetricFamily(_PREFIX + name, meaning, labels=_CLUSTER)
+            histograms = HistogramMetricFamily(_PREFIX + name, meaning, labels=CLUSTER_LABELS)
             for cluster, status in statuses.items():
                 seen = histogram_of(status)
                 buckets = [(str(float(bound)), seen.at_most[bound]) for bound in seen.bounds]
@@ -65,9 +69,9 @@ class SidecarMetrics(Metrics):
     def collect(self) -> Iterator[Metric]:
         yield from (family for family in super().collect() if family.name not in self._left_out)
         meaning = "1 if this sidecar can see its raylet and Ray's processes, or is off."
-        sight = GaugeMetricFamily(_PREFIX + "sidecar_inspecting", meaning, labels=_CLUSTER)
+        sight = GaugeMetricFamily(_PREFIX + "sidecar_inspecting", meaning, labels=CLUSTER_LABELS)
         for cluster, status in self.statuses().items():
-            sight.add_metric(cluster, status.complete or bool(status.dormant))
+            sight.add_metric(cluster, status.inspected or bool(status.dormant))
         yield sight
 
 
@@ -76,13 +80,15 @@ def _leak_kinds(status: Status) -> list[Kind]:
 
 
 def _by_resource(status: Status, credit: Credit) -> Samples:
-    names = sorted(status.tally.resource_names, key=lambda name: (name not in ("GPU", "CPU"), name))
+    names = sorted(status.resource_names, key=lambda name: (name not in ("GPU", "CPU"), name))
     zeros = dict.fromkeys(product(_leak_kinds(status), names[:_MOST_ZEROS]), 0.0)
     # Two long names may be cut to the same label.
     samples: dict[tuple[str, ...], float] = {}
     for (kind, name), value in (zeros | credit).items():
-        key = (kind.value, printable(name))
-        samples[key] = samples.get(key, 0) + value
+        # The series of a name that was one node's own end with that node.
+        if name in status.resource_names:
+            key = (kind.value, printable(name))
+            samples[key] = samples.get(key, 0) + value
     return samples.items()
 
 
@@ -92,15 +98,36 @@ def _reaps(status: Status) -> Samples:
 
 
 def _findings(status: Status) -> Samples:
-    counts = Counter((finding.claim.kind, finding.outcome) for finding in status.findings)
+    counts = Counter((finding.evidence.kind, finding.outcome) for finding in status.findings)
     for kind, outcome in product(sorted(status.tally.kinds), Outcome):
         if kind.is_advice == (outcome is Outcome.ADVICE):
             yield (kind, outcome), counts[kind, outcome]
 
 
 def _held(status: Status) -> Samples:
-    holds = Counter((each.claim.kind, each.hold) for each in status.findings if each.hold)
+    holds = Counter((each.evidence.kind, each.hold) for each in status.findings if each.hold)
     return holds.items()
+
+
+def _allocated(status: Status, holders: Iterable[Type | None]) -> Samples:
+    sums: dict[tuple[Type | None, str], float] = defaultdict(float)
+    for node in status.nodes:
+        for key, amount in node.shares.amounts.items() if node.shares else ():
+            sums[key] += amount
+    # A user may give each node a resource of its own, so only so many names are shown.
+    names = {"CPU", "GPU", *(name for _, name in sums)}
+    first = sorted(names, key=lambda x: (x not in ("GPU", "CPU"), x not in ACCELERATORS, x))
+    shown = {printable(name): name for name in first[:_MOST_ZEROS]}
+    for (label, name), holder in product(shown.items(), holders):
+        yield (label, holder) if holder else (label,), round(sums[holder, name], 4)
+
+
+def _blocked(status: Status) -> Samples:
+    blocked: dict[Kind, set[str]] = {kind: set() for kind in sorted(status.tally.kinds)}
+    for finding in status.findings:
+        if finding.outcome.is_leaking or finding.outcome is Outcome.ADVICE:
+            blocked[finding.evidence.kind].update(each.id for each in finding.blocks)
+    return [((kind,), len(requests)) for kind, requests in blocked.items()]
 
 
 def _nodes(status: Status) -> Samples:
@@ -132,6 +159,27 @@ _FAMILIES: tuple[tuple[_Family, str, tuple[str, ...], str, Callable[[Status], Sa
         ("kind", "resource"),
         "Resources that reaps have given back to the cluster. An audit never moves it.",
         lambda status: _by_resource(status, status.tally.reclaimed),
+    ),
+    (
+        GaugeMetricFamily,
+        "allocated_resources",
+        ("resource", "holder"),
+        "Resources in use on the nodes that can be seen, by the type of their holder.",
+        lambda status: _allocated(status, Type),
+    ),
+    (
+        GaugeMetricFamily,
+        "free_resources",
+        ("resource",),
+        "Resources that are free on the nodes that can be seen.",
+        lambda status: _allocated(status, [None]),
+    ),
+    (
+        GaugeMetricFamily,
+        "blocked_requests",
+        ("kind",),
+        "Actors, tasks and groups that wait for what a proven leak holds, or that advice is about.",
+        _blocked,
     ),
     (CounterMetricFamily, "reaps", ("kind", "result"), "Kills, by their verified result.", _reaps),
     (
@@ -173,14 +221,14 @@ _FAMILIES: tuple[tuple[_Family, str, tuple[str, ...], str, Callable[[Status], Sa
         GaugeMetricFamily,
         "inspected",
         (),
-        "1 if every node is inspected, else 0. Absent for a cluster that is off or suspended.",
+        "1 if no leak past its grace can be unseen. Absent for a cluster that is off or suspended.",
         lambda status: [] if status.dormant else [((), status.complete)],
     ),
     (
         GaugeMetricFamily,
         "last_complete_scan_timestamp_seconds",
         (),
-        "When a sweep last inspected every node, or 0.",
+        "When a scan last inspected every node, or 0.",
         lambda status: [((), status.tally.last_complete_scan)],
     ),
     (
@@ -207,7 +255,7 @@ _HISTOGRAMS: tuple[tuple[str, str, Callable[[Status], Histogram]], ...] = (
     ),
     (
         "scan_duration_seconds",
-        "How long a sweep of every node took.",
+        "How long a scan of every node took.",
         lambda status: status.tally.scan_duration,
     ),
 )

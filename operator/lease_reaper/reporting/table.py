@@ -1,5 +1,6 @@
-"""Findings for a terminal."""
+"""Prints findings for a terminal. It says "No leaks" only of a scan that was complete."""
 
+import os
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -7,31 +8,48 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lease_reaper.core.findings import Outcome
-from lease_reaper.core.resources import describe
-from lease_reaper.core.text import counted, printable, short
-from lease_reaper.engine.status import Status
+from lease_reaper.model.findings import Outcome
+from lease_reaper.model.resources import describe
+from lease_reaper.model.text import counted, printable
 from lease_reaper.reporting.documents import total
+from lease_reaper.reporting.sentences import explanation, place
+from lease_reaper.scanner.status import Status
 
 _COLOURS = {"reaped": "green", "would-reap": "yellow", "held": "yellow", "failed": "red"}
 
 
-def console(*, stderr: bool = False) -> Console:
-    """Nothing that is printed is taken for markup. In a pipe, nothing is squeezed."""
+def console(*, stderr: bool = False, narrow: bool = False) -> Console:
+    """Nothing that is printed is taken for markup. In a pipe, only COLUMNS squeezes a table."""
     shown = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not shown.is_terminal:
+    if not (shown.is_terminal or narrow or "COLUMNS" in os.environ):
         shown.width = 160
     return shown
 
 
-def grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        cells = [printable("-" if cell is None else str(cell), limit=1000) for cell in row]
-        table.add_row(*(Text(cell, style=_COLOURS.get(cell, "")) for cell in cells))
-    return table
+def print_grid(out: Console, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """No word is broken. Where the columns do not fit, each row becomes a short paragraph."""
+    texts = [[_cell(each) for each in row] for row in rows]
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in texts:
+        table.add_row(*row)
+    if out.measure(table, options=out.options.update_width(10_000)).maximum <= out.width:
+        out.print(table)
+        return
+    for number, row in enumerate(texts):
+        lines = [Text("\n" if number else "")]
+        for heading, cell in zip(headings, row, strict=True):
+            field = Text.assemble((f"{heading} ", "dim"), cell)
+            if len(lines[-1]) + 2 + len(field) > out.width:
+                lines.append(Text())
+            lines[-1].append("  " if lines[-1].plain.strip() or len(lines) > 1 else "").append(
+                field
+            )
+        out.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def _cell(value: object) -> Text:
+    text = printable("-" if value is None else str(value), limit=1000)
+    return Text(text, style=_COLOURS.get(text, ""))
 
 
 def print_findings(status: Status, out: Console, *, complete: bool) -> None:
@@ -39,19 +57,19 @@ def print_findings(status: Status, out: Console, *, complete: bool) -> None:
         rows = (
             (
                 number,
-                each.claim.kind,
+                each.evidence.kind,
                 each.outcome,
-                describe(each.claim.resources),
-                each.claim.pid,
-                f"{each.node.address} ({short(each.node.id)})",
+                describe(each.evidence.resources),
+                each.evidence.pid,
+                place(each.node),
             )
             for number, each in enumerate(status.findings, 1)
         )
-        out.print(grid(("#", "KIND", "OUTCOME", "HOLDS", "PID", "NODE"), rows))
+        print_grid(out, ("#", "KIND", "OUTCOME", "HOLDS", "PID", "NODE"), rows)
         out.print()
     for number, each in enumerate(status.findings, 1):
         hold = f" Held ({each.hold}): {each.hold.explanation}" if each.hold else ""
-        out.print(printable(f"{number}. {each.claim.reason}{hold}", limit=2000), soft_wrap=True)
+        out.print(printable(f"{number}. {explanation(each)}{hold}", limit=2000), soft_wrap=True)
     if status.findings:
         out.print()
     out.print(printable(_summary(status, complete), limit=2000), soft_wrap=True)

@@ -1,1 +1,1 @@
-"""The engine for the one raylet in this PID namespace, and the filter that injects it."""
+"""The sidecar scans the one raylet in its PID namespace, and sees that raylet's processes."""

@@ -6,7 +6,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   # Not the chart's usual labels, or the Service would send requests here.
   labels:
-    leasereaper.dev/test-of: {{ $name }}
+    {{- merge (dict "leasereaper.dev/test-of" $name) (.Values.commonLabels | default dict) | toYaml | nindent 4 }}
   annotations:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
@@ -31,6 +31,6 @@ spec:
                   print(error)
                   time.sleep(2)
           sys.exit("The operator is not ready. Its log says why.")
-        - http://{{ $name }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}/readyz
+        - {{ include "ray-lease-reaper.url" . }}/readyz
       securityContext:
         {{- toYaml .Values.securityContext | nindent 8 }}

@@ -1,0 +1,136 @@
+{{- if include "ray-lease-reaper.webhook" . }}
+{{- if semverCompare "<1.29.0-0" .Capabilities.KubeVersion.Version }}
+{{- fail "webhook.enabled needs Kubernetes 1.29. Before it, the sidecar would keep Ray from starting." }}
+{{- end }}
+{{- $name := include "ray-lease-reaper.fullname" . }}
+{{- $named := dict "root" . "suffix" "-webhook" }}
+{{- $certManager := include "ray-lease-reaper.certManager" . }}
+{{- $label := "leasereaper.dev/inject" }}
+{{- $on := dict "key" $label "operator" "In" "values" (list "enabled" "true") }}
+{{- $notOn := merge (dict "operator" "NotIn") $on }}
+{{- $notOff := dict "key" $label "operator" "NotIn" "values" (list "disabled" "false") }}
+{{- /* Selectors have no "or", so there is one entry for each place of the label. */}}
+{{- $entries := dict "namespace" (list $on $notOff) "pod" (list $notOn $on) }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  {{- include "ray-lease-reaper.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
+  {{- if $certManager }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}-webhook
+  {{- end }}
+webhooks:
+  {{- range $place, $selectors := $entries }}
+  - name: {{ $place }}.sidecar.leasereaper.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # A Ray pod must start whatever has become of the operator.
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    clientConfig:
+      service:
+        name: {{ $name }}
+        namespace: {{ $.Release.Namespace | quote }}
+        path: /sidecar
+        port: 443
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [pods]
+        scope: Namespaced
+    namespaceSelector:
+      matchExpressions:
+        - {{ first $selectors | toJson }}
+        {{- with include "ray-lease-reaper.namespaces" $ }}
+        - {key: kubernetes.io/metadata.name, operator: In, values: {{ splitList " " . | toJson }}}
+        {{- end }}
+    objectSelector:
+      matchExpressions:
+        - {{ last $selectors | toJson }}
+        - {key: ray.io/node-type, operator: In, values: [head, worker]}
+  {{- end }}
+{{- if $certManager }}
+{{- $issuer := dig "certManager" "issuerRef" nil .Values.webhook }}
+{{- if not $issuer }}
+{{- $authority := dict "root" . "suffix" "-webhook-ca" }}
+---
+# An authority that lasts, so that caBundle stays right while a renewed certificate reaches the pods.
+apiVersion: cert-manager.io/v1
+kind: Issuer
+metadata:
+  {{- include "ray-lease-reaper.metadata" $authority | nindent 2 }}
+spec:
+  selfSigned: {}
+---
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata:
+  {{- include "ray-lease-reaper.metadata" $authority | nindent 2 }}
+spec:
+  isCA: true
+  commonName: ray-lease-reaper
+  duration: 87600h
+  secretName: {{ $name }}-webhook-ca
+  issuerRef: {name: {{ $name }}-webhook-ca}
+---
+apiVersion: cert-manager.io/v1
+kind: Issuer
+metadata:
+  {{- include "ray-lease-reaper.metadata" $named | nindent 2 }}
+spec:
+  ca: {secretName: {{ $name }}-webhook-ca}
+{{- end }}
+---
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata:
+  {{- include "ray-lease-reaper.metadata" $named | nindent 2 }}
+spec:
+  secretName: {{ $name }}-webhook-issued
+  dnsNames: [{{ $name }}.{{ .Release.Namespace }}.svc]
+  issuerRef: {{ $issuer | default (dict "name" (printf "%s-webhook" $name)) | toJson }}
+{{- else }}
+---
+# The operator fills it, and renews what is in it.
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "ray-lease-reaper.metadata" $named | nindent 2 }}
+{{- if .Values.rbacEnable }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "ray-lease-reaper.metadata" $named | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ $name }}-webhook]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "ray-lease-reaper.metadata" $named | nindent 2 }}
+{{ include "ray-lease-reaper.binding" (dict "root" . "kind" "Role" "name" (printf "%s-webhook" $name)) }}
+{{- $_ := set $named "clusterWide" true }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "ray-lease-reaper.metadata" $named | nindent 2 }}
+rules:
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [{{ $name }}]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "ray-lease-reaper.metadata" $named | nindent 2 }}
+{{ include "ray-lease-reaper.binding" (dict "root" . "kind" "ClusterRole" "name" (printf "%s-webhook" $name)) }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,64 @@
+"""`unresponsive-worker`: as `stale-lease`, but the worker does not answer.
+
+Only two of the three ledgers can be read, and the silence may be a firewall's. So it is reaped only
+for users who opt in, and only through the raylet, which can end a worker that is frozen.
+"""
+
+from lease_reaper.checks import live_grant
+from lease_reaper.checks.check import Check
+from lease_reaper.checks.leases import (
+    find_lease,
+    is_callable,
+    judge_unlisted,
+    lease_evidence,
+    unexplained_leases,
+)
+from lease_reaper.checks.live_grant import LiveGrant
+from lease_reaper.model.dump import Lease
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.facts import Gcs
+from lease_reaper.model.findings import Hold, Kind
+from lease_reaper.model.graces import Graces
+from lease_reaper.model.remedies import KillWorker
+from lease_reaper.model.verdicts import Healthy, Leak, Unknown, Verdict
+from lease_reaper.reads.look import Look
+
+
+class UnresponsiveWorker(Check):
+    """It judges every silent worker, so that silence never passes for health."""
+
+    kind = Kind.UNRESPONSIVE_WORKER
+
+    async def subjects(self, look: Look) -> list[str]:
+        return await unexplained_leases(look)
+
+    async def judge(self, look: Look, subject: str) -> Verdict:
+        lease = await find_lease(look, subject)
+        if lease is None:
+            return await judge_unlisted(look, subject)
+        if not await is_callable(look, lease) or await look.worker_stats(subject):
+            return Healthy()
+        grant = await live_grant.examine(look, lease)
+        if subject in grant.actors.bound:
+            return Healthy()
+        supported = await look.ray.supports_kill_local_actor(look.node)
+        return prove(lease, grant, look.graces, look.ray.gcs, killable=supported)
+
+
+def prove(lease: Lease, grant: LiveGrant, graces: Graces, gcs: Gcs, *, killable: bool) -> Verdict:
+    """For a silent worker that no live actor is bound to."""
+    if lease.class_name is None:
+        message = f"Its {lease.language} worker, pid {lease.pid}, does not say what it runs."
+        return Unknown(ReadError(Cause.UNREACHABLE, f"{message} Check that process."))
+    # It may be a dead actor that is too busy shutting down to answer.
+    grace, hold = graces.past_shutdown(graces.unresponsive_worker, gcs.graceful_shutdown)
+    evidence = lease_evidence(
+        Kind.UNRESPONSIVE_WORKER,
+        lease,
+        "the GCS has no live actor on that worker, and the worker does not answer",
+        grace=grant.long_grace(grace, gcs),
+        remedy=KillWorker(lease.subject),
+        hold=(hold or grant.hold) if killable else Hold.NO_RAYLET_KILL,
+        details={"worker": None, "gcs": {"bound_actor": None}},
+    )
+    return Leak(grant.noted_in(evidence))

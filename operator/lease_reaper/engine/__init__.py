@@ -1,1 +1,0 @@
-"""The loop: observe, judge, wait out the grace, observe again, reap, verify, report."""

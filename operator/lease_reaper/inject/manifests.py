@@ -1,0 +1,105 @@
+"""Rewrites a stream of manifests. A document that needs no change comes out as it went in."""
+
+import copy
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.reader import ReaderError
+
+from lease_reaper.inject.fields import ManifestError
+from lease_reaper.inject.outline import late_merge, load, outline
+from lease_reaper.inject.splice import spliced
+from lease_reaper.model.errors import UsageError
+
+# A line that begins so always separates documents, even inside a block of text.
+_SEPARATOR = re.compile(r"^((?:---|\.\.\.)(?:[ \t]+#.*|[ \t]*)(?:\n|\Z))", re.MULTILINE)
+
+
+class _Fault(Exception):
+    """Its arguments are a line of a document, from 0, and what is wrong there."""
+
+
+def rewrite(content: bytes, source: str, change: Callable[[object], int]) -> tuple[str, int]:
+    """The new text, and the sum of what `change` returned for each document."""
+    text = _decode(content, source)
+    line_end = "\r\n" if "\r\n" in text else "\n"
+    pieces, changes, first_line = [], 0, 1
+    for piece in _SEPARATOR.split(text.replace("\r\n", "\n").replace("\r", "\n")):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                new, count = _rewrite_one(piece, change)
+        except (_Fault, YAMLError, RecursionError, TypeError, ValueError) as error:
+            line, fault = _locate(error, piece)
+            raise UsageError(f"{source}, line {first_line + line}: {fault}.") from None
+        pieces.append(new)
+        changes += count
+        first_line += piece.count("\n")
+    return "".join(pieces).replace("\n", line_end), changes
+
+
+def _decode(content: bytes, source: str) -> str:
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{source}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+
+
+def _rewrite_one(text: str, change: Callable[[object], int]) -> tuple[str, int]:
+    if _SEPARATOR.fullmatch(text) or text.startswith("%"):
+        return text, 0
+    # As kubectl does, to which it matters after a block of text.
+    whole = text.removesuffix("\n") + "\n"
+    document = load(whole)
+    before = copy.deepcopy(document)
+    try:
+        count = change(document)
+    except ManifestError as error:
+        path = next(_paths_to(error.where, document), [])
+        position = outline(text).nearest([*path, error.key] if error.key else path)
+        raise _Fault(text.count("\n", 0, position), str(error)) from None
+    if not count or document == before:
+        return text, count
+    if text.lstrip().startswith("{") and _is_json(text):
+        return json.dumps(document, indent=2) + "\n", count
+    new = spliced(whole, document)
+    if (merge := late_merge(new)) is not None:
+        # Lines have been added since, but no `<<`.
+        before_it = text.split("<<")[: new.count("<<", 0, merge) + 1]
+        fault = (
+            "kubectl would let this << override a key above it. Move it to the top of its mapping"
+        )
+        raise _Fault("".join(before_it).count("\n"), fault)
+    return new, count
+
+
+def _paths_to(target: object, value: Any) -> Iterator[list[object]]:
+    if value is target:
+        yield []
+    elif isinstance(value, dict | list):
+        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from ([step, *rest] for rest in _paths_to(target, child))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _locate(error: Exception, text: str) -> tuple[int, str]:
+    if isinstance(error, _Fault):
+        return error.args
+    if isinstance(error, ReaderError):
+        return text.count("\n", 0, error.position), "a character that YAML does not allow"
+    if isinstance(error, MarkedYAMLError) and error.problem_mark:
+        # The rest of this message would quote the values, which may be a Secret's.
+        return error.problem_mark.line, str(error.problem).partition(" with value")[0]
+    return 0, f"this document cannot be read as YAML ({type(error).__name__})"

@@ -1,0 +1,157 @@
+"""Reads one YAML document as kubectl does, and knows where in the text each value stands."""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.nodes import CollectionNode, MappingNode
+from ruamel.yaml.representer import SafeRepresenter
+
+
+class _AsKubectl(SafeConstructor):
+    """To kubectl, a date and `1:30` are text."""
+
+    def construct_number(self, node: Any) -> Any:
+        if ":" in node.value:
+            return node.value
+        is_whole = node.tag.endswith("int")
+        return self.construct_yaml_int(node) if is_whole else self.construct_yaml_float(node)
+
+
+_AsKubectl.add_constructor("tag:yaml.org,2002:timestamp", _AsKubectl.construct_scalar)
+_AsKubectl.add_constructor("tag:yaml.org,2002:value", _AsKubectl.construct_scalar)
+_AsKubectl.add_constructor("tag:yaml.org,2002:int", _AsKubectl.construct_number)
+_AsKubectl.add_constructor("tag:yaml.org,2002:float", _AsKubectl.construct_number)
+
+
+class _ForKubectl(SafeRepresenter):
+    """kubectl takes more for a number than YAML does, such as `0123456789` and `0o17`."""
+
+    def represent_text(self, text: str) -> Any:
+        style = '"' if re.match(r"[-+.]*\d", text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_ForKubectl.add_representer(str, _ForKubectl.represent_text)
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    # In which `on` is true, and `0644` is octal.
+    yaml.version = (1, 1)
+    yaml.Constructor = _AsKubectl
+    return yaml
+
+
+def load(text: str) -> Any:
+    """Each alias becomes a copy, so that a change in one place is none in another."""
+
+    def unshared(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: unshared(each) for key, each in value.items()}
+        return list(map(unshared, value)) if isinstance(value, list) else value
+
+    return unshared(_yaml().load(text))
+
+
+def late_merge(text: str) -> int | None:
+    """Where a `<<` brings in a key that stands above it. kubectl then drops the one above."""
+
+    def keys(node: Any) -> Iterator[str]:
+        for each in [node] if isinstance(node, MappingNode) else node.value:
+            for key, value in each.value:
+                yield from keys(value) if key.value == "<<" else [key.value]
+
+    def find(node: Any) -> Iterator[int]:
+        above: list[str] = []
+        if isinstance(node, MappingNode):
+            for key, value in node.value:
+                if key.value == "<<" and any(each in above for each in keys(value)):
+                    yield key.start_mark.index
+                above.append(key.value)
+                yield from find(value)
+        elif isinstance(node, CollectionNode):
+            for each in node.value:
+                yield from find(each)
+
+    return next(find(_yaml().compose(text)), None)
+
+
+def block(value: Any, column: int, list_indent: int) -> str:
+    """Whole lines in block style, which begin at that column."""
+    yaml, out = _yaml(), io.StringIO()
+    yaml.default_flow_style, yaml.width = False, 1 << 20
+    yaml.Representer = _ForKubectl
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.indent(mapping=2, sequence=list_indent + 2, offset=list_indent)
+    yaml.dump(value, out)
+    lines = out.getvalue().partition("---\n")[2].splitlines(keepends=True)
+    margin = list_indent if isinstance(value, list) else 0
+    return "".join(" " * column + line[margin:] for line in lines)
+
+
+@dataclass
+class Span:
+    """Where a value stands. The children of a mapping are its keys and values in turn."""
+
+    start: int
+    end: int
+    event: Any
+    children: list["Span"] = field(default_factory=list)
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.event, events.MappingStartEvent)
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.event, events.SequenceStartEvent)
+
+    @property
+    def is_alias(self) -> bool:
+        return isinstance(self.event, events.AliasEvent)
+
+    @property
+    def is_block(self) -> bool:
+        return (self.is_mapping or self.is_list) and not self.event.flow_style
+
+    @property
+    def entries(self) -> dict[Any, tuple["Span", "Span"]]:
+        pairs = zip(self.children[::2], self.children[1::2], strict=True)
+        return {getattr(key.event, "value", None): (key, value) for key, value in pairs}
+
+    def nearest(self, path: Sequence[object]) -> int:
+        """Where the key or item at that path begins, or else the last one on the way to it."""
+        key = value = None
+        if path and self.is_mapping:
+            key, value = self.entries.get(path[0], (None, None))
+        elif path and self.is_list and isinstance(path[0], int):
+            key = value = self.children[path[0]]
+        if key is None or value is None:
+            return self.start
+        return value.nearest(path[1:]) if path[1:] else key.start
+
+
+def outline(text: str) -> Span:
+    stream = iter(_yaml().parse(text))
+    return _span(next(each for each in stream if isinstance(each, events.NodeEvent)), stream, text)
+
+
+def _span(event: Any, stream: Iterator[Any], text: str) -> Span:
+    span = Span(event.start_mark.index, event.end_mark.index, event)
+    if not isinstance(event, events.CollectionStartEvent):
+        return span
+    while not isinstance(event := next(stream), events.CollectionEndEvent):
+        child = _span(event, stream, text)
+        if child.start == child.end and span.is_mapping and len(span.children) % 2:
+            # The parser puts a missing value at whatever comes next. It belongs after its colon.
+            key = span.children[-1]
+            child.start = child.end = text.find(":", key.end, child.end) + 1 or key.end
+        span.children.append(child)
+    # Likewise the end of a block, which would take in the comments of what follows.
+    span.end = span.children[-1].end if span.is_block else event.end_mark.index
+    return span

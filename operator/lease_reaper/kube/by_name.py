@@ -1,0 +1,191 @@
+"""Reaches a RayCluster by its name or its owner's, for `scan`, `watch` and `gpus` on a laptop.
+
+It finds the head, the token and the TLS files as the operator does, with the user's own rights. It
+only reads from Kubernetes, and each new connection looks the head up anew.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+
+from lease_reaper.kube.access import LAPTOP, HeadPod
+from lease_reaper.kube.ancestors import Ancestors
+from lease_reaper.kube.annotations import Annotations
+from lease_reaper.kube.api import CLUSTERS, OWNERS, PODS, Api, ApiError, Body, Login
+from lease_reaper.kube.cache import RAY_PODS
+from lease_reaper.kube.head import read_head, target_of
+from lease_reaper.kube.hosts import PodHosts
+from lease_reaper.kube.objects import Cluster, Owner, Pod
+from lease_reaper.kube.policy import ancestors_of, decision_for
+from lease_reaper.kube.tunnel import Tunnel
+from lease_reaper.model.errors import Cause, GcsError, ReadError, UsageError
+from lease_reaper.model.facts import Node
+from lease_reaper.model.findings import Hold
+from lease_reaper.model.names import RayName
+from lease_reaper.model.policy import Mode, Policy
+from lease_reaper.raycluster.client import RayClient, Target
+from lease_reaper.raycluster.credentials import Credentials
+from lease_reaper.reads.ports import Ray
+from lease_reaper.runtime import clock
+from lease_reaper.settings import Settings
+
+_OWN_CREDENTIALS = ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_USE_TLS")
+
+
+class _ListedHosts(PodHosts):
+    """With no watch, the pods are listed whenever the nodes are, and so before each kill."""
+
+    def __init__(self, api: Api) -> None:
+        super().__init__()
+        self.cluster: Cluster | None = None
+        self._api = api
+
+    async def refresh(self, nodes: Sequence[Node]) -> None:
+        try:
+            await self.list()
+        except ApiError as error:
+            raise GcsError(Cause.UNREACHABLE, str(error)) from None
+        await super().refresh(nodes)
+
+    async def look_up(self, name: str) -> Sequence[str]:
+        """A laptop has no cluster DNS. There, a pod's name begins with its own or its dashed IP."""
+        first = name.partition(".")[0]
+        ips = ((pod, ip) for pod in self.pods for ip in pod.ips)
+        return [ip for pod, ip in ips if first in (pod.name, re.sub("[.:]", "-", ip))]
+
+    async def list(self) -> None:
+        cluster = self.cluster
+        assert cluster
+        selector = f"{RAY_PODS},ray.io/cluster={cluster.name}"
+        pods = [Pod.read(x) async for x in self._api.list(PODS, cluster.namespace, selector)]
+        self.update([pod for pod in pods if pod.cluster_uid == cluster.uid])
+
+
+class NamedCluster:
+    """It is a scanner's way to connect, and its source of policy."""
+
+    def __init__(self, api: Api, name: RayName, namespace: str, settings: Settings) -> None:
+        self.namespace = namespace
+        self._api = api
+        self._name = name
+        self._settings = settings
+        self._hosts = _ListedHosts(api)
+        self._ancestors = Ancestors()
+        self._annotations = Annotations()
+        self._hold: Hold | None = None
+        self._proxy: str | None = None
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(
+        cls, name: RayName, login: Login, settings: Settings
+    ) -> AsyncIterator["NamedCluster"]:
+        """A wrong name or a missing permission ends the command here, and is not retried."""
+        async with Api(login) as api:
+            named = cls(api, name, settings.namespace or login.namespace(), settings)
+            await named._find()
+            await named._try_the_head()
+            async with Tunnel(api, named._hosts).serve() as named._proxy:
+                yield named
+
+    @property
+    def cluster(self) -> Cluster:
+        assert self._hosts.cluster
+        return self._hosts.cluster
+
+    @property
+    def policy(self) -> Policy:
+        """The flags set the mode. A pause that the cluster's own team has set still holds."""
+        is_paused = clock.wall_time() < self._annotations.paused_until
+        # An annotation that cannot be read may have been meant as a pause.
+        hold = Hold.POLICY_UNKNOWN if self._annotations.faults else self._hold
+        return replace(self._settings.policy(), hold=Hold.PAUSED if is_paused else hold)
+
+    async def refresh(self) -> None:
+        try:
+            await self._read_annotations(self.cluster.name)
+            self._hold = None
+        except (ApiError, UsageError):
+            self._hold = Hold.POLICY_UNKNOWN
+
+    @contextlib.asynccontextmanager
+    async def connect(self) -> AsyncIterator[Ray]:
+        try:
+            await self._find()
+            target = await self._target()
+        except (ApiError, UsageError) as error:
+            raise ReadError(Cause.UNREACHABLE, str(error)) from None
+        async with RayClient(replace(target, proxy=self._proxy)) as ray:
+            yield ray
+
+    async def _try_the_head(self) -> None:
+        """A head that is down is for the command itself to wait for, or to report."""
+        try:
+            await self._target()
+        except ApiError as error:
+            if error.status in (401, 403):
+                raise
+        except ReadError as error:
+            if error.cause is not Cause.UNREACHABLE:
+                raise
+
+    async def _target(self) -> Target:
+        head = HeadPod(self._api, await read_head(self._api, self.cluster, self._hosts), LAPTOP)
+        credentials = await self._credentials(head)
+        target = target_of(head, self.cluster, self._hosts, credentials, self._settings)
+        # Inside the tunnel, a refusal by the API server would look like one by Ray.
+        async with self._api.forward(self.namespace, head.pod.name, target.gcs.port):
+            return target
+
+    async def _credentials(self, head: HeadPod) -> Credentials:
+        try:
+            return await head.credentials(self._annotations)
+        except ReadError as error:
+            if error.cause is Cause.UNREACHABLE or not any(map(os.environ.get, _OWN_CREDENTIALS)):
+                raise
+        return Credentials.from_environment(os.environ)
+
+    async def _find(self) -> None:
+        name = self._name.name
+        if self._name.kind != "RayCluster":
+            name = await self._cluster_of(await self._get(self._name))
+        cluster = await self._read_annotations(name)
+        if cluster.suspended:
+            raise UsageError(f"raycluster/{name} is suspended, so it has no nodes.")
+        self._hosts.cluster = cluster
+        await self._hosts.list()
+
+    async def _read_annotations(self, name: str) -> Cluster:
+        cluster = Cluster.read(await self._get(RayName("RayCluster", name)))
+        owner = None
+        if cluster.owner:
+            owner = Owner.read(await self._get(RayName(cluster.owner.kind, cluster.owner.name)))
+        for ancestor in ancestors_of(cluster, owner):
+            await self._ancestors.read(self._api, ancestor)
+        self._annotations = decision_for(cluster, owner, self._ancestors, Mode.AUDIT).annotations
+        return cluster
+
+    async def _cluster_of(self, owner: Body) -> str:
+        """During an upgrade, the one that serves."""
+        spec, status = owner.get("spec") or {}, owner.get("status") or {}
+        if spec.get("suspend"):
+            raise UsageError(f"{self._name} is suspended, so it has no nodes.")
+        places = (status.get("activeServiceStatus"), status.get("pendingServiceStatus"), status)
+        named = (each.get("rayClusterName") for each in places if each)
+        chosen = (spec.get("clusterSelector") or {}).get("ray.io/cluster")
+        if name := next(filter(None, named), chosen):
+            return str(name)
+        async for body in self._api.list(CLUSTERS, self.namespace):
+            cluster = Cluster.read(body)
+            if cluster.owner and cluster.owner.uid == owner["metadata"]["uid"]:
+                return cluster.name
+        raise UsageError(f"{self._name} has no RayCluster just now.")
+
+    async def _get(self, name: RayName) -> Body:
+        resource = OWNERS.get(name.kind, CLUSTERS)
+        if body := await self._api.get(resource, self.namespace, name.name):
+            return body
+        look = f"kubectl get {resource.plural} -A"
+        raise UsageError(f"There is no {name} in the namespace {self.namespace}. Try: {look}")

@@ -1,0 +1,122 @@
+"""Works out a LeaseReport's conditions. Each says how things stand and, if badly, what to do.
+
+`Inspected` is the one that lets "no findings" be read as "no leaks". It is true only if the
+operator has seen every node, and every sidecar has said that it sees its own.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from lease_reaper.kube.annotations import PREFIX
+from lease_reaper.kube.api import Body
+from lease_reaper.kube.precedence import Decision
+from lease_reaper.kube.report import cut
+from lease_reaper.model.errors import Cause
+from lease_reaper.model.findings import Hold
+from lease_reaper.model.policy import Mode
+from lease_reaper.model.text import counted
+from lease_reaper.reporting.documents import timestamp
+from lease_reaper.reporting.sentences import not_inspected
+from lease_reaper.runtime import clock
+from lease_reaper.scanner.status import Status
+
+# The reasons of `Inspected` that say nothing yet of which nodes the operator can see.
+BETWEEN_SCANS = ("Starting", "NotScanned")
+_NO_WAY_IN = (Cause.NEEDS_SIDECAR, Cause.NO_CREDENTIALS, Cause.UNAUTHENTICATED)
+
+
+class _Condition(NamedTuple):
+    is_so: bool
+    reason: str
+    message: str
+
+
+def conditions(
+    status: Status,
+    decision: Decision,
+    blind_sidecars: Mapping[str, str | None],
+    before: Sequence[Body],
+) -> list[Body]:
+    """`blind_sidecars` has each pod with a sidecar, and what keeps it from seeing, if anything."""
+    states = {
+        "Inspected": _inspected(status),
+        "KillsHeld": _kills_held(status, decision),
+        "NeedsSidecar": _needs_sidecar(status),
+    }
+    if blind_sidecars:
+        sidecars = states["SidecarsInspecting"] = _sidecars_inspecting(blind_sidecars)
+        if states["Inspected"].is_so and not sidecars.is_so:
+            states["Inspected"] = sidecars
+    since = {(each["type"], each["status"]): each.get("lastTransitionTime") for each in before}
+    return [
+        {
+            "type": name,
+            "status": str(is_so),
+            "reason": reason,
+            "message": cut(message, 1000),
+            "lastTransitionTime": since.get((name, str(is_so))) or timestamp(clock.wall_time()),
+        }
+        for name, (is_so, reason, message) in states.items()
+    ]
+
+
+def _inspected(status: Status) -> _Condition:
+    if status.dormant:
+        return _Condition(False, "Dormant", status.dormant)
+    if status.error:
+        return _Condition(False, _camel(status.error.cause), str(status.error))
+    failed = [(each.node, each.error) for each in status.nodes if each.error]
+    if failed:
+        message = not_inspected(*failed[0]) + _and_others(failed, "node")
+        return _Condition(False, _camel(failed[0][1].cause), message)
+    if not status.inspected:
+        return _Condition(False, "Starting", "The first look is under way.")
+    if not status.complete:
+        message = "A suspect that may be older than this scan is waiting out its grace."
+        return _Condition(False, "Undecided", message)
+    message = "The balance of every node was drawn up. What did not close is among the findings."
+    return _Condition(True, "AllNodesInspected", message)
+
+
+def _kills_held(status: Status, decision: Decision) -> _Condition:
+    annotations, main, source = decision.annotations, decision.main, decision.mode_source
+    if annotations.faults:
+        return _Condition(True, "InvalidAnnotation", f"{'; '.join(annotations.faults)}.")
+    if status.breaker_open:
+        reset = f"To reset it, give the annotation {PREFIX}reset-breaker of {main} a new value."
+        return _Condition(True, "BreakerOpen", f"{Hold.BREAKER_OPEN.explanation} {reset}")
+    if status.policy.mode is not Mode.ENFORCE:
+        if annotations.mode is Mode.ENFORCE:
+            return _Condition(True, "DryRun", "The Helm value dryRun overrides the annotation.")
+        how = f"annotate {main} with {PREFIX}mode=enforce"
+        if decision.is_stopped:
+            how = f"remove {PREFIX}mode from {source}"
+        return _Condition(True, _camel(status.policy.mode), f"Nothing is killed. To reap, {how}.")
+    if status.policy.hold is Hold.PAUSED:
+        until = timestamp(annotations.paused_until)
+        message = f"{PREFIX}paused-until of {decision.paused_by} holds kills until {until}."
+        return _Condition(True, "Paused", message)
+    holds = [status.policy.hold, *(finding.hold for finding in status.findings)]
+    if hold := next(filter(None, holds), None):
+        return _Condition(True, _camel(hold), hold.explanation)
+    return _Condition(False, "Enforcing", "Proven leaks are reaped.")
+
+
+def _needs_sidecar(status: Status) -> _Condition:
+    if status.error and status.error.cause in _NO_WAY_IN:
+        return _Condition(True, _camel(status.error.cause), str(status.error))
+    return _Condition(False, "NotNeeded", "The operator is not known to lack any credential.")
+
+
+def _sidecars_inspecting(spots: Mapping[str, str | None]) -> _Condition:
+    if blind := [f"The sidecar of {pod} {spot}" for pod, spot in spots.items() if spot]:
+        return _Condition(False, "SidecarNotInspecting", blind[0] + _and_others(blind, "sidecar"))
+    return _Condition(True, "AllSidecarsInspecting", "Every sidecar says that it sees its node.")
+
+
+def _and_others(listed: Sequence[object], noun: str) -> str:
+    return f" And {counted(len(listed) - 1, f'other {noun}')}." if len(listed) > 1 else ""
+
+
+def _camel(word: str) -> str:
+    return word.title().replace("-", "")

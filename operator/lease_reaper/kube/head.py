@@ -1,0 +1,107 @@
+"""Finds the way to a RayCluster's GCS: its head pod, its port and its credentials."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+
+from lease_reaper.kube.access import OPERATOR, HeadPod
+from lease_reaper.kube.annotations import PREFIX
+from lease_reaper.kube.api import PODS, Api, ApiError, Body
+from lease_reaper.kube.hosts import PodHosts
+from lease_reaper.kube.objects import Cluster, Pod
+from lease_reaper.kube.policy import AnnotationPolicy
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.policy import Mode
+from lease_reaper.raycluster.address import Address
+from lease_reaper.raycluster.client import Target
+from lease_reaper.raycluster.credentials import Credentials
+from lease_reaper.reads.ports import Dormant, Ray
+from lease_reaper.settings import Settings
+
+OpenRay = Callable[[Target], AbstractAsyncContextManager[Ray]]
+
+
+class HeadConnector:
+    """`connect` is what the cluster's scanner calls each time that it needs a GCS."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        api: Api,
+        open_ray: OpenRay,
+        source: AnnotationPolicy,
+        settings: Settings,
+    ) -> None:
+        self._cluster = cluster
+        self._api = api
+        self._open_ray = open_ray
+        self._source = source
+        self._settings = settings
+        self.hosts = PodHosts()
+
+    def update(self, cluster: Cluster, pods: Sequence[Pod]) -> None:
+        self._cluster = cluster
+        self.hosts.update(pods)
+
+    @property
+    def pods(self) -> Sequence[Pod]:
+        return self.hosts.pods
+
+    @property
+    def route(self) -> object:
+        """When this changes, the connection has to be made anew."""
+        head, annotations = self.hosts.head, self._source.annotations
+        place = head and (head.uid, head.container_id, head.ips)
+        return place, str(self.dormant), annotations.token_secret, annotations.tls_secret
+
+    @property
+    def dormant(self) -> Dormant | None:
+        if self._source.policy.mode is Mode.OFF:
+            decision = self._source.decision
+            where = decision.mode_source if decision.is_stopped else decision.main
+            why = f"The mode is off. To inspect the cluster, set {PREFIX}mode of {where} to audit."
+            return Dormant(why, nodes_remain=True)
+        if self._cluster.suspended:
+            return Dormant("The cluster is suspended.", nodes_remain=False)
+        if not self.pods:
+            return Dormant("The cluster has no pods.", nodes_remain=False)
+        if all(pod.is_pending for pod in self.pods):
+            # As in the queue of Volcano, YuniKorn or KAI.
+            return Dormant("None of the cluster's pods has started yet.", nodes_remain=False)
+        return None
+
+    @contextlib.asynccontextmanager
+    async def connect(self) -> AsyncIterator[Ray]:
+        if dormant := self.dormant:
+            raise dormant
+        reader = replace(OPERATOR, reads_secrets=self._settings.read_secrets)
+        head = HeadPod(self._api, await read_head(self._api, self._cluster, self.hosts), reader)
+        credentials = await head.credentials(self._source.annotations)
+        target = target_of(head, self._cluster, self.hosts, credentials, self._settings)
+        async with self._open_ray(target) as ray:
+            yield ray
+
+
+async def read_head(api: Api, cluster: Cluster, hosts: PodHosts) -> Body:
+    """From the API server itself: a token must not follow an address that has moved on."""
+    head = hosts.head
+    try:
+        body = head and await api.get(PODS, head.namespace, head.name)
+    except ApiError as error:
+        cause = Cause.NO_CREDENTIALS if error.status == 403 else Cause.UNREACHABLE
+        raise ReadError(cause, str(error)) from None
+    if not body or (pod := Pod.read(body)).cluster_uid != cluster.uid or not pod.ips:
+        raise ReadError(Cause.UNREACHABLE, "The cluster has no running head pod.")
+    return body
+
+
+def target_of(
+    head: HeadPod, cluster: Cluster, hosts: PodHosts, credentials: Credentials, settings: Settings
+) -> Target:
+    port, shutdown = head.setting("RAY_PORT") or cluster.gcs_port, head.pod.graceful_shutdown
+    gcs = Address.parse(f"[{head.pod.ips[0]}]:{port}")
+    if gcs is None:
+        raise ReadError(Cause.NOT_RAY, f"The GCS port {port!r} of rayStartParams is no port.")
+    timeout = settings.call_timeout_seconds
+    return Target(gcs, credentials, timeout, hosts=hosts, graceful_shutdown=lambda: shutdown)

@@ -1,0 +1,52 @@
+"""Exports the metrics that only the operator has: who leads, and what it fails to see."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from lease_reaper.kube.operator import Operator
+from lease_reaper.model.errors import Cause
+from lease_reaper.raycluster.address import ip_of
+from lease_reaper.reporting.metrics import CLUSTER_LABELS
+
+
+class OperatorMetrics(Collector):
+    """They come from the cache, so they exist even for a cluster whose GCS cannot be reached."""
+
+    def __init__(self, operator: Operator) -> None:
+        self._operator = operator
+
+    def collect(self) -> Iterator[Metric]:
+        operator, statuses = self._operator, self._operator.statuses()
+        meaning = "1 on the replica that inspects and reaps."
+        yield GaugeMetricFamily("lease_reaper_leader", meaning, value=operator.election.leads())
+
+        meaning = (
+            "RayClusters with no scanner. Absent unless this replica leads and has listed them."
+        )
+        unscanned = GaugeMetricFamily("lease_reaper_unscanned_clusters", meaning, labels=())
+        if not operator.why_not_scanning_all():
+            causes = [status.error.cause for status in statuses.values() if status.error]
+            unscanned.add_metric((), causes.count(Cause.NOT_SCANNED))
+        yield unscanned
+
+        meaning = "Running Ray pods that the operator does not inspect, and that have no sidecar."
+        uncovered = GaugeMetricFamily("lease_reaper_uncovered_pods", meaning, labels=CLUSTER_LABELS)
+        pods, clusters = operator.cache.pods_by_cluster(), operator.cache.clusters_by_name()
+        for place, status in statuses.items():
+            seen = {str(ip_of(each.node.address)) for each in status.nodes if each.inspected}
+            running = () if status.dormant else pods.get(clusters[place].uid, ())
+            unseen = (pod for pod in running if pod.ips and seen.isdisjoint(pod.ips))
+            uncovered.add_metric(place, sum(not pod.has_sidecar for pod in unseen))
+        yield uncovered
+
+        meaning = "Sidecars, by whether they have told the operator that they see their nodes."
+        labels = (*CLUSTER_LABELS, "state")
+        sidecars = GaugeMetricFamily("lease_reaper_sidecars", meaning, labels=labels)
+        for place in statuses:
+            blind = Counter(map(bool, operator.blind_sidecars(place).values()))
+            sidecars.add_metric((*place, "inspecting"), blind[False])
+            sidecars.add_metric((*place, "unconfirmed"), blind[True])
+        yield sidecars

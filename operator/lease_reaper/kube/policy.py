@@ -1,0 +1,170 @@
+"""Gives a RayCluster's policy, from Helm's values, annotations, and whether we lead."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lease_reaper.kube.ancestors import Ancestor, Ancestors
+from lease_reaper.kube.annotations import PREFIX, Annotations
+from lease_reaper.kube.api import Api, ApiError
+from lease_reaper.kube.cache import Cache, Store
+from lease_reaper.kube.objects import Cluster, Owner
+from lease_reaper.kube.precedence import DRY_RUN, Annotated, Decision, decide
+from lease_reaper.model.findings import Hold
+from lease_reaper.model.policy import Mode, Policy
+from lease_reaper.reads.shared import SharedRead
+from lease_reaper.runtime import clock
+from lease_reaper.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_AUDIT = {f"{PREFIX}mode": Mode.AUDIT}
+
+
+def ancestors_of(cluster: Cluster, owner: Owner | None) -> list[Ancestor]:
+    return Ancestor.of_cluster(cluster.namespace, owner.cron_job if owner else None)
+
+
+def decision_for(
+    cluster: Cluster, owner: Owner | None, known: Ancestors, default: Mode
+) -> Decision:
+    ancestors = ancestors_of(cluster, owner)
+    main = own = Annotated(f"raycluster/{cluster.name}", cluster.annotations)
+    if cluster.owner:
+        main = Annotated(str(cluster.owner), owner.annotations if owner else _AUDIT)
+    above = [known[each] for each in ancestors]
+    decision = decide(main, above, own if cluster.owner else None, default)
+    unread = (
+        f"Any annotation on {each} is ignored: the operator may not get {each.resource.plural}."
+        for each in ancestors
+        if known.is_forbidden(each)
+    )
+    return replace(decision, ignored=(*decision.ignored, *unread))
+
+
+class AnnotationPolicy:
+    """It answers from the cache. A cluster or an owner that is not there means `audit`."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        api: Api,
+        cache: Cache,
+        settings: Settings,
+        leads: Callable[[], bool],
+    ) -> None:
+        self._first_seen = cluster
+        self._api = api
+        self._cache = cache
+        self._settings = settings
+        self._leads = leads
+        self._confirmed = True
+        # The ancestors that had annotations when the report was last written.
+        self.remembered: Sequence[str] = ()
+        self._reads = SharedRead(self._read)
+
+    @property
+    def decision(self) -> Decision:
+        return decision_for(*self._objects, self._cache.ancestors, self._settings.mode)
+
+    @property
+    def annotations(self) -> Annotations:
+        return self.decision.annotations
+
+    @property
+    def mode_source(self) -> str:
+        decision = self.decision
+        is_overridden = (decision.annotations.mode or self._settings.mode) is not self.policy.mode
+        return DRY_RUN if is_overridden else decision.mode_source
+
+    @property
+    def annotated_ancestors(self) -> list[str]:
+        """For the report, so that a stop is not forgotten if the next leader may not read it."""
+        known = self._cache.ancestors
+        unread = (x for x in self._ancestors if str(x) in self.remembered and not self._is_read(x))
+        return sorted(
+            {*map(str, unread), *(str(x) for x in self._ancestors if known[x].annotations)}
+        )
+
+    @property
+    def is_known(self) -> bool:
+        """False while the cluster or its owner is going, and until each ancestor has been read."""
+        cluster, owner = self._objects
+        exists = cluster.uid in self._cache.clusters.items and bool(owner or not cluster.owner)
+        return exists and all(each in self._cache.ancestors for each in self._ancestors)
+
+    @property
+    def policy(self) -> Policy:
+        annotations, hold = self.annotations, None
+        if not self._leads():
+            hold = Hold.NOT_LEADER
+        elif not (self._confirmed and all(map(self._is_read, self._ancestors))):
+            hold = Hold.POLICY_UNKNOWN
+        elif clock.wall_time() < annotations.paused_until:
+            hold = Hold.PAUSED
+        return replace(self._settings.policy(annotations.mode), hold=hold)
+
+    async def refresh(self) -> None:
+        """A watch can lag or stall unnoticed, so before a kill the objects are read themselves."""
+        await self._reads.fresh()
+
+    async def poll(self) -> None:
+        """Read what no watch covers, and stop saying that the policy is unknown once it is not."""
+        if not self._confirmed:
+            await self.refresh()
+            return
+        try:
+            for ancestor in filter(self._cache.ancestors.is_due, self._ancestors):
+                await self._cache.ancestors.read(self._api, ancestor)
+        except ApiError as error:
+            self._doubt(error)
+
+    @property
+    def _objects(self) -> tuple[Cluster, Owner | None]:
+        cluster = self._cache.clusters.items.get(self._first_seen.uid)
+        if cluster is None:
+            return replace(self._first_seen, annotations=_AUDIT, owner=None), None
+        owner = cluster.owner
+        return cluster, self._cache.owners[owner.kind].items.get(owner.uid) if owner else None
+
+    @property
+    def _ancestors(self) -> list[Ancestor]:
+        return ancestors_of(*self._objects)
+
+    def _is_read(self, ancestor: Ancestor) -> bool:
+        known = self._cache.ancestors
+        return ancestor in known and not (
+            known.is_forbidden(ancestor) and str(ancestor) in self.remembered
+        )
+
+    async def _read(self) -> None:
+        uid, name = self._first_seen.uid, self._first_seen.name
+        try:
+            await self._reread(self._cache.clusters, name, uid)
+            cluster = self._cache.clusters.items.get(uid)
+            if cluster and (owner := cluster.owner):
+                await self._reread(self._cache.owners[owner.kind], owner.name, owner.uid)
+            for ancestor in self._ancestors:
+                await self._cache.ancestors.read(self._api, ancestor)
+        except ApiError as error:
+            self._doubt(error)
+        else:
+            self._confirmed = True
+
+    def _doubt(self, error: ApiError) -> None:
+        if self._confirmed:
+            name = self._first_seen.name
+            log.warning("Kills in %s are held until its mode can be read. %s", name, error)
+        self._confirmed = False
+
+    async def _reread(self, store: Store[Any], name: str, uid: str) -> None:
+        known = store.versions.get(uid)
+        body = await self._api.get(store.resource, self._first_seen.namespace, name)
+        if body and body["metadata"]["uid"] == uid:
+            if store.versions.get(uid) == known:
+                # This read is the later word, even if a restore of etcd has lowered the version.
+                store.versions.pop(uid, None)
+            store.put(body)
+        else:
+            store.drop(uid)

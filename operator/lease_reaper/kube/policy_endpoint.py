@@ -1,0 +1,98 @@
+"""Answers `/policy`, where a sidecar asks what it may do and whether the operator sees its node.
+
+Any replica can answer, since all that it reads is in the API server. Older sidecars refuse a value
+that they do not know, so fields may be added here, and the present ones may get no new value.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from lease_reaper.checks.lists import REMOTE_KINDS
+from lease_reaper.kube.api import REPORTS, Api, ApiError, Body
+from lease_reaper.kube.cache import Cache
+from lease_reaper.kube.conditions import BETWEEN_SCANS
+from lease_reaper.kube.objects import Cluster
+from lease_reaper.kube.policy import AnnotationPolicy
+from lease_reaper.kube.report import NODE_DIGITS
+from lease_reaper.model.findings import Hold
+from lease_reaper.reads.shared import SharedRead
+from lease_reaper.settings import Settings
+
+# For the routine question. The one before a kill is answered from reads of its own.
+_GOOD_FOR = 5
+
+
+@dataclass(frozen=True)
+class _Reads:
+    source: AnnotationPolicy
+    # One read serves all the sidecars of a cluster that ask at the same time.
+    report: SharedRead[Body | None]
+
+
+class PolicyEndpoint:
+    """If it cannot read the API server it answers with an error, and the sidecar audits."""
+
+    def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
+        self._api = api
+        self._cache = cache
+        self._settings = settings
+        self._reads: dict[str, _Reads] = {}
+
+    async def handle(self, request: web.Request) -> web.Response:
+        return web.json_response(await self.answer(request.query))
+
+    async def answer(self, query: Mapping[str, str]) -> Body:
+        place = query.get("namespace", ""), query.get("cluster", "")
+        cluster = self._cache.clusters_by_name().get(place)
+        if cluster is None:
+            raise web.HTTPNotFound(text="The operator watches no such RayCluster.\n")
+        reads = self._reads_of(cluster)
+        report = await (
+            reads.report.fresh() if "fresh" in query else reads.report.recent(_GOOD_FOR)
+        )
+        policy = reads.source.policy
+        if report is None or policy.hold is Hold.POLICY_UNKNOWN:
+            raise web.HTTPServiceUnavailable(text="The API server cannot be read.\n")
+        heads = (pod for pod in self._cache.pods.items.values() if pod.is_head)
+        allowed = [pod.graceful_shutdown for pod in heads if pod.cluster_uid == cluster.uid]
+        shutdown = max([self._settings.graceful_shutdown_seconds, *allowed])
+        return {
+            "mode": policy.mode,
+            "hold": policy.hold,
+            "reap_unresponsive_workers": policy.reap_unresponsive_workers,
+            "reap_orphan_children": policy.reap_orphan_children,
+            "graceful_shutdown_seconds": None if math.isinf(shutdown) else shutdown,
+            "kinds": sorted(REMOTE_KINDS),
+            "operator_inspects_node": _inspects(report, query.get("node", "")),
+        }
+
+    def _reads_of(self, cluster: Cluster) -> _Reads:
+        for gone in self._reads.keys() - self._cache.clusters.items.keys():
+            del self._reads[gone]
+        if cluster.uid not in self._reads:
+            source = AnnotationPolicy(cluster, self._api, self._cache, self._settings, lambda: True)
+
+            async def read() -> Body | None:
+                await source.refresh()
+                try:
+                    report = await self._api.get(REPORTS, cluster.namespace, cluster.name)
+                except ApiError:
+                    return None
+                status: Body = (report or {}).get("status") or {}
+                source.remembered = status.get("annotatedAncestors", ())
+                return status
+
+            self._reads[cluster.uid] = _Reads(source, SharedRead(read))
+        return self._reads[cluster.uid]
+
+
+def _inspects(report: Body, node_id: str) -> bool:
+    """True unless the leader has said otherwise, so that in doubt only one of the two acts."""
+    inspected = next((x for x in report.get("conditions", ()) if x["type"] == "Inspected"), None)
+    if inspected is None or inspected["reason"] in BETWEEN_SCANS:
+        return True
+    unread = node_id[:NODE_DIGITS] in report.get("uninspectedNodes", ())
+    return report.get("nodesInspected", 0) > 0 and not unread

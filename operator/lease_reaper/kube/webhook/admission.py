@@ -1,0 +1,137 @@
+"""Decides what becomes of one new pod: it gets the sidecar, or an annotation that says why not."""
+
+import asyncio
+import copy
+import logging
+import math
+from collections import Counter
+
+from pydantic.alias_generators import to_snake
+
+from lease_reaper.inject import fields
+from lease_reaper.inject.fields import ManifestError
+from lease_reaper.inject.pod import Options, add_sidecar
+from lease_reaper.kube.api import CLUSTERS, LIMIT_RANGES, QUOTAS, Api, ApiError, Body, Resource
+from lease_reaper.kube.cache import Cache
+from lease_reaper.kube.webhook import obstacles, quotas
+from lease_reaper.model.errors import UsageError
+from lease_reaper.raycluster.credentials import is_on
+from lease_reaper.runtime import clock
+from lease_reaper.settings import PREFIX, Settings
+from lease_reaper.sidecar_contract import SIDECAR_LABEL, SKIPPED_ANNOTATION
+
+log = logging.getLogger(__name__)
+
+# Well inside the webhook's own timeout, so that a slow read still leaves a reason on the pod.
+_READS = 1.5
+# How long a namespace gets no sidecars after a pod of it could not pull the image.
+_AFTER_A_FAILED_PULL = 3600
+
+
+def _options(settings: Settings) -> Options:
+    """A setting that a sidecar would refuse is refused here, or Ray's pods would never be ready."""
+    if not (settings.image and settings.operator_url):
+        raise UsageError(f"The webhook needs {PREFIX}IMAGE and {PREFIX}OPERATOR_URL.")
+    env = {}
+    for name, seconds in settings.webhook_sidecar_settings.items():
+        field = Settings.model_fields.get(to_snake(name))
+        if not (field and name.endswith("Seconds") and field.annotation is float):
+            raise UsageError(f"{name} is no grace or interval. See docs/configuration.md.")
+        env[PREFIX + to_snake(name).upper()] = str(seconds)
+    cpu, memory, uid = settings.sidecar_cpu, settings.sidecar_memory, settings.webhook_ray_uid
+    return Options(settings.image, settings.operator_url, cpu, memory, uid=uid, env=env)
+
+
+class Admission:
+    """It only reads, so a dry run needs no care."""
+
+    def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
+        self._api = api
+        self._cache = cache
+        self._settings = settings
+        self._options = _options(settings)
+        self._failed_pulls: dict[str, float] = {}
+
+    async def admit(self, pod: Body) -> Body:
+        """The pod as it should be. Its fields are only added to, and none is taken away."""
+        pod = copy.deepcopy(pod)
+        labels = pod["metadata"].get("labels") or {}
+        # The pod that cleans up Redis is a copy of the head.
+        if labels.get("ray.io/node-type") not in ("head", "worker"):
+            return pod
+        self._tune_the_raylet(pod["spec"]["containers"][0])
+        if SIDECAR_LABEL in labels:
+            return pod
+        try:
+            changed = self._with_sidecar(pod)
+            why = self._obstacle_known(pod) or await self._obstacle_read(pod, changed)
+        except ManifestError as error:
+            why = f"{error}."
+        if not why:
+            return changed
+        log.info("A new pod in %s gets no sidecar. %s", pod["metadata"]["namespace"], why)
+        fields.ensured(pod["metadata"], "annotations")[SKIPPED_ANNOTATION] = why
+        return pod
+
+    async def follow_image_pulls(self) -> None:
+        """It has to be remembered: a stuck pod is deleted before its replacement comes here."""
+        while True:
+            for pod in self._cache.pods.items.values():
+                if pod.waits_for_sidecar_image:
+                    self._failed_pulls[pod.namespace] = clock.now()
+            await asyncio.sleep(1)
+
+    def _tune_the_raylet(self, ray: Body) -> None:
+        """A variable of ours would override one from `envFrom`, which cannot be seen from here."""
+        period = round(self._settings.webhook_dump_period_seconds * 1000)
+        wanted = {
+            "RAY_worker_max_resource_analysis_iteration": self._settings.webhook_worker_cap,
+            "RAY_debug_dump_period_milliseconds": period,
+        }
+        given = {each["name"] for each in ray.get("env") or ()}
+        for name, value in wanted.items():
+            if value and name not in given and not ray.get("envFrom"):
+                fields.put(ray, "env", {"name": name, "value": str(value)})
+
+    def _with_sidecar(self, pod: Body) -> Body:
+        changed = copy.deepcopy(pod)
+        env = {x["name"]: x.get("value") for x in pod["spec"]["containers"][0].get("env") or ()}
+        tokens = is_on(env.get("RAY_ENABLE_K8S_TOKEN_AUTH"))
+        add_sidecar(changed, self._options, kubernetes_tokens=tokens)
+        return changed
+
+    def _obstacle_known(self, pod: Body) -> str | None:
+        failed = self._failed_pulls.get(pod["metadata"]["namespace"], -math.inf)
+        if clock.now() - failed < _AFTER_A_FAILED_PULL:
+            return "A pod of this namespace could not pull the sidecar's image in the last hour."
+        return next(obstacles.in_pod(pod["spec"], self._settings.webhook_pull_secrets), None)
+
+    async def _obstacle_read(self, pod: Body, changed: Body) -> str | None:
+        namespace, labels = pod["metadata"]["namespace"], pod["metadata"]["labels"]
+
+        async def listed(resource: Resource) -> list[Body]:
+            return [each async for each in self._api.list(resource, namespace)]
+
+        try:
+            async with asyncio.timeout(_READS):
+                cluster, ranges, limits = await asyncio.gather(
+                    self._api.get(CLUSTERS, namespace, labels.get("ray.io/cluster") or "-"),
+                    listed(LIMIT_RANGES),
+                    listed(QUOTAS),
+                )
+        except (ApiError, TimeoutError) as error:
+            return f"It is not known whether a sidecar fits. {error or 'The API server is slow.'}"
+        to_come = quotas.pods_to_come(cluster, self._groups(cluster, pod)) if cluster else []
+        found = (
+            *obstacles.in_cluster(cluster or {}),
+            *quotas.in_limit_ranges(ranges, changed["spec"]),
+            *quotas.in_quotas(limits, pod["spec"], changed["spec"], to_come),
+        )
+        return next(iter(found), None)
+
+    def _groups(self, cluster: Body, pod: Body) -> Counter[str | None]:
+        """How many pods each worker group has, this one included."""
+        uid, pods = cluster["metadata"]["uid"], self._cache.pods.items.values()
+        groups = Counter(each.group for each in pods if each.cluster_uid == uid)
+        groups[pod["metadata"]["labels"].get("ray.io/group")] += 1
+        return groups

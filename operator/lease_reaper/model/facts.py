@@ -1,0 +1,315 @@
+"""Holds what the GCS's tables and the workers say. The third ledger is in `dump.py`.
+
+Ids are in hex. An id that Ray has not set is None.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from lease_reaper.model.resources import Resources, added, fits, shape
+
+Shape = frozenset[tuple[str, float]]
+
+
+class _Nothing(dict[str, Any]):
+    """An empty mapping that can be a default, and so is not made anew for each row."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
+_NOTHING = _Nothing()
+
+
+def _job_of(ray_id: str) -> str:
+    """The id of an actor or a group ends with that of the job that made it."""
+    return ray_id[-8:]
+
+
+@dataclass(frozen=True, slots=True)
+class Gcs:
+    """Which GCS this is, and the parts of its system config that matter here."""
+
+    cluster_id: str
+    pid: str
+    # A raylet may have its own, which shows in its dumps.
+    dump_period: float = 10
+    # How long a dead actor may take to shut down, where the cluster sets that.
+    graceful_shutdown: float = 0
+    # How often it asks each raylet for its load.
+    poll_period: float = 1
+    # How long it takes to declare a silent node dead, where the cluster sets that.
+    health_check_patience: float = 0
+    uses_tls: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A row of the GCS's node table."""
+
+    id: str
+    address: str
+    raylet_port: int = 0
+    agent_port: int = 0
+    resources: Resources = field(default_factory=dict)
+    started: float = 0
+    is_head: bool = False
+    draining: bool = False
+    pod: str | None = None
+    # Set where the pod's name comes from the API server.
+    namespace: str | None = None
+
+
+class ActorState(StrEnum):
+    """As the GCS's actor table spells them."""
+
+    DEPENDENCIES_UNREADY = "DEPENDENCIES_UNREADY"
+    PENDING_CREATION = "PENDING_CREATION"
+    RESTARTING = "RESTARTING"
+    ALIVE = "ALIVE"
+    DEAD = "DEAD"
+
+
+# Not frozen, which takes four times as long to make: a scan reads tens of thousands.
+@dataclass(slots=True)
+class Actor:
+    """A row of the GCS's actor table."""
+
+    id: str
+    state: ActorState
+    worker_id: str | None = None
+    node_id: str | None = None
+    name: str = ""
+    # The rest is left out of a bound actor, unless it is detached or the whole row was asked for.
+    resources: Resources = _NOTHING
+    class_name: str = ""
+    namespace: str = ""
+    detached: bool = False
+    pid: int = 0
+    started: float = 0
+    devices: Mapping[str, Sequence[int]] = _NOTHING
+    restarts: int = 0
+    # For a detached actor: the worker or driver that made it.
+    creator: str | None = None
+
+    @property
+    def job_id(self) -> str:
+        return _job_of(self.id)
+
+    @property
+    def is_serves(self) -> bool:
+        """Whether it is Serve's controller, or a proxy or replica of that."""
+        return self.namespace == "serve" and self.name.startswith("SERVE_")
+
+    @property
+    def deployment(self) -> str | None:
+        """A replica's class is `ServeReplica:APPLICATION:DEPLOYMENT`."""
+        is_a_replica = self.is_serves and self.class_name.startswith("ServeReplica:")
+        return self.class_name.rpartition(":")[2] if is_a_replica else None
+
+
+class LiveActors:
+    """The actors that are not DEAD, by the worker they are bound to or the node they wait for."""
+
+    def __init__(self, actors: Iterable[Actor] = ()) -> None:
+        self.bound: dict[str, Actor] = {}
+        self.waiting: dict[str, list[Actor]] = {}
+        self.detached: list[Actor] = []
+        for actor in actors:
+            self.add(actor)
+
+    def add(self, actor: Actor) -> None:
+        if actor.state is ActorState.DEAD:
+            return
+        if actor.detached:
+            self.detached.append(actor)
+        if actor.worker_id:
+            self.bound[actor.worker_id] = actor
+        elif actor.node_id:
+            self.waiting.setdefault(actor.node_id, []).append(actor)
+
+
+@dataclass(frozen=True, slots=True)
+class Bundle:
+    """The part of a placement group that one node reserves."""
+
+    index: int
+    node_id: str | None
+    resources: Resources
+
+
+@dataclass(frozen=True, slots=True)
+class PlacementGroup:
+    """A row of the GCS's table of placement groups."""
+
+    id: str
+    name: str
+    # On the GCS's clock. An old Ray leaves it 0.
+    created: float
+    bundles: Sequence[Bundle]
+    state: str = "CREATED"
+    detached: bool = False
+    on_one_node: bool = False
+
+    @property
+    def job_id(self) -> str:
+        return _job_of(self.id)
+
+    @property
+    def unplaced(self) -> list[Resources]:
+        """What it waits for, in the parts that must each fit on one node."""
+        parts = [bundle.resources for bundle in self.bundles if not bundle.node_id]
+        return [added(parts)] if parts and self.on_one_node else parts
+
+    @property
+    def reserved(self) -> Mapping[str, Resources]:
+        """By node id."""
+        homes = {bundle.node_id for bundle in self.bundles if bundle.node_id}
+        return {x: added(b.resources for b in self.bundles if b.node_id == x) for x in homes}
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """A raylet's resources, and how many requests of each shape it has queued."""
+
+    queued: Mapping[Shape, int] = field(default_factory=dict)
+    available: Resources = field(default_factory=dict)
+    total: Resources = field(default_factory=dict)
+
+
+class Loads(dict[str, Load]):
+    """The nodes' loads by their ids, and the groups that wait, which are in no raylet's queue."""
+
+    def __init__(
+        self, nodes: Mapping[str, Load], waiting_groups: Sequence[PlacementGroup] = ()
+    ) -> None:
+        super().__init__(nodes)
+        self.waiting_groups = waiting_groups
+
+    @property
+    def wanted(self) -> list[Resources]:
+        """Each shape that something waits for, once."""
+        shapes = {key for load in self.values() for key in load.queued}
+        shapes |= {shape(part) for group in self.waiting_groups for part in group.unplaced}
+        return [dict(each) for each in sorted(map(sorted, shapes))]
+
+    def has_room_for(self, want: Resources) -> bool:
+        return any(fits(want, load.available) for load in self.values())
+
+
+@dataclass(frozen=True, slots=True)
+class Autoscaler:
+    """What it last told the GCS. Where none runs, it adds nothing."""
+
+    is_adding_nodes: bool = False
+    # The shapes that no node of its own would fit. Only its second version says.
+    infeasible: frozenset[Shape] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A task or a constructor, as its owner or the GCS's task events have it."""
+
+    id: str
+    name: str
+    resources: Resources
+    # When it came into its present state.
+    since: float | None = None
+    worker_id: str | None = None
+    job_id: str | None = None
+    # Set for a constructor.
+    actor_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerRow:
+    """A row of the GCS's worker table."""
+
+    id: str
+    dead: bool = False
+    node_id: str | None = None
+    port: int = 0
+    # The reaper that the cause of its death names.
+    reaped_by: str | None = None
+    # An old Ray does not record it, and nor does any for a worker that was started in advance.
+    job_id: str | None = None
+    is_driver: bool = False
+    ended: float = 0
+    # On its node's clock.
+    started: float = 0
+
+    def may_be_of(self, job_id: str | None) -> bool:
+        return job_id is None or self.job_id in (None, job_id)
+
+
+@dataclass(frozen=True, slots=True)
+class NodeTable:
+    """The GCS's whole node table, even to a sidecar."""
+
+    alive: Mapping[str, Node]
+    # When each head has started, dead ones too.
+    head_starts: Sequence[float]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStats:
+    """What a worker says about itself."""
+
+    id: str
+    actor_id: str | None = None
+    # False for a driver and for Ray's own I/O workers.
+    runs_tasks: bool = True
+    tasks_run: int = 0
+    tasks_running: int = 0
+    owned: int = 0
+    pid: int = 0
+    language: str = "PYTHON"
+    job_id: str | None = None
+    # What it holds for the actor or the task that it is running.
+    resources: Resources = field(default_factory=dict)
+    devices: Mapping[str, Sequence[int]] = _NOTHING
+    group_id: str | None = None
+
+    @property
+    def is_at_work(self) -> bool:
+        return bool(self.actor_id or self.tasks_running)
+
+    @property
+    def is_past_its_constructor(self) -> bool:
+        """For an actor. Its constructor is its first task, and Ray counts a task as it starts."""
+        return self.tasks_run > 1 or (self.tasks_run == 1 and not self.tasks_running)
+
+    @property
+    def pristine(self) -> bool:
+        return not (self.actor_id or self.tasks_run or self.tasks_running or self.owned)
+
+    def details(self) -> dict[str, object]:
+        """As they stand in a finding's evidence."""
+        return {
+            "actor_id": self.actor_id,
+            "tasks_run": self.tasks_run,
+            "tasks_running": self.tasks_running,
+            "owned": self.owned,
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class NodeStats:
+    """What all the workers of a node say, as their raylet has collected it."""
+
+    workers: Mapping[str, WorkerStats] = field(default_factory=dict)
+    # So many did not answer. Most often they have just exited.
+    silent: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerTasks:
+    """The ids of the tasks that a worker runs, and of the unfinished ones that it owns."""
+
+    running: frozenset[str] = frozenset()
+    owned: frozenset[str] = frozenset()
+    # False if it owns more than it was asked to list.
+    is_whole: bool = True
+    # The tasks of its own that wait for a lease. Constructors are not among them.
+    waiting: Sequence[Task] = ()

@@ -1,0 +1,50 @@
+"""A grace is how long a contradiction between the ledgers must last before it is believed.
+
+Ray's own operations pass through states that look like leaks. Each grace outlasts one of those.
+"""
+
+import math
+from dataclasses import dataclass
+
+from lease_reaper.model.findings import Hold
+
+# After the graceful-shutdown timeout, Ray waits 5 s more before its own SIGKILL. The rest is slack.
+_AFTER_SHUTDOWN = 15
+
+
+@dataclass(frozen=True)
+class Graces:
+    """In seconds. Each is a setting, but for `witnessed_live`."""
+
+    # A stale lease on an exposed node, once a live grant is ruled out: one dump to the next.
+    exposed: float = 10
+    # The same where the raylet's live balance stands in for that next dump.
+    witnessed_live: float = 0.5
+    # Otherwise long enough for the GCS to declare a node dead that it cannot hear.
+    stale_lease: float = 120
+    zombie_actor: float = 60
+    unresponsive_worker: float = 120
+    # An owner gives an unused lease back within a second.
+    orphaned_task: float = 60
+    # The GCS tries for some seconds to have a removed group's bundles released.
+    leaked_bundle: float = 60
+    # As long as the longest of the kinds that could explain the gap.
+    unaccounted: float = 120
+    # Ray's default. A cluster that is seen to allow more gets more.
+    graceful_shutdown: float = 30
+    ghost_lease: float = 30
+    # A slow exit, a flush to storage or a child's clean-up is over by then.
+    process: float = 120
+    # A group may be made well before its job is ready to use it.
+    idle_placement_group: float = 600
+
+    @property
+    def longest_for_a_lease(self) -> float:
+        return max(self.stale_lease, self.unresponsive_worker)
+
+    def past_shutdown(self, grace: float, cluster_shutdown: float) -> tuple[float, Hold | None]:
+        """The grace, stretched to outlast `__ray_shutdown__`. Where nothing can, also a hold."""
+        unbounded = math.isinf(cluster_shutdown)
+        shutdown = max(self.graceful_shutdown, 0 if unbounded else cluster_shutdown)
+        allowance = shutdown + min(shutdown, _AFTER_SHUTDOWN)
+        return max(grace, allowance), Hold.UNBOUNDED_SHUTDOWN if unbounded else None

@@ -1,0 +1,70 @@
+"""A policy is what a reaper may do in one cluster, and a source is where it learns that.
+
+The CLI has its flags, the operator reads annotations, and a sidecar asks the operator.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+from lease_reaper.model.findings import Hold, Kind
+
+
+class Mode(StrEnum):
+    """Report only, reap, or do not even look."""
+
+    AUDIT = "audit"
+    ENFORCE = "enforce"
+    OFF = "off"
+
+    @classmethod
+    def parse(cls, text: str) -> "Mode":
+        word = text.strip().lower()
+        try:
+            return cls.AUDIT if word == "dry-run" else cls(word)
+        except ValueError:
+            raise ValueError("the modes are audit (or dry-run), enforce and off") from None
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The default kills nothing (safety rule 1)."""
+
+    mode: Mode = Mode.AUDIT
+    reap_unresponsive_workers: bool = False
+    reap_orphan_children: bool = False
+    # Holds every kill for now.
+    hold: Hold | None = None
+    # The kinds that a sidecar leaves to the operator.
+    delegated: frozenset[Kind] = frozenset()
+    # Why the mode is audit, where that is for want of an answer.
+    audits_because: str | None = None
+
+    def reaps(self, kind: Kind) -> bool:
+        """Two kinds rest on weaker evidence, and are reaped only for users who opt in."""
+        opted_in = {
+            Kind.UNRESPONSIVE_WORKER: self.reap_unresponsive_workers,
+            Kind.ORPHAN_CHILD: self.reap_orphan_children,
+        }
+        return opted_in.get(kind, True)
+
+
+class PolicySource(Protocol):
+    """Says what is allowed in one cluster."""
+
+    @property
+    def policy(self) -> Policy:
+        """As of this instant. It is read once more right before each kill."""
+
+    async def refresh(self) -> None:
+        """Ask the source again. If that fails, `policy` must allow no kill."""
+
+
+@dataclass(frozen=True)
+class StaticPolicy:
+    """The policy of `scan` and `watch`."""
+
+    policy: Policy
+
+    async def refresh(self) -> None:
+        """Flags do not change."""

@@ -1,0 +1,101 @@
+"""Ray names one GPU in several ways. These functions count it once, and do sums with amounts."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+Resources = Mapping[str, float]
+
+# A placement group's share of a GPU is both `GPU_group_<id>` and `GPU_group_<bundle>_<id>`.
+_GROUPED = re.compile(r"(?P<name>.+?)_group_(?:(?P<index>\d+)_)?(?P<id>[0-9a-f]{36})", re.DOTALL)
+# Each task or actor in a group takes a little of this resource, whatever else it uses.
+BUNDLE_MARKER = "bundle"
+# These are in bytes, and the object store's free amount does not follow from leases.
+_MEMORY = ("memory", "object_store_memory")
+# Ray gives these out device by device.
+ACCELERATORS = frozenset({"GPU", "TPU", "NPU", "HPU", "RBLN", "neuron_cores"})
+
+
+class Name(NamedTuple):
+    """The parts of a resource's name."""
+
+    plain: str
+    group_id: str | None = None
+    bundle_index: int | None = None
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def parse(name: str) -> "Name":
+        if "_group_" in name and (parts := _GROUPED.fullmatch(name)):
+            return Name(parts["name"], parts["id"], int(parts["index"]) if parts["index"] else None)
+        return Name(name)
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        return self.plain.startswith("node:") or bool(self.group_id and self.plain == BUNDLE_MARKER)
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it has a place in a node's balance."""
+        return not self.is_bookkeeping and self.plain not in _MEMORY
+
+
+def plain(resources: Resources) -> dict[str, float]:
+    """Each resource once, under its own name, without Ray's bookkeeping entries."""
+    named: dict[str, float] = {}
+    for key, amount in resources.items():
+        name = Name.parse(key)
+        if amount > 0 and not name.is_bookkeeping:
+            named[name.plain] = max(named.get(name.plain, 0), amount)
+    return dict(sorted(named.items(), key=lambda item: (item[0] != "GPU", item[0])))
+
+
+def without_memory(resources: Resources) -> dict[str, float]:
+    """As `plain`, and only those that have a place in a node's balance."""
+    return {name: amount for name, amount in plain(resources).items() if name not in _MEMORY}
+
+
+def accelerators(resources: Resources) -> dict[str, float]:
+    """Those that go by their plain names, and so are not inside a bundle."""
+    return {name: x for name, x in resources.items() if name in ACCELERATORS and x > 0}
+
+
+def added(parts: Iterable[Resources]) -> dict[str, float]:
+    sums: dict[str, float] = {}
+    for part in parts:
+        for name, amount in part.items():
+            sums[name] = sums.get(name, 0) + amount
+    return sums
+
+
+def beyond(have: Resources, taken: Resources) -> dict[str, float]:
+    """What is left of `have`. Nothing goes below zero."""
+    # A dump gives a lease's amounts to six digits.
+    left = ((name, x - taken.get(name, 0), x * 1e-5) for name, x in have.items())
+    return {name: round(x, 4) for name, x, error in left if x > max(error, 0.00005)}
+
+
+def common(one: Resources, other: Resources) -> dict[str, float]:
+    """The smaller amount of each resource that both have."""
+    return {name: min(amount, other[name]) for name, amount in one.items() if name in other}
+
+
+def fits(want: Resources, have: Resources) -> bool:
+    return not beyond(want, have)
+
+
+def shape(resources: Resources) -> frozenset[tuple[str, float]]:
+    """A request's resources as a key. Ray counts in ten-thousandths."""
+    return frozenset((name, round(amount, 4)) for name, amount in resources.items() if amount > 0)
+
+
+def number(amount: float) -> float:
+    """1 rather than 1.0, and 0.3 rather than 0.30000000000000004."""
+    rounded = round(amount, 4)
+    return int(rounded) if rounded == int(rounded) else rounded
+
+
+def describe(resources: Resources) -> str:
+    listed = ", ".join(f"{number(amount)} {name}" for name, amount in plain(resources).items())
+    return listed or "no resources"

@@ -1,0 +1,26 @@
+"""Names come from other people's code, and must stay text wherever they are shown."""
+
+
+def printable(text: str, limit: int = 200) -> str:
+    """One line, with control and direction characters spelt out as escapes."""
+    shown = text[: limit + 1]
+    if not shown.isprintable():
+        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
+    return shown if len(shown) <= limit else shown[: limit - 1] + "…"
+
+
+def short(ray_id: str) -> str:
+    """Enough of a node, worker or actor id to search a log for."""
+    return ray_id[:12]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    """In its largest unit, as kubectl gives an age."""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"

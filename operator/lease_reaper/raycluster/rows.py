@@ -1,0 +1,133 @@
+"""Turns the rows of the GCS's tables into facts. Every field is read by name."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from lease_reaper.model.facts import (
+    Actor,
+    ActorState,
+    Bundle,
+    Node,
+    PlacementGroup,
+    Task,
+    WorkerRow,
+)
+from lease_reaper.model.resources import ACCELERATORS, Name
+from lease_reaper.raycluster.death_cause import reaper_named_in
+from lease_reaper.raycluster.rpc import id_of, name_of
+
+_STATES = {state.value: state for state in ActorState}
+
+
+def node(row: Any, *, draining: bool = False) -> Node:
+    return Node(
+        id=row.node_id.hex(),
+        address=row.node_manager_address,
+        raylet_port=row.node_manager_port,
+        agent_port=getattr(row, "dashboard_agent_listen_port", 0),
+        resources=dict(row.resources_total),
+        started=row.start_time_ms / 1000,
+        is_head=row.is_head_node,
+        draining=draining,
+        # KubeRay gives each node its pod's name as the id of its instance.
+        pod=row.instance_id or None,
+    )
+
+
+def actor(row: Any, *, whole: bool = False) -> Actor:
+    """Unless `whole`, it leaves out what no check needs: there are tens of thousands of these."""
+    address, state = row.address, _STATES[name_of(row, "state")]
+    worker_id = id_of(address.worker_id)
+    known = row.actor_id.hex(), state, worker_id, _node_id(address), row.name
+    if worker_id and not (whole or row.is_detached):
+        return Actor(*known)
+    mapping = [x for x in row.resource_mapping if _is_a_device(x.name)] if whole else ()
+    return Actor(
+        *known,
+        resources=dict(row.required_resources) if whole or not worker_id else {},
+        class_name=sys.intern(row.class_name),
+        namespace=sys.intern(row.ray_namespace),
+        detached=row.is_detached,
+        pid=row.pid,
+        started=row.start_time / 1000,
+        devices={
+            Name.parse(x.name).plain: sorted(y.index for y in x.resource_ids) for x in mapping
+        },
+        restarts=row.num_restarts,
+        creator=id_of(row.owner_address.worker_id) if row.is_detached else None,
+    )
+
+
+def devices(used: Mapping[str, Any]) -> dict[str, list[int]]:
+    """The indexes of the accelerators among a worker's `used_resources`."""
+    slots = ((key, used[key].resource_slots) for key in used if _is_a_device(key))
+    return {Name.parse(key).plain: sorted(x.slot for x in each) for key, each in slots}
+
+
+def _is_a_device(key: str) -> bool:
+    """Any other resource is a single slot."""
+    return Name.parse(key).plain in ACCELERATORS
+
+
+def worker(row: Any) -> WorkerRow:
+    address = row.worker_address
+    return WorkerRow(
+        id=address.worker_id.hex(),
+        dead=not row.is_alive,
+        node_id=_node_id(address),
+        port=address.port,
+        reaped_by=reaper_named_in(row.exit_detail),
+        job_id=id_of(getattr(row, "job_id", b"")),
+        is_driver=name_of(row, "worker_type") == "DRIVER",
+        ended=row.end_time_ms / 1000,
+        started=row.start_time_ms / 1000,
+    )
+
+
+def owners(table: Iterable[Any]) -> list[WorkerRow]:
+    """The workers and drivers. Ray's helpers for spilling objects never own a task."""
+    return [worker(row) for row in table if name_of(row, "worker_type") in ("WORKER", "DRIVER")]
+
+
+def group(row: Any) -> PlacementGroup:
+    bundles = [
+        Bundle(each.bundle_id.bundle_index, id_of(each.node_id), dict(each.unit_resources))
+        for each in row.bundles
+    ]
+    return PlacementGroup(
+        row.placement_group_id.hex(),
+        row.name,
+        row.stats.creation_request_received_ns / 1e9,
+        bundles,
+        name_of(row, "state"),
+        detached=row.is_detached,
+        on_one_node=name_of(row, "strategy") == "STRICT_PACK",
+    )
+
+
+def task(info: Any, since: float | None = None, worker_id: str | None = None) -> Task:
+    """From an entry of an owner's list, or of the GCS's task events."""
+    task_id, is_constructor = info.task_id.hex(), name_of(info, "type") == "ACTOR_CREATION_TASK"
+    return Task(
+        task_id,
+        info.name or info.func_or_class_name,
+        dict(info.required_resources),
+        since,
+        worker_id,
+        job_id=id_of(info.job_id),
+        # A constructor's id ends with its actor's.
+        actor_id=task_id[-32:] if is_constructor else None,
+    )
+
+
+def task_event(row: Any) -> Task:
+    updates = row.state_updates
+    # The latest change of state is the one into the state that was asked for.
+    since = max(updates.state_ts_ns.values(), default=0) / 1e9
+    return task(row.task_info, since or None, id_of(updates.worker_id))
+
+
+def _node_id(address: Any) -> str | None:
+    found = id_of(address.node_id if hasattr(address, "node_id") else address.raylet_id)
+    return found and sys.intern(found)

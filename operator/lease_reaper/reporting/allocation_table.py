@@ -1,0 +1,195 @@
+"""Prints the answer of `lease-reaper gpus` for a person, in 80 columns.
+
+Colour only repeats what the letters say. A large cluster is cut short, with its trouble first.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from lease_reaper.allocation.holders import Allocation, Holder, NodeAllocation
+from lease_reaper.model.resources import describe, number
+from lease_reaper.model.text import counted, duration, printable, short
+from lease_reaper.model.waiting import Type, Waiting
+
+MOST_NODES = 12
+_MOST_HOLDERS, _MOST_INSIDE, _MOST_WAITING, _MOST_DEVICES = 8, 4, 8, 16
+_WIDTH = 80
+_LOOKS = {
+    Type.ACTOR: ("A", "actor", "cyan"),
+    Type.TASK: ("T", "task", "blue"),
+    Type.PLACEMENT_GROUP: ("G", "group", "magenta"),
+    Type.LEAK: ("L", "leak", "bold red"),
+    Type.UNACCOUNTED: ("?", "unaccounted", "bold yellow"),
+}
+_KEY = "A actor  T task  G group  L leak  ? unaccounted  . free  (lower case: in part)"
+
+
+def print_allocation(allocation: Allocation, out: Console, now: float) -> None:
+    for line in _lines(allocation, now):
+        out.print(line, width=min(out.width, _WIDTH))
+
+
+def _lines(allocation: Allocation, now: float) -> Iterator[Text]:
+    resource = printable(allocation.resource, 30)
+    nodes = sorted(allocation.nodes, key=_trouble_first)
+    if nodes:
+        yield Text(_summary(allocation, resource), "bold")
+    else:
+        others = printable(", ".join(allocation.other_resources), 300)
+        yield Text(f"No node has any {resource}. --resource takes: {others}")
+    for each in nodes[:MOST_NODES]:
+        yield Text()
+        yield from _node(each, now)
+    if rest := nodes[MOST_NODES:]:
+        more = f"And {counted(len(rest), 'more node')}, with {_in_use(rest)} in use."
+        yield Text(f"\n{more} --output json has them all.")
+    if allocation.waiting:
+        yield Text("\nWaiting", "bold")
+        yield from _waiting(allocation.waiting, now)
+    if any(map(_map, nodes[:MOST_NODES])):
+        yield Text(f"\n{_KEY}", "dim")
+    if any(each.unaccounted or _has_a_leak(each) for each in nodes):
+        yield Text("This is one look. `scan` proves a leak, and `scan --enforce` frees it.", "dim")
+
+
+def _summary(allocation: Allocation, resource: str) -> str:
+    nodes = allocation.nodes
+    parts = [f"{_in_use(nodes)} {resource} in use on {counted(len(nodes), 'node')}"]
+    holders = (x for each in nodes for holder in each.holders for x in (holder, *holder.inside))
+    figures = {
+        "leaked": sum(each.amount for each in holders if each.type is Type.LEAK),
+        "unaccounted": sum(each.unaccounted for each in nodes),
+        "waiting": len(allocation.waiting),
+    }
+    parts += [f"{number(figure)} {word}" for word, figure in figures.items() if figure]
+    if unread := sum(bool(each.error) for each in nodes):
+        parts.append(f"{counted(unread, 'node')} not read in full")
+    return ", ".join(parts) + "."
+
+
+def _in_use(nodes: Sequence[NodeAllocation]) -> str:
+    total = sum(each.total for each in nodes)
+    return f"{number(total - sum(each.free for each in nodes))} of {number(total)}"
+
+
+def _has_a_leak(each: NodeAllocation) -> bool:
+    return any(holder.has_a_leak for holder in each.holders)
+
+
+def _trouble_first(each: NodeAllocation) -> tuple[bool, ...]:
+    forgotten = any(holder.may_be_forgotten for holder in each.holders)
+    signs = _has_a_leak(each), each.error, each.unaccounted, forgotten, each.holders
+    return tuple(not sign for sign in signs)
+
+
+def _node(each: NodeAllocation, now: float) -> Iterator[Text]:
+    node, devices = each.node, _map(each)
+    name = printable(node.pod or f"{node.address} ({short(node.id)})", 76)
+    state = Text.assemble(devices, "  " if devices else "", f"{_in_use([each])} in use")
+    gap = "  " if cell_len(name) + 2 + len(state) <= _WIDTH else "\n  "
+    yield Text.assemble((name, "bold"), gap, state)
+    if each.error:
+        yield Text(f"  Not read in full: {each.error.cause}.", "yellow")
+    if each.unaccounted:
+        yield _row(Holder(Type.UNACCOUNTED, "", each.unaccounted), 1, now, inside=False)
+    yield from _holders(each.holders, now, inside=False)
+
+
+def _map(each: NodeAllocation) -> Text:
+    """One letter for each device: that of its worst holder, or else its largest."""
+    shares: list[dict[Type, float]] = [defaultdict(float) for _ in range(each.device_count)]
+    for holder in each.holders:
+        for index in (x for x in holder.devices if x < len(shares)):
+            shares[index][holder.type] += holder.amount / len(holder.devices)
+    unplaced = {holder.type for holder in each.holders if not holder.devices}
+    theirs = unplaced.pop() if len(unplaced) == 1 and not each.unaccounted else Type.UNACCOUNTED
+    for index, amount in each.unclaimed.items():
+        shares[index][theirs] += amount
+    drawn = Text()
+    for share in shares[: 2 * _MOST_DEVICES]:
+        worst = Type.LEAK if Type.LEAK in share else max(share, key=share.__getitem__, default=None)
+        letter, _, colour = _LOOKS[worst] if worst else (".", "", "green")
+        drawn.append(letter if sum(share.values()) > 0.9999 else letter.lower(), colour)
+    return Text.assemble("[", drawn, "]") if drawn else drawn
+
+
+def _holders(holders: Sequence[Holder], now: float, *, inside: bool) -> Iterator[Text]:
+    """Those that differ only in their devices and ages share a row."""
+
+    def likeness(x: Holder) -> tuple[object, ...]:
+        own = x.id if x.inside or x.type is Type.LEAK else None
+        trouble = not x.has_a_leak, not x.may_be_forgotten
+        return *trouble, x.type, x.deployment or x.name, x.job_id or "", x.starting, own or ""
+
+    rows = [list(alike) for _, alike in groupby(sorted(holders, key=likeness), likeness)]
+    most = _MOST_INSIDE if inside else _MOST_HOLDERS
+    for alike in rows[:most]:
+        merged = replace(
+            alike[0],
+            amount=sum(each.amount for each in alike),
+            devices=sorted({index for each in alike for index in each.devices}),
+            since=min((each.since for each in alike if each.since), default=None),
+        )
+        yield _row(merged, len(alike), now, inside=inside)
+        yield from _holders(merged.inside, now, inside=True)
+    if rest := [each for alike in rows[most:] for each in alike]:
+        amount = number(sum(each.amount for each in rest))
+        yield Text(f"  {amount:>5} in {counted(len(rest), 'more holder')}", "dim")
+
+
+def _row(holder: Holder, count: int, now: float, *, inside: bool) -> Text:
+    _, word, colour = _LOOKS[holder.type]
+    word = f" + {word}" if inside else word
+    name = f"Serve {holder.deployment}" if holder.deployment else holder.name
+    times = f" x{count}" if count > 1 else ""
+    age = "starting" if holder.starting else duration(now - holder.since) if holder.since else ""
+    if holder.kind:
+        about = f"{holder.kind} pid {holder.pid}" if holder.pid else str(holder.kind)
+    else:
+        ended = " finished" if holder.job_finished else ""
+        about = f"job {holder.job_id}{ended}" if holder.job_id else ""
+    is_empty = holder.type is Type.PLACEMENT_GROUP and not holder.inside
+    row = Text(f"  {number(holder.amount):>5} ")
+    row.append(f"{word:<8} ", colour)
+    row.append(_cell(name, 23, " (empty)" * is_empty + times) + " ")
+    row.append(_cell(_ranges(holder.devices), 8) + " ", "dim")
+    row.append(f"{about:<21} {age}", "yellow" if holder.may_be_forgotten else "")
+    row.rstrip()
+    return row
+
+
+def _cell(text: str, width: int, suffix: str = "") -> str:
+    cell = Text(printable(text))
+    cell.truncate(width - len(suffix), overflow="ellipsis")
+    cell.append(suffix)
+    cell.truncate(width, pad=True)
+    return cell.plain
+
+
+def _ranges(indexes: Sequence[int]) -> str:
+    runs = [[x for _, x in run] for _, run in groupby(enumerate(indexes), lambda x: x[1] - x[0])]
+    listed = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"#{listed}" if listed else ""
+
+
+def _waiting(waiting: Sequence[Waiting], now: float) -> Iterator[Text]:
+    rows: dict[object, list[Waiting]] = {}
+    for each in waiting:
+        name = f"Serve {each.deployment}" if each.deployment else each.name
+        rows.setdefault((each.type, name, describe(each.resources), each.reason), []).append(each)
+    for first, *others in list(rows.values())[:_MOST_WAITING]:
+        _, word, colour = _LOOKS[first.type]
+        name = f"Serve {first.deployment}" if first.deployment else first.name
+        name = printable(name, 40) + (f" x{len(others) + 1}" if others else "")
+        waited = f", for {duration(now - first.since)}" if first.since else ""
+        wants = f" {name} wants {printable(describe(first.resources), 60)}{waited}:"
+        yield Text.assemble("  ", (word, colour), wants)
+        yield Text(f"    {printable(first.reason, 150)}", "dim")
+    if rest := sum(map(len, list(rows.values())[_MOST_WAITING:])):
+        yield Text(f"  And {rest} more.")

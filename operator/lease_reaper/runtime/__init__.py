@@ -1,0 +1,1 @@
+"""Provides the clock, and helpers for asyncio. Nothing here knows of Ray or Kubernetes."""

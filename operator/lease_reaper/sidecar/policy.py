@@ -1,0 +1,136 @@
+"""Gives a sidecar its policy: it asks the operator, and audits whenever it gets no answer.
+
+The answer also says whether the operator inspects this node. If it does, the sidecar leaves it the
+kinds that both can see, so that each leak has one reaper. With no operator, the flags are all.
+"""
+
+import asyncio
+import logging
+import math
+import random
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+
+import aiohttp
+from pydantic import BaseModel, ValidationError
+
+from lease_reaper.checks.lists import REMOTE_KINDS
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.findings import Hold, Kind
+from lease_reaper.model.policy import Mode, Policy
+from lease_reaper.reads.ports import Dormant
+from lease_reaper.settings import Settings
+from lease_reaper.sidecar_contract import POLICY_ROUTE
+
+log = logging.getLogger(__name__)
+
+Get = Callable[[str, Mapping[str, str]], Awaitable[bytes]]
+
+_TIMEOUT = aiohttp.ClientTimeout(total=5)
+# After so many questions with no answer, nobody can be assumed to be watching this node's leases.
+_MISSES_TO_STAND_IN = 3
+
+
+class _Answer(BaseModel, strict=True):
+    mode: Mode
+    hold: Hold | None
+    reap_unresponsive_workers: bool
+    reap_orphan_children: bool
+    # None for no limit.
+    graceful_shutdown_seconds: float | None
+    operator_inspects_node: bool
+    # The kinds that the operator looks for. The first release does not say.
+    kinds: list[str] = [
+        *(Kind.STALE_LEASE, Kind.ZOMBIE_ACTOR, Kind.UNRESPONSIVE_WORKER),
+        *(Kind.STARVED_GPU, Kind.IDLE_PLACEMENT_GROUP),
+    ]
+
+
+async def _get(url: str, query: Mapping[str, str]) -> bytes:
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=_TIMEOUT, raise_for_status=True) as http,
+            http.get(url, params=query, allow_redirects=False) as reply,
+        ):
+            return await reply.read()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise ReadError(Cause.UNREACHABLE, str(error) or "no answer in time") from None
+
+
+class RemotePolicy:
+    """Until the operator has answered, it audits every kind."""
+
+    def __init__(self, settings: Settings, get: Get = _get) -> None:
+        self._settings = settings
+        self._get = get
+        self._url = settings.operator_url and settings.operator_url.rstrip("/") + POLICY_ROUTE
+        self._asking = asyncio.Lock()
+        self._misses = 0
+        self._node_id = ""
+        self.graceful_shutdown = 0.0
+        unasked = Policy(audits_because="The operator has not answered yet.")
+        self.policy = unasked if self._url else settings.policy()
+
+    async def refresh(self) -> None:
+        await self._ask({"fresh": "true"})
+
+    async def introduce(self, node_id: str) -> None:
+        """Ask about a new raylet before the first look at it."""
+        if node_id != self._node_id:
+            self._node_id = node_id
+            await self._ask({})
+            self.raise_if_off()
+
+    def raise_if_off(self) -> None:
+        if self.policy.mode is Mode.OFF:
+            raise Dormant("The mode is off.", nodes_remain=True)
+
+    async def follow(self, switched: Callable[[], None]) -> None:
+        """Keep the policy current, and say when the mode goes to `off` or comes back."""
+        was_off = False
+        while True:
+            await self._ask({})
+            if was_off != (self.policy.mode is Mode.OFF):
+                was_off = not was_off
+                switched()
+            # With jitter, since the sidecars of a cluster start together.
+            await asyncio.sleep(self._settings.sweep_interval_seconds * random.uniform(0.2, 0.25))
+
+    async def _ask(self, query: Mapping[str, str]) -> None:
+        if not self._url:
+            return
+        # One at a time, or a slow old answer could overwrite the one that a kill relies on.
+        async with self._asking:
+            place = {"namespace": self._settings.namespace, "cluster": self._settings.cluster}
+            try:
+                reply = await self._get(self._url, {**query, **place, "node": self._node_id})
+                self._accept(_Answer.model_validate_json(reply))
+            except ReadError as error:
+                self._miss(str(error))
+            except ValidationError:
+                self._miss("its answer is not one that this version can read")
+
+    def _accept(self, answer: _Answer) -> None:
+        settings, shutdown = self._settings, answer.graceful_shutdown_seconds
+        self._misses = 0
+        self.graceful_shutdown = math.inf if shutdown is None else shutdown
+        # A mode that is set here can only hold the operator's back.
+        restrained = "mode" in settings.model_fields_set and answer.mode is Mode.ENFORCE
+        theirs = answer.kinds if answer.operator_inspects_node else ()
+        self.policy = Policy(
+            mode=settings.policy(None if restrained else answer.mode).mode,
+            reap_unresponsive_workers=answer.reap_unresponsive_workers,
+            reap_orphan_children=answer.reap_orphan_children,
+            hold=answer.hold,
+            delegated=frozenset(kind for kind in REMOTE_KINDS if kind in theirs),
+        )
+
+    def _miss(self, cause: str) -> None:
+        because = f"The operator does not answer, so nothing is killed: {cause}"
+        self._misses += 1
+        if self._misses == 1:
+            log.warning("%s", because)
+        delegated = self.policy.delegated if self._misses < _MISSES_TO_STAND_IN else frozenset()
+        self.policy = replace(
+            self.policy, mode=Mode.AUDIT, delegated=delegated, audits_because=because
+        )

@@ -1,0 +1,79 @@
+"""Puts the sidecar's scanner together.
+
+It is the operator's scanner with a longer list of checks. It finds the GCS and the credentials
+through the raylet's process, and reads no node but its own: a thousand sidecars may share one GCS.
+"""
+
+import contextlib
+import os
+import socket
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import partial
+
+from lease_reaper.checks.lists import sidecar_checks
+from lease_reaper.checks.processes import NodeProcesses
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.facts import Node
+from lease_reaper.model.tuning import Tuning
+from lease_reaper.processes.raylet import find_raylet
+from lease_reaper.raycluster.address import Address
+from lease_reaper.raycluster.client import Hosts, RayClient, Target
+from lease_reaper.raycluster.credentials import Credentials
+from lease_reaper.raycluster.gcs import SHUTDOWN_VARIABLE, shutdown_seconds
+from lease_reaper.reads.ports import Ray
+from lease_reaper.scanner.cluster import ClusterScanner
+from lease_reaper.scanner.events import Listener
+from lease_reaper.settings import Settings
+from lease_reaper.sidecar.dump_file import node_id_of, read_dump_file
+from lease_reaper.sidecar.policy import RemotePolicy
+
+
+class _OwnPod(Hosts):
+    def describe(self, node: Node) -> Node:
+        """A pod's name is its host name, which serves where KubeRay has not told Ray."""
+        is_in_a_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+        return replace(node, pod=node.pod or socket.gethostname()) if is_in_a_pod else node
+
+
+def sidecar_scanner(
+    settings: Settings, gcs: Address | None, source: RemotePolicy, listener: Listener
+) -> ClusterScanner:
+    processes = NodeProcesses(settings.device_patterns)
+
+    @contextlib.asynccontextmanager
+    async def connect() -> AsyncIterator[Ray]:
+        source.raise_if_off()
+        raylet = processes.raylet = find_raylet(settings.ray_temp_dir)
+        address = gcs or Address.parse(raylet.flags["gcs_address"])
+        if address is None:
+            raise ReadError(Cause.NOT_RAY, "The raylet's GCS address is unclear. Give --address.")
+        theirs = raylet.ray_environment()
+        ours = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+        shutdown = shutdown_seconds(theirs.get(SHUTDOWN_VARIABLE, ""))
+        node_id = await node_id_of(raylet)
+        await source.introduce(node_id)
+        target = Target(
+            address,
+            Credentials.from_environment(theirs | ours),
+            settings.call_timeout_seconds,
+            graceful_shutdown=lambda: max(shutdown, source.graceful_shutdown),
+            hosts=_OwnPod(),
+            only_node=node_id,
+            dump_file=partial(read_dump_file, raylet),
+        )
+        async with RayClient(target) as ray:
+            yield ray
+
+    checks = sidecar_checks(processes)
+    return ClusterScanner(connect, checks, source, sidecar_tuning(settings), [listener])
+
+
+def sidecar_tuning(settings: Settings) -> Tuning:
+    return replace(
+        settings.tuning(),
+        look_interval=settings.look_interval_seconds,
+        # It calls every actor's worker once a scan, and each open connection takes memory.
+        workers_at_once=6,
+        scan_reads_actor_table=False,
+    )

@@ -1,0 +1,142 @@
+"""Lists what this release offers to programs, a line for each name.
+
+`a28f81f.txt` is the same list for that release. To pin another, write it there too:
+
+    python -m tests.interface.surface > tests/interface/COMMIT.txt
+"""
+
+import io
+import json
+import logging
+import tomllib
+from dataclasses import replace
+
+import typer
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from ruamel.yaml import YAML
+
+from lease_reaper import sidecar_contract
+from lease_reaper.cli import app
+from lease_reaper.kube import annotations, report
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.findings import Hold, Kind, Outcome
+from lease_reaper.model.policy import Mode
+from lease_reaper.reporting import audit_report, documents, log
+from lease_reaper.reporting.metrics import SidecarMetrics
+from lease_reaper.settings import Settings
+from tests.simulation.platform import on_virtual_time
+from tests.support.chart import CHART
+from tests.support.model import World
+from tests.support.tiers import ROOT
+
+
+def surface():
+    parts = (_commands(), _settings(), _chart(), _words(), on_virtual_time(_outputs))
+    return sorted({line for part in parts for line in part})
+
+
+def paths(value, path, leaf=lambda value: type(value).__name__.replace("float", "int")):
+    """Each leaf of some JSON, with its type. The items of a list share a path."""
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from paths(item, f"{path}.{key}", leaf)
+    elif isinstance(value, list) and value:
+        for item in value:
+            yield from paths(item, f"{path}[]", leaf)
+    else:
+        yield f"{path} {leaf(value)}"
+
+
+def _commands():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    yield from (f"script {name}" for name in project["scripts"])
+    yield from (f"extra {name}" for name in project["optional-dependencies"])
+    root = typer.main.get_command(app.app)
+    for name, command in {"": root, **root.commands}.items():
+        yield f"command {name}".strip()
+        for parameter in command.params:
+            takes = "nothing" if getattr(parameter, "is_flag", False) else "a value"
+            yield from (f"flag {name} {flag} takes {takes}" for flag in parameter.opts)
+
+
+def _settings():
+    for name, field in Settings.model_fields.items():
+        yield f"setting {name} = {json.dumps(field.default)}"
+
+
+def _chart():
+    def load(name):
+        return YAML(typ="safe").load(CHART / name)
+
+    def contract(lines):
+        return (line for line in lines if ".description " not in line)
+
+    yield from paths(load("values.yaml"), "value ", json.dumps)
+    yield from contract(paths(load("values.schema.json"), "values-schema ", json.dumps))
+    yield from contract(paths(load("crds/leasereports.yaml")["spec"], "crd ", json.dumps))
+    for rule in load("files/alerts.yaml")["groups"][0]["rules"]:
+        yield f"alert {rule['alert']} {rule['labels']['severity']} {sorted(rule['annotations'])}"
+
+
+def _words():
+    for words in (Kind, Outcome, Hold, Cause, Mode):
+        yield from (f"{words.__name__.lower()} {word}" for word in words)
+    yield from (f"annotation {annotations.PREFIX}{name}" for name in annotations._KNOWN)
+    for name, value in vars(sidecar_contract).items():
+        if name.isupper():
+            yield f"sidecar {name} = {value}"
+
+
+async def _outputs():
+    """The JSON, the log, the metrics and the reports of a cluster in which everything happens."""
+    world, lines = World(), io.StringIO()
+    node, leaving, broken = (world.add_node() for _ in range(3))
+    broken.fault = ReadError(Cause.UNREACHABLE, "It cannot be reached.")
+    world.orphan(node)
+    world.zombie(node)
+    world.orphan(node).answers = False
+    world.orphan(leaving).dies = False
+    await world.run(15)
+    del world.raylets[leaving.node.id]
+    await world.run(100)
+    world.restart_gcs(pid="2")
+    for _ in range(3):
+        world.orphan(node).dies = False
+    ends = world.orphan(node, owned=1)
+    await world.run(200)
+    world.end(ends)
+    status = await world.run(30)
+    await world.close()
+    locked_out = replace(status, error=broken.fault)
+
+    handler, trail = logging.StreamHandler(lines), logging.getLogger("lease_reaper.audit")
+    handler.setFormatter(log.JsonFormatter())
+    level = trail.level
+    trail.addHandler(handler)
+    trail.setLevel(logging.INFO)
+    for event in world.events:
+        log.audit_trail({"namespace": "team", "cluster": "ray"})(event)
+    trail.removeHandler(handler)
+    trail.setLevel(level)
+
+    found = []
+    for line in map(json.loads, lines.getvalue().splitlines()):
+        found += paths(line, f"log {line['event']} ")
+    for each in (status, locked_out):
+        found += paths(documents.status_document(each), "scan ")
+        found += paths(documents.findings_document({("team", "ray"): each}), "/findings ")
+    metrics = SidecarMetrics(lambda: {("team", "ray"): status}, alone=True)
+    for family in text_string_to_metric_families(generate_latest(metrics).decode()):
+        for sample in family.samples:
+            bucket = sample.labels.get("le", "")
+            found.append(f"metric {family.type} {sample.name} {sorted(sample.labels)} {bucket}")
+    reports = [audit_report.Report("team", "ray", report.present_fields(status, []))]
+    found += paths(json.loads(audit_report.as_json(reports)), "report ")
+    columns = audit_report.as_csv(reports).splitlines()[0].split(",")
+    found += [f"csv column {number:02} {name}" for number, name in enumerate(columns, 1)]
+    return [line.strip() for line in found]
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")

@@ -1,0 +1,219 @@
+"""The chart's webhook, called by a real API server that applies its own admission afterwards."""
+
+import base64
+import contextlib
+import signal
+import ssl
+from datetime import UTC, datetime
+
+import pytest
+
+from lease_reaper.demo.cluster import free_port
+from lease_reaper.kube.webhook import certificates, server
+from lease_reaper.sidecar_contract import SKIPPED_ANNOTATION
+from tests.kube.site import CONTAINER, Site, cluster_spec
+from tests.support import chart, kuberay
+from tests.support.waiting import until
+
+LABEL = "leasereaper.dev/inject"
+CAP, PERIOD = "RAY_worker_max_resource_analysis_iteration", "RAY_debug_dump_period_milliseconds"
+ONE = {"cpu": "1", "memory": "1Gi"}
+GUARANTEED = {"resources": {"requests": ONE, "limits": ONE}}
+CONFIGURATION = f"mutatingwebhookconfiguration/{chart.NAME}"
+
+
+@contextlib.contextmanager
+def webhook(plane, folder):
+    """The Service points at this machine, where the operator runs as a plain process."""
+    site, port = Site(plane, folder), free_port()
+    values = {"singleNamespaceInstall": False, "webhook": {"enabled": True, "dumpPeriodSeconds": 2}}
+    objects = chart.render(values, namespace=site.namespace)
+    objects = chart.of_kind(objects, "MutatingWebhookConfiguration", "Secret", "Service")
+    chart.of_kind(objects, "Service")[0]["spec"] = {
+        "type": "ExternalName",
+        "externalName": "localhost",
+    }
+    for entry in chart.of_kind(objects, "MutatingWebhookConfiguration")[0]["webhooks"]:
+        entry["clientConfig"]["service"]["port"] = port
+    plane.apply(*objects)
+    try:
+        with site.operator(
+            values, webhook_listen=f"127.0.0.1:{port}", webhook_certificates=folder
+        ) as operator:
+            operator.site, operator.port = site, port
+            yield operator
+    finally:
+        plane.kubectl("delete", CONFIGURATION)
+
+
+@pytest.fixture(scope="module")
+def operator(plane, tmp_path_factory):
+    with webhook(plane, tmp_path_factory.mktemp("webhook")) as started:
+        yield started
+
+
+class Team(Site):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.kubectl("label", "namespace", self.namespace, f"{LABEL}=enabled")
+        self.cluster = self.create("RayCluster", "ray", cluster_spec())
+
+    def start(self, node_type="worker", ray=None, labels=None, annotations=None, **spec):
+        metadata = {"labels": labels or {}, "annotations": annotations or {}}
+        template = {"metadata": metadata, "spec": {"containers": [CONTAINER | (ray or {})], **spec}}
+        return self.plane.apply(kuberay.pod_of(self.cluster, node_type, template))[0]
+
+    def limit(self, kind, spec):
+        metadata = {"name": "team", "namespace": self.namespace}
+        self.plane.apply({"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec})
+        if hard := spec.get("hard"):
+            status = {"hard": hard, "used": dict.fromkeys(hard, "0")}
+            self.plane.set_status(kind, "team", status, self.namespace)
+
+
+@pytest.fixture
+def team(plane, operator, tmp_path):
+    team = Team(plane, tmp_path)
+    until(lambda: sidecar(team.start()), "the webhook", interval=0.5)
+    team.kubectl("delete", "pods", "--all")
+    return team
+
+
+def sidecar(pod):
+    return next((x for x in pod["spec"].get("initContainers", ()) if "restartPolicy" in x), None)
+
+
+def skipped(pod):
+    assert sidecar(pod) is None
+    return pod["metadata"]["annotations"][SKIPPED_ANNOTATION]
+
+
+def variables(pod):
+    return {each["name"]: each["value"] for each in pod["spec"]["containers"][0].get("env", ())}
+
+
+def test_a_label_on_the_namespace_or_the_pod_and_only_for_heads_and_workers(team):
+    head = team.start("head")
+    assert (sidecar(head)["args"], head["spec"]["shareProcessNamespace"]) == (["sidecar"], True)
+    assert variables(head) == {CAP: "10000", PERIOD: "2000"}
+    untouched = [team.start("redis-cleanup"), team.start(labels={LABEL: "disabled"})]
+    team.kubectl("label", "namespace", team.namespace, f"{LABEL}-")
+    untouched.append(until(lambda: not sidecar(pod := team.start()) and pod, "the label to go"))
+    assert [(sidecar(pod), variables(pod)) for pod in untouched] == [(None, {})] * 3
+    assert sidecar(team.start(labels={LABEL: "enabled"}))
+
+
+def test_what_the_user_has_set_stays(team):
+    assert variables(team.start(ray={"env": [{"name": CAP, "value": "3"}]}))[CAP] == "3"
+    assert variables(team.start(ray={"envFrom": [{"configMapRef": {"name": "ray"}}]})) == {}
+    own = {"name": "lease-reaper", "image": "mine", "restartPolicy": "Always"}
+    pod = team.start(labels={"leasereaper.dev/sidecar": "true"}, initContainers=[own])
+    assert sidecar(pod)["image"] == "mine"
+    root = team.start(annotations={"leasereaper.dev/ray-user": "0"})
+    assert sidecar(root)["securityContext"]["runAsUser"] == 0
+
+
+def test_a_guaranteed_pod_stays_so_under_a_quota_and_the_restricted_level(team):
+    team.kubectl(
+        "label", "namespace", team.namespace, "pod-security.kubernetes.io/enforce=restricted"
+    )
+    team.limit("ResourceQuota", {"hard": {"limits.cpu": "2300m"}})
+    context = {"runAsNonRoot": True, "runAsUser": 1000680000, "allowPrivilegeEscalation": False}
+    context |= {"capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"}}
+    first, second = (team.start(ray={**GUARANTEED, "securityContext": context}) for _ in range(2))
+    assert sidecar(first)["securityContext"]["runAsUser"] == 1000680000
+    assert first["status"]["qosClass"] == "Guaranteed"
+    assert skipped(second) == "The ResourceQuota team has too little limits.cpu to spare."
+
+
+def test_a_heads_sidecar_does_not_take_the_room_of_a_worker_that_is_still_to_come(team):
+    template = {"spec": {"containers": [CONTAINER | {"resources": {"limits": ONE}}]}}
+    group = {
+        "groupName": "gpu",
+        "replicas": 2,
+        "minReplicas": 0,
+        "maxReplicas": 2,
+        "template": template,
+    }
+    team.create("RayCluster", "ray", cluster_spec(workerGroupSpecs=[group]))
+    team.limit("ResourceQuota", {"hard": {"memory": "3Gi"}})
+    assert "too little memory" in skipped(team.start("head", GUARANTEED))
+
+
+@pytest.mark.parametrize(
+    "rule", [{"type": "Container", "min": {"cpu": "500m"}}, {"type": "Pod", "max": {"cpu": "1"}}]
+)
+def test_a_limitrange(team, rule):
+    team.limit("LimitRange", {"limits": [rule]})
+    assert "LimitRange team" in skipped(team.start(ray=GUARANTEED))
+
+
+def test_a_pod_that_cannot_take_it_starts_without_and_the_report_says_why(team):
+    reasons = {
+        "hostPID": {"hostPID": True},
+        "shareProcessNamespace to false": {"shareProcessNamespace": False},
+        "Linux": {"nodeSelector": {"kubernetes.io/os": "windows"}},
+        "port": {"ray": {"ports": [{"containerPort": 8091}]}},
+        "container named": {"ray": {"name": "lease-reaper"}},
+        "own resources": {"resources": {"limits": ONE}},
+        "UID:GID": {"annotations": {"leasereaper.dev/ray-user": "root"}},
+    }
+    for words, spec in reasons.items():
+        assert words in skipped(team.start(**spec))
+    again = skipped(team.start(hostPID=True))
+    team.start()
+
+    def counts():
+        found = (team.report() or {}).get("status", {}).get("sidecars", {})
+        return found.get("pods") == 9 and found
+
+    found = until(counts, "the report")
+    assert (found["injected"], found["inspecting"]) == (1, 0)
+    assert found["skipped"][0] == {"reason": again, "pods": 2}
+
+
+def test_after_kuberay_has_had_a_pod_refused_the_next_goes_without(team):
+    failure = {"type": "ReplicaFailure", "status": "True", "reason": "FailedCreateHeadPod"}
+    failure |= {"message": "No such registry.", "lastTransitionTime": "2027-01-01T00:00:00Z"}
+    team.plane.set_status("raycluster", "ray", {"conditions": [failure]}, team.namespace)
+    assert skipped(team.start("head")).endswith("No such registry.")
+
+
+def test_after_a_failed_pull_the_namespaces_pods_go_without(team):
+    status = {"name": "lease-reaper", "state": {"waiting": {"reason": "ImagePullBackOff"}}}
+    name = team.start()["metadata"]["name"]
+    team.plane.set_status("pod", name, {"initContainerStatuses": [status]}, team.namespace)
+    until(lambda: not sidecar(team.start()), "the failure to be seen", interval=0.5)
+    until(lambda: "cannot be pulled" in str(team.report()), "the report")
+    team.kubectl("delete", "pods", "--all")
+    assert "could not pull" in skipped(team.start())
+
+
+def test_a_frozen_webhook_holds_no_pod_back(team, operator):
+    operator.process.send_signal(signal.SIGSTOP)
+    try:
+        assert sidecar(team.start("head")) is None
+    finally:
+        operator.process.send_signal(signal.SIGCONT)
+
+
+async def test_a_fault_of_our_own_denies_no_pod(caplog):
+    patch = {}
+    await server.pod_created(body={}, patch=patch, memo=None)
+    assert (patch, "left a pod as it was" in caplog.text) == ({}, True)
+
+
+def test_an_old_certificate_is_renewed_and_trusted_before_it_is_served(team, operator):
+    def served():
+        with contextlib.suppress(OSError):
+            return ssl.get_server_certificate(("127.0.0.1", operator.port)).encode()
+
+    site, first = operator.site, served()
+    host, made = f"{chart.NAME}.{site.namespace}.svc", datetime.now(UTC) - certificates.RENEWAL
+    old, key = (each.decode() for each in certificates._self_signed(host, made))
+    site.secret(f"{chart.NAME}-webhook", **{"tls.crt": old, "tls.key": key, "ca.crt": old})
+    new = until(lambda: (now := served()) != first and now, "a new certificate")
+    entries = site.plane.get(*CONFIGURATION.split("/"))["webhooks"]
+    bundles = {base64.b64decode(each["clientConfig"]["caBundle"]) for each in entries}
+    assert bundles == {new + old.encode()}
+    assert sidecar(team.start())

@@ -1,0 +1,45 @@
+"""A raylet's own period, and the time of its next dump, whatever the GCS's config says."""
+
+import asyncio
+
+import pytest
+
+from lease_reaper.model.dump import Dump
+from lease_reaper.raycluster.dump_timing import DumpTiming
+from lease_reaper.runtime import clock
+
+pytestmark = pytest.mark.looptime
+
+STARTED = 5000
+
+
+def periods(*dumps):
+    """After each dump, given by its serial number and the raylet's age."""
+    timing, stamps = DumpTiming(10, STARTED), [(n, STARTED + age) for n, age in dumps]
+    return [timing.stamped(Dump("", "", serial=n), at, at).period for n, at in stamps]
+
+
+@pytest.mark.parametrize("period", [0.5, 1, 60])
+async def test_one_dump_tells(period):
+    assert periods((100, 100 * period)) == [period]
+
+
+async def test_dumps_that_were_not_fetched_count():
+    assert periods((1, 4), (61, 64)) == [10, 1]
+
+
+async def test_a_stall_or_a_step_of_the_clock_changes_nothing():
+    assert periods((10, 20), (11, 22), (12, 90), (13, 92), (14, 50), (15, 52)) == [2] * 6
+    assert periods((10, 20), (11, 22), (12, 22.01), (13, 24.01)) == [2] * 4
+
+
+async def test_a_raylet_without_statistics_has_the_period_of_the_gcs():
+    assert periods((None, 100), (None, 101)) == [10, 10]
+
+
+async def test_the_next_dump_is_timed_to_less_than_the_whole_seconds_of_the_nodes_clock():
+    timing, began = DumpTiming(10, 0), clock.now()
+    for stamp, read in ((0.5, 0.9), (10.5, 11.02), (20.5, 21.7)):
+        await asyncio.sleep(began + read - clock.now())
+        dump = timing.stamped(Dump("", ""), STARTED + stamp, STARTED + int(read))
+    assert 30.5 < dump.next_due - began < 30.6

@@ -1,0 +1,341 @@
+"""Tasks whose owner has died unheard, and the healthy ones that look the same, on the model."""
+
+import asyncio
+
+import pytest
+
+from lease_reaper.checks import owners
+from lease_reaper.checks.lists import REMOTE_KINDS
+from lease_reaper.model import deaths
+from lease_reaper.model.errors import Cause, GcsError, ReadError
+from lease_reaper.model.facts import ActorState, Task, WorkerRow
+from lease_reaper.model.findings import Hold, Outcome
+from lease_reaper.model.policy import Mode, Policy
+from lease_reaper.scanner import events
+from tests.support.model import GPU
+
+pytestmark = pytest.mark.looptime
+
+LONG = 1000
+WOULD_REAP = (Outcome.WOULD_REAP, None)
+ASKING = {"live_workers", "dead_workers", "worker_tasks", "node_table"}
+
+
+@pytest.fixture
+def home(world):
+    return world.add_node()
+
+
+@pytest.fixture
+async def owner(world, home):
+    return world.owner(home)
+
+
+def make(world, node, owner, form):
+    """A task's lease in one of FORMS. A blocked task waits in `ray.get`."""
+    if "unlisted" in form:
+        node.cap = 0
+        world.idle_worker(node)
+    task = world.task(node, owner, runs=form != "granted later")
+    task.blocked = form == "blocked"
+    if "ended" in form:
+        task.finish()
+    return task
+
+
+FORMS = ["ended", "granted later", "running", "blocked", "ended, unlisted", "running, unlisted"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+class TestEachForm:
+    async def test_an_audit_names_it_and_publishes_nothing(self, world, node, owner, form):
+        world.policy = Policy()
+        make(world, node, owner, form)
+        world.die_unheard(owner)
+        status = await world.run(90)
+        assert (world.outcomes, world.notices) == ([WOULD_REAP], [])
+        assert status.leaked == {("orphaned-task", "GPU"): 1, ("orphaned-task", "CPU"): 1}
+        await world.run(LONG)
+        assert (world.outcomes, world.heard(events.FindingCleared)) == ([WOULD_REAP], [])
+
+    async def test_the_death_is_published_and_no_worker_is_killed(
+        self, world, node, home, owner, form
+    ):
+        orphan, healthy = make(world, node, owner, form), world.task(node, world.owner(home))
+        world.die_unheard(owner)
+        status = await world.run(LONG)
+        assert (world.notices, world.kills) == ([[owner.id]], [])
+        assert (orphan.alive, healthy.alive, world.reclaimed_gpus) == (False, True, 1)
+        assert (world.outcomes, status.complete) == ([(Outcome.REAPED, None)], True)
+
+    async def test_it_is_held_while_a_possible_owner_is_silent(
+        self, world, node, home, owner, form
+    ):
+        orphan, stopped = make(world, node, owner, form), world.owner(home)
+        stopped.answers = False
+        world.die_unheard(owner)
+        await world.run(LONG)
+        assert (world.outcomes, world.notices) == ([(Outcome.HELD, Hold.OWNER_SILENT)], [])
+        stopped.answers = True
+        await world.run(200)
+        assert not orphan.alive
+
+
+class TestBesideADetachedActor:
+    """On an older Ray, a notice of its creator's death kills it until its constructor has ended."""
+
+    @pytest.fixture(autouse=True)
+    async def orphan(self, world, node, owner):
+        node.kills = False
+        world.task(node, owner).finish()
+        world.die_unheard(owner)
+
+    @pytest.fixture
+    async def child(self, world, home, owner):
+        process = world.healthy_actor(home, resources={})
+        row = world.actors[process.says.actor_id]
+        row.detached, row.creator = True, owner.id
+        return process, row
+
+    @pytest.mark.parametrize("sign", ["pending", "restarting", "constructor runs", "silent"])
+    async def test_the_notices_wait_until_it_has_started(self, world, owner, child, sign):
+        process, row = child
+        states = {"pending": ActorState.PENDING_CREATION, "restarting": ActorState.RESTARTING}
+        row.state = states.get(sign, ActorState.ALIVE)
+        process.become(tasks_running=int(sign == "constructor runs"), job_id="02000000")
+        process.answers = sign != "silent"
+        await world.run(LONG)
+        held = (Outcome.HELD, Hold.DETACHED_ACTOR_STARTING)
+        assert (world.notices, world.outcomes) == ([], [held])
+
+        row.state, process.answers = ActorState.ALIVE, True
+        process.become(tasks_run=2, tasks_running=1)
+        await world.run(LONG)
+        assert world.notices == [[owner.id]]
+
+    async def test_one_that_restarts_in_the_last_check_stops_them(self, world, child):
+        world.before["refresh"].append(lambda: setattr(child[1], "state", ActorState.RESTARTING))
+        await world.run(LONG)
+        assert world.notices == []
+
+    @pytest.mark.parametrize("why", ["its creator lives", "this Ray is newer"])
+    async def test_it_delays_nothing_where(self, world, node, home, owner, child, why):
+        process, row = child
+        process.become(tasks_running=1)
+        if why == "its creator lives":
+            row.creator = world.owner(home).id
+        else:
+            node.kills = True
+        await world.run(100)
+        assert world.notices == [[owner.id]]
+
+
+class TestTheNotices:
+    async def test_one_publication_reaps_on_every_node(self, world, owner):
+        for _ in range(5):
+            world.task(world.add_node(), owner).finish()
+        world.die_unheard(owner)
+        status = await world.run(LONG)
+        assert (len(world.notices), status.tally.reaps.total(), world.reclaimed_gpus) == (1, 5, 5)
+
+    async def test_one_that_is_lost_is_one_failure_and_is_sent_again(self, world, owner):
+        def lose():
+            raise GcsError(Cause.UNREACHABLE, "The GCS did not answer in time.")
+
+        for _ in range(5):
+            world.task(world.add_node(), owner).finish()
+        world.die_unheard(owner)
+        world.before["publish"].append(lose)
+        status = await world.run(200)
+        assert ["did not get through" in x.evidence.reason for x in status.findings] == [True] * 5
+        status = await world.run(LONG)
+        assert (status.breaker_open, len(world.notices), world.reclaimed_gpus) == (False, 2, 5)
+
+    async def test_a_row_that_is_not_dead_in_the_last_check_gets_none(self, world, node, owner):
+        def is_alive_after_all():
+            del world.dead[owner.id]
+            owner.raylet.processes[owner.id] = owner
+            world.start_actor_on(owner)
+
+        world.task(node, owner).finish()
+        world.die_unheard(owner)
+        world.before["refresh"].append(is_alive_after_all)
+        await world.run(LONG)
+        assert (world.notices, world.outcomes) == ([], [(Outcome.HELD, Hold.NO_RECORDED_DEATH)])
+
+    async def test_they_are_bounded_and_begin_with_the_likeliest(self, world, node, home, owner):
+        for _ in range(deaths.MOST_NOTICES + 50):
+            world.end(world.owner(home))
+        world.end(other_job := world.owner(home, job_id="02000000"))
+        world.task(node, owner).finish()
+        world.replace_head()
+        world.die_unheard(owner)
+        await world.run(200)
+        [sent] = world.notices
+        assert (len(sent), sent[0], other_job.id in sent) == (deaths.MOST_NOTICES, owner.id, False)
+
+    async def test_a_death_long_after_the_failover_explains_nothing(self, world, node, owner):
+        world.task(node, owner).finish()
+        world.end(owner)
+        await world.run(LONG)
+        assert (world.notices, world.outcomes) == ([], [(Outcome.HELD, Hold.NO_RECORDED_DEATH)])
+
+    async def test_those_that_did_not_help_are_not_repeated_until_the_breaker_opens(
+        self, world, node, home, owner
+    ):
+        world.task(node, world.owner(home)).finish()
+        world.die_unheard(owner)
+        status = await world.run(3 * LONG)
+        assert (len(world.notices), status.breaker_open) == (1, False)
+        assert world.outcomes == [(Outcome.HELD, Hold.NO_RECORDED_DEATH)]
+
+    @pytest.mark.parametrize("hold", [Hold.UNSUPPORTED_CALL, Hold.PAUSED, Hold.BREAKER_OPEN])
+    async def test_what_holds_a_kill_holds_them(self, world, node, owner, hold):
+        world.task(node, owner).finish()
+        world.die_unheard(owner)
+        world.is_old = hold is Hold.UNSUPPORTED_CALL
+        world.policy = Policy(Mode.ENFORCE, hold=hold if hold is Hold.PAUSED else None)
+        await world.run(1)
+        world.scanner.breaker.is_open = hold is Hold.BREAKER_OPEN
+        await world.run(LONG)
+        assert (world.notices, world.outcomes) == ([], [(Outcome.HELD, hold)])
+
+
+class TestHealthyTasks:
+    async def test_a_long_one_has_its_owner_looked_for_once(self, world, node, home, owner):
+        node.live_requests.append(GPU)
+        owner.waits_for.append(Task("next", "train", GPU))
+        world.task(node, owner)
+        world.die_unheard(world.owner(home))
+        await world.run(30)
+        assert set(world.calls) >= ASKING
+        world.calls.clear()
+        status = await world.run(LONG)
+        assert (set(world.calls) & ASKING, world.events, status.complete) == (set(), [], True)
+
+    async def test_with_no_death_nobody_is_asked(self, world, node, owner):
+        world.task(node, owner)
+        await world.run(LONG)
+        assert ("worker_tasks" in world.calls, world.events) == (False, [])
+
+    async def test_a_stream_that_is_always_seen_between_two_tasks(self, world, node, home, owner):
+        worker = world.task(node, owner, runs=False)
+        world.die_unheard(world.owner(home))
+        for number in range(1, 300):
+            worker.become(tasks_run=number)
+            await world.run(1)
+        assert (world.events, world.notices) == ([], [])
+
+    async def test_one_that_ends_during_the_survey_is_not_said_to_have_no_owner(
+        self, world, node, home, owner
+    ):
+        task = world.task(node, owner)
+        world.die_unheard(world.owner(home))
+        world.after["worker_tasks"].append(task.finish)
+        status = await world.run(15)
+        assert [each.evidence.details["task_id"] for each in status.findings] == [None]
+
+    async def test_one_whose_id_is_unknown_sets_off_no_notices(self, world, node, home, owner):
+        world.task(node, owner).task_id = None
+        world.die_unheard(world.owner(home))
+        await world.run(LONG)
+        assert world.notices == []
+
+    async def test_an_owner_with_too_long_a_list_leaves_it_unknown(self, world, node, home, owner):
+        world.task(node, owner)
+        owner.owns |= {f"-{number}" for number in range(owners.MOST_OWNED)}
+        world.die_unheard(world.owner(home))
+        status = await world.run(200)
+        assert [each.error.cause for each in status.nodes if each.error] == [Cause.TOO_LARGE]
+        assert world.notices == []
+
+    async def test_a_worker_that_exits_during_the_survey_is_no_silent_owner(
+        self, world, node, home, owner
+    ):
+        world.task(node, owner).finish()
+        world.die_unheard(owner)
+        exiting = world.owner(home)
+        world.before["worker_tasks"].append(lambda: world.end(exiting))
+        await world.run(75)
+        assert len(world.notices) == 1
+
+    async def test_a_frozen_worker_is_a_blind_spot(self, world, node, owner):
+        world.task(node, owner).answers = False
+        status = await world.run(200)
+        assert (status.complete, status.findings) == (False, [])
+
+
+class TestWhenItIsLookedFor:
+    @pytest.mark.parametrize("form", ["running", "running, unlisted"])
+    async def test_a_proven_one_stays_on_show_as_its_task_ends(self, world, node, owner, form):
+        world.policy = Policy()
+        task = make(world, node, owner, form)
+        world.die_unheard(owner)
+        await world.run(100)
+        task.finish()
+        await world.run(100)
+        assert (world.outcomes, world.heard(events.FindingCleared)) == ([WOULD_REAP], [])
+
+    async def test_an_unlisted_one_that_ends_just_after_the_first_look(self, world, node, owner):
+        """The next dump cannot tell it from the idle worker. The one after that lists it."""
+        world.policy = Policy()
+        task = make(world, node, owner, "running, unlisted")
+        world.die_unheard(owner)
+        await world.run(5)
+        task.finish()
+        await world.run(10)
+        node.cap = 129
+        for _ in range(30):
+            status = await world.run(5)
+            assert status.leaked or not status.complete
+        assert world.outcomes == [(Outcome.WOULD_REAP, None)]
+
+    async def test_a_raylet_that_subscribes_late_is_checked_again(self, world, node, owner):
+        task = world.task(node, owner)
+        await world.run(100)
+        world.die_unheard(owner)
+        await world.run(150)
+        assert not task.alive
+
+    async def test_a_dead_owners_last_request_is_seen_as_it_is_granted(self, world, node, owner):
+        for _ in range(100):
+            world.add_node(started=10**6)
+        node.stale_requests.append(GPU)
+        world.die_unheard(owner)
+        await world.run(75, nodes_in_turn=1)
+        node.stale_requests.clear()
+        task = world.task(node, owner, runs=False)
+        await world.run(90)
+        assert not task.alive
+
+    async def test_with_no_failover_nodes_are_asked_in_turn(self, world):
+        nodes = [world.add_node(started=10**6) for _ in range(200)]
+        owner = world.owner(nodes[0])
+        tasks = [world.task(node, owner) for node in nodes]
+        for node in nodes * 2:
+            world.task(node, owner)
+        await world.run(4 * 60 - 1)
+        assert (world.calls.count("node_stats"), set(world.calls) & ASKING) == (200, set())
+        for task in tasks:
+            task.finish()
+        await asyncio.sleep(5 * 60 + 30)
+        assert world.outcomes == [(Outcome.HELD, Hold.NO_RECORDED_DEATH)] * 200
+
+
+async def test_no_notice_is_for_a_worker_whose_row_is_alive(node):
+    rows = [WorkerRow("dead", dead=True, ended=5), WorkerRow("alive", ended=5)]
+    assert deaths.missed_deaths(rows, [10], node.node, None) == ("dead",)
+
+
+async def test_a_sidecar_that_takes_a_node_back_asks_for_the_owners_again(world, node, owner):
+    """Even if it has had no whole look at the node since it last had it."""
+    task = world.task(node, owner)
+    await world.run(100)
+    node.fault = ReadError(Cause.UNREACHABLE, "It did not answer in time.")
+    world.policy = Policy(Mode.ENFORCE, delegated=REMOTE_KINDS)
+    world.die_unheard(owner)
+    node.gcs_restarts -= 1
+    await world.run(100)
+    node.fault, world.policy = None, Policy(Mode.ENFORCE)
+    await world.run(200)
+    assert not task.alive

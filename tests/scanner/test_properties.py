@@ -1,0 +1,96 @@
+"""Random histories of a cluster, read through late, repeated, missing and torn observations."""
+
+import asyncio
+import random
+
+import pytest
+
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.findings import Outcome
+from lease_reaper.model.policy import Mode, Policy
+from tests.support.connection import Connection
+from tests.support.model import GPU, World
+from tests.support.stories import Stories
+
+pytestmark = pytest.mark.looptime
+
+STORM = 400
+# The long grace, twice over for a stale request that follows a reap.
+CALM = 450
+
+
+class UnreliableWorld(World):
+    """While it storms, any read may be slow, or fail, or give a dump that was given before."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.storms = True
+        self.noise = random.Random(seed)
+        self.given = {}
+
+    def happens(self, chance):
+        return self.storms and self.noise.random() < chance
+
+    def connect(self):
+        return UnreliableConnection(self)
+
+
+class UnreliableConnection(Connection):
+    async def reply(self, name, value):
+        if self.cluster.happens(0.1):
+            await asyncio.sleep(self.cluster.noise.uniform(0, 4))
+        return value
+
+    async def dump(self, node):
+        world, dump = self.cluster, await super().dump(node)
+        if world.happens(0.02):
+            raise ReadError(world.noise.choice([Cause.PARTIAL, Cause.UNREACHABLE]), "Bad luck.")
+        if world.happens(0.02):
+            # Another raylet has taken over the address.
+            return world.noise.choice(list(world.raylets.values())).dump
+        if not world.happens(0.1):
+            world.given[node.id] = dump
+        return world.given.get(node.id, dump)
+
+
+class History:
+    def __init__(self, seed, mode):
+        self.world = UnreliableWorld(seed)
+        self.world.policy = Policy(mode, reap_unresponsive_workers=True)
+        self.stories = Stories(self.world)
+        self._chance = random.Random(seed)
+        self._nodes = [self.world.add_node(started=started) for started in (0, 0, 10**6)]
+        for node in self._nodes[:2]:
+            # It is never granted, so the node stays exposed, and is the same shape as live ones.
+            node.live_requests.append(GPU)
+
+    async def play(self):
+        stories = [self.failover, *self.stories.leaks, *self.stories.lookalikes * 3]
+        self.world.start(reaps_per_minute=1000)
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(30):
+                chance = random.Random(self._chance.random())
+                tasks.create_task(self._tell(chance.choice(stories), chance))
+        self.world.storms = False
+        await asyncio.sleep(CALM)
+        await self.world.close()
+
+    async def _tell(self, story, chance):
+        await asyncio.sleep(chance.uniform(0, STORM))
+        await story(chance.choice(self._nodes), chance)
+
+    async def failover(self, node, chance):
+        self.world.fail_over()
+
+    def judged(self, outcome):
+        return {(x.evidence.worker_id, x.evidence.kind) for x in self.world.changes_to(outcome)}
+
+
+@pytest.mark.parametrize("seed", range(25))
+async def test_every_leak_and_nothing_else_is_reaped_and_an_audit_says_the_same(seed):
+    enforced, audited = History(seed, Mode.ENFORCE), History(seed, Mode.AUDIT)
+    await asyncio.gather(enforced.play(), audited.play())
+    leaks = sorted(process.id for process in enforced.stories.leaked_at)
+    assert sorted(process.id for process, _ in enforced.world.kills) == leaks
+    assert audited.world.kills == []
+    assert audited.judged(Outcome.WOULD_REAP) == enforced.judged(Outcome.REAPED)

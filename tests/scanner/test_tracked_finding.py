@@ -1,0 +1,66 @@
+"""The state machine by itself, under any order of verdicts."""
+
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lease_reaper.model.dump import Dump
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.facts import Node
+from lease_reaper.model.findings import Evidence, Hold, Kind, Outcome
+from lease_reaper.model.remedies import KillWorker, SignalProcess
+from lease_reaper.model.tracked_finding import COOL_OFF, State, TrackedFinding
+from lease_reaper.model.verdicts import Leak, Unknown
+
+NODE = Node("node", "10.0.0.1")
+STALE = Evidence(kind=Kind.STALE_LEASE, subject="w", reason="", grace=10, remedy=KillWorker("w"))
+UNKNOWN = Unknown(ReadError(Cause.UNREACHABLE, "A blip."))
+NEITHER_HEALTHY_NOR_GONE = [
+    UNKNOWN,
+    Leak(STALE),
+    Leak(replace(STALE, grace=120)),
+    Leak(replace(STALE, kind=Kind.UNRESPONSIVE_WORKER, grace=120)),
+    Leak(replace(STALE, hold=Hold.WORKER_IN_USE)),
+]
+
+
+def dump_at(second):
+    return Dump(NODE.id, str(second), written=second)
+
+
+@given(st.lists(st.tuples(st.sampled_from(NEITHER_HEALTHY_NOR_GONE), st.integers(1, 70))))
+def test_only_healthy_or_gone_ends_a_leak_and_a_grace_has_no_gap_in_it(steps):
+    finding, now, unbroken_since, was_shown = TrackedFinding(STALE, NODE, 0), 0, None, False
+    for verdict, seconds in steps:
+        now += seconds
+        finding.observe(verdict, dump_at(now), now)
+        unbroken_since = None if verdict is UNKNOWN else unbroken_since or now
+        if finding.is_due(dump_at(now), now):
+            assert now - unbroken_since >= finding.evidence.grace
+            finding.spare(Outcome.WOULD_REAP, None, now)
+        assert finding.is_open
+        assert finding.is_leaking or not was_shown
+        was_shown = finding.is_leaking
+
+
+def test_the_same_dump_never_counts_twice():
+    """Its stamp is worked out from two clocks, and may move. Advice has no grace at all."""
+    for evidence, written in ((STALE, 50), (replace(STALE, grace=0), 0)):
+        finding = TrackedFinding(evidence, NODE, 0)
+        finding.observe(Leak(evidence), dump_at(0), 0)
+        assert not finding.is_due(replace(dump_at(0), written=written), 50)
+        assert finding.is_due(dump_at(50), 50)
+
+
+def test_only_a_process_that_got_its_signals_is_said_to_have_survived_them():
+    leak = Leak(replace(STALE, kind=Kind.LINGERING_WORKER, remedy=SignalProcess(7, 1)))
+    for error, hold in ((None, Hold.SURVIVED_SIGKILL), ("Not permitted.", None)):
+        finding = TrackedFinding(leak.evidence, NODE, 0)
+        finding.observe(leak, dump_at(0), 0)
+        finding.record_kill("me", 10)
+        finding.kill_error = error
+        finding.observe(leak, dump_at(30), 30)
+        assert finding.state is State.FAILED
+        finding.observe(leak, dump_at(31 + COOL_OFF), 31 + COOL_OFF)
+        assert finding.evidence.hold is hold

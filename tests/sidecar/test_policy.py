@@ -1,0 +1,63 @@
+"""What a sidecar makes of the operator's answer."""
+
+import math
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from lease_reaper.model.policy import Mode
+from lease_reaper.settings import Settings
+from lease_reaper.sidecar.policy import RemotePolicy
+
+ENFORCE = {
+    "mode": "enforce",
+    "hold": None,
+    "reap_unresponsive_workers": False,
+    "reap_orphan_children": False,
+    "graceful_shutdown_seconds": 30,
+    "operator_inspects_node": True,
+}
+
+
+async def told(*answers, **settings):
+    left = list(answers)
+
+    async def answer(_):
+        return web.json_response(left.pop(0))
+
+    app = web.Application()
+    app.router.add_get("/policy", answer)
+    async with TestServer(app) as server:
+        source = RemotePolicy(Settings(operator_url=str(server.make_url("/")), **settings))
+        for _ in answers:
+            await source.refresh()
+    return source
+
+
+@pytest.mark.parametrize(
+    ("theirs", "own", "expected"),
+    [
+        ("enforce", {}, Mode.ENFORCE),
+        ("enforce", {"mode": "audit"}, Mode.AUDIT),
+        ("enforce", {"dry_run": True}, Mode.AUDIT),
+        ("audit", {"mode": "enforce"}, Mode.AUDIT),
+    ],
+)
+async def test_it_enforces_only_if_neither_side_objects(theirs, own, expected):
+    assert (await told(ENFORCE | {"mode": theirs}, **own)).policy.mode is expected
+
+
+async def test_an_answer_that_it_cannot_read_means_audit():
+    assert (await told(ENFORCE, {"mode": "enforce"})).policy.mode is Mode.AUDIT
+
+
+async def test_no_answer_means_audit():
+    source = await told(ENFORCE)
+    await source.refresh()
+    assert source.policy.mode is Mode.AUDIT
+
+
+@pytest.mark.parametrize(("said", "taken"), [(600, 600), (None, math.inf)])
+async def test_it_learns_how_long_the_head_allows_for_a_shutdown(said, taken):
+    assert (await told(ENFORCE | {"graceful_shutdown_seconds": said})).graceful_shutdown == taken

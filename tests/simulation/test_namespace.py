@@ -1,0 +1,65 @@
+"""No watch covers a Namespace, so its annotations are read, and again before each kill."""
+
+import asyncio
+
+from lease_reaper.kube import ancestors
+from lease_reaper.kube.api import NAMESPACES, ApiError
+from tests.simulation.platform import PLACE
+from tests.simulation.test_operator import Scenario, scenario
+
+PAUSED = {"leasereaper.dev/paused-until": "2999-01-01T00:00:00Z"}
+
+
+class TestNamespace(Scenario):
+    def pause(self):
+        metadata = {"namespace": None, "name": PLACE[0], "annotations": PAUSED}
+        self.platform.api.create(NAMESPACES, {"metadata": metadata})
+
+    def forbid(self, replica):
+        carry = replica.link.carry
+
+        async def refusing(resource, request, writes=False):
+            if resource is NAMESPACES:
+                raise ApiError(403, "Forbidden.")
+            return await carry(resource, request, writes)
+
+        replica.link.carry = refusing
+
+    @scenario()
+    async def test_a_pause_holds_the_next_kill_before_any_poll_has_seen_it(self, monkeypatch):
+        monkeypatch.setattr(ancestors, "_GOOD_FOR", 10_000)
+        self.platform.start_replica()
+        await asyncio.sleep(30)
+        self.pause()
+        process = self.ray.orphan(self.node)
+        await asyncio.sleep(300)
+        assert (process.alive, self.on_show) == (True, [("held", "paused", "operator")])
+
+    @scenario()
+    async def test_kills_are_held_if_the_right_to_read_it_is_taken_away(self):
+        replica = self.platform.start_replica()
+        await asyncio.sleep(30)
+        self.forbid(replica)
+        process = self.ray.orphan(self.node)
+        await asyncio.sleep(300)
+        assert (process.alive, self.on_show) == (True, [("held", "policy-unknown", "operator")])
+
+    @scenario()
+    async def test_the_next_leader_holds_them_too_if_it_had_annotations(self):
+        self.pause()
+        first = self.platform.start_replica()
+        await asyncio.sleep(30)
+        first.crash()
+        self.forbid(self.platform.start_replica())
+        process = self.ray.orphan(self.node)
+        await asyncio.sleep(700)
+        assert (process.alive, self.on_show) == (True, [("held", "policy-unknown", "operator")])
+        assert self.platform.report["annotatedAncestors"] == ["namespace/team"]
+
+    @scenario()
+    async def test_roles_of_the_first_release_go_on_working_with_one_warning(self):
+        self.forbid(self.platform.start_replica())
+        process = self.ray.orphan(self.node)
+        await asyncio.sleep(300)
+        said = [each.getMessage() for each in self.platform.records]
+        assert (process.alive, sum("may not get namespaces" in x for x in said)) == (False, 1)

@@ -1,0 +1,65 @@
+"""What Kubernetes is told of a cluster's ordinary life, and of a failure that lasts."""
+
+import asyncio
+
+from lease_reaper.kube.api import CLUSTERS, EVENTS
+from lease_reaper.kube.blind_spells import LASTING
+from lease_reaper.model.errors import Cause, ReadError
+from tests.simulation.platform import PLACE
+from tests.simulation.test_operator import Scenario, scenario
+
+
+class TestWarnings(Scenario):
+    @property
+    def warnings(self):
+        events = self.platform.api.list(EVENTS)
+        return [each["reason"] for each in events if each["type"] == "Warning"]
+
+    def gcs(self, *, is_up):
+        self.ray.gcs_is_up = is_up
+        self.ray.break_connection()
+
+    @scenario()
+    async def test_none_for_a_creation_a_failover_a_scale_down_and_a_deletion(self):
+        platform, ray = self.platform, self.ray
+        self.gcs(is_up=False)
+        platform.start_replica()
+        await asyncio.sleep(60)
+        self.gcs(is_up=True)
+        await self.until(lambda: self.inspected == "AllNodesInspected")
+
+        # The new head waits ten minutes in a scheduler's queue. Its GCS still lists the old one.
+        old = ray.head
+        platform.delete_pod(old)
+        self.gcs(is_up=False)
+        await asyncio.sleep(600)
+        ray.fail_over()
+        ray.raylets[old.node.id] = old
+        platform.add_pod(ray.head)
+        self.gcs(is_up=True)
+        await self.until(lambda: self.inspected == "NotOwned")
+        await asyncio.sleep(45)
+        del ray.raylets[old.node.id]
+        await self.until(lambda: self.inspected == "AllNodesInspected")
+
+        platform.delete_pod(self.node)
+        await asyncio.sleep(30)
+        del ray.raylets[self.node.node.id]
+        await asyncio.sleep(2 * LASTING)
+        self.gcs(is_up=False)
+        await asyncio.sleep(20)
+        platform.api.delete(CLUSTERS, platform.api.get(CLUSTERS, *PLACE))
+        await asyncio.sleep(2 * LASTING)
+        assert self.warnings == []
+
+    @scenario()
+    async def test_one_for_a_failure_that_lasts_and_sooner_if_it_takes_a_person(self):
+        self.node.fault = ReadError(Cause.UNREACHABLE, "It cannot be reached.")
+        self.platform.start_replica()
+        await asyncio.sleep(LASTING - 10)
+        assert self.warnings == []
+        await asyncio.sleep(10 * LASTING)
+        assert self.warnings == ["NotInspected"]
+        self.platform.add_node().fault = ReadError(Cause.UNAUTHENTICATED, "It wants a token.")
+        await asyncio.sleep(30)
+        assert self.warnings == ["NotInspected"] * 2

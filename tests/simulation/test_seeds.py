@@ -1,0 +1,75 @@
+"""A few dozen seeds of the simulation, and proof that it can fail. `make simulate` runs more."""
+
+import logging
+
+import pytest
+
+from lease_reaper.checks import live_grant
+from lease_reaper.kube import operator, report
+from lease_reaper.model.tracked_finding import TrackedFinding
+from lease_reaper.model.verdicts import Healthy, Unknown
+from tests.simulation.run import simulate
+
+
+@pytest.fixture(autouse=True)
+def _quiet(monkeypatch):
+    """The simulation reads the log itself."""
+    monkeypatch.setattr(logging.getLogger("lease_reaper"), "propagate", False)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_seed(seed):
+    result = simulate(seed)
+    assert result.violations == []
+    assert result.kills > 0
+
+
+def test_a_seed_gives_the_same_run_again():
+    assert simulate(100) == simulate(100)
+
+
+def reconcile_only_on_a_change(patch):
+    """A leader whose Lease lapsed unnoticed then scanned nothing until some object changed."""
+    patch(operator, "RESYNC", None)
+
+
+def take_unknown_for_healthy(patch):
+    observe = TrackedFinding.observe
+
+    def forgetful(self, verdict, dump, now):
+        observe(self, Healthy() if isinstance(verdict, Unknown) else verdict, dump, now)
+        self.may_be_overdue = False
+
+    patch(TrackedFinding, "observe", forgetful)
+
+
+def lose_the_pending_kills(patch):
+    stored_leaks = report.stored_leaks
+    patch(report, "stored_leaks", lambda status: stored_leaks(status | {"pendingKills": []}))
+
+
+def trust_the_queue_alone(patch):
+    """A stale request or a task could then stand in for a live grant behind a cut link."""
+
+    async def heard(*_):
+        return live_grant.Hearing.POLLS
+
+    patch(live_grant, "_hearing", heard)
+
+
+@pytest.mark.parametrize(
+    ("put_back", "violation", "likely_seed"),
+    [
+        (reconcile_only_on_a_change, "a leader scans nothing", 9),
+        (take_unknown_for_healthy, "reads as complete, and hides", 0),
+        (lose_the_pending_kills, "the totals have", 4),
+        (trust_the_queue_alone, "a healthy worker is killed", 15),
+    ],
+)
+def test_it_finds_a_fault_that_is_put_back(monkeypatch, put_back, violation, likely_seed):
+    """Any change to the code changes the runs, so the search goes on from a seed that once did."""
+    put_back(monkeypatch.setattr)
+    seeds = range(likely_seed, likely_seed + 200)
+    found = next((x for x in seeds if violation in str(simulate(x).violations)), None)
+    print("found with seed", found)
+    assert found is not None

@@ -1,0 +1,260 @@
+"""The scanner's way to the model of Ray: its `Ray` port, with no gRPC and no HTTP."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+
+from lease_reaper.model.deaths import nearest
+from lease_reaper.model.errors import Cause, GcsError, ReadError
+from lease_reaper.model.facts import ActorState, Loads, Node, NodeStats, NodeTable, WorkerTasks
+from lease_reaper.raycluster.rpc import id_of
+from lease_reaper.runtime import clock
+
+
+class Connection:
+    """The scanner's `Ray` port. Every call goes through `request` and `reply`, for the faults."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+
+    async def __aenter__(self):
+        if not self.cluster.gcs_is_up:
+            raise GcsError(Cause.UNREACHABLE, "The GCS is down.")
+        self._broken = self.cluster.broken
+        return self
+
+    async def __aexit__(self, *_):
+        pass
+
+    async def request(self, name, node=None):
+        await asyncio.sleep(0.001)
+
+    async def reply(self, name, value):
+        return value
+
+    async def _call(self, name, read, node=None):
+        await self.request(name, node)
+        if node and node.id not in self.cluster.raylets:
+            raise ReadError(Cause.UNREACHABLE, "Its node is gone.")
+        return await self.reply(name, read())
+
+    @property
+    def gcs(self):
+        return self.cluster.gcs
+
+    async def until_broken(self):
+        await self._broken.wait()
+        raise GcsError(Cause.UNREACHABLE, "The GCS went away.")
+
+    async def nodes(self):
+        def read():
+            raylets = self.cluster.raylets
+            return [raylets[key].node for key in raylets if key not in self.cluster.unlisted]
+
+        return await self._call("nodes", read)
+
+    async def waiting_actors(self):
+        def read():
+            asking = (ActorState.PENDING_CREATION, ActorState.RESTARTING)
+            return [
+                x for x in self.cluster.actors.values() if x.state in asking and not x.worker_id
+            ]
+
+        return await self._call("waiting_actors", read)
+
+    async def tasks(self, state):
+        return await self._call("tasks", lambda: list(self.cluster.task_events.get(state, ())))
+
+    async def finished_jobs(self):
+        return await self._call("finished_jobs", lambda: dict(self.cluster.finished_jobs))
+
+    async def autoscaler(self):
+        return await self._call("autoscaler", lambda: self.cluster.autoscaler)
+
+    async def node_state(self, node):
+        return await self.load(node), await self.node_stats(node)
+
+    async def live_actors(self, whole=False):
+        def read():
+            return [x for x in self.cluster.actors.values() if x.state is not ActorState.DEAD]
+
+        return await self._call("live_actors", read)
+
+    async def actor(self, actor_id):
+        return await self._call("actor", lambda: self.cluster.actors.get(actor_id))
+
+    async def worker_row(self, worker_id):
+        return await self._call("worker_row", lambda: self.cluster.row_of(worker_id))
+
+    async def live_workers(self):
+        def read():
+            return [row for row in self.cluster.rows() if not row.dead]
+
+        return await self._call("live_workers", read)
+
+    async def dead_workers(self, near, most):
+        def read():
+            return nearest((row for row in self.cluster.rows() if row.dead), near, most)
+
+        return await self._call("dead_workers", read)
+
+    async def node_table(self):
+        def read():
+            alive = {key: raylet.node for key, raylet in self.cluster.raylets.items()}
+            return NodeTable(alive, list(self.cluster.head_starts))
+
+        return await self._call("node_table", read)
+
+    async def node_stats(self, node):
+        def read():
+            processes = self.cluster.raylets[node.id].processes.values()
+            if any(each.exists and not each.answers for each in processes):
+                return None
+            workers = {each.id: each.stats for each in processes if each.exists}
+            return NodeStats(workers, len(processes) - len(workers))
+
+        if (stats := await self._call("node_stats", read, node)) is None:
+            await asyncio.sleep(5)
+            raise ReadError(Cause.UNREACHABLE, "The raylet did not answer in time.")
+        return stats
+
+    async def worker_tasks(self, node, row, most_owned):
+        def read():
+            process = self.cluster.worker(row.id)
+            if not (process.alive and process.answers):
+                return None
+            running = [process.task_id] if process.says.tasks_running and process.task_id else []
+            owned = sorted(process.owns)
+            waiting = list(process.waits_for)
+            whole = len(owned) <= most_owned
+            return WorkerTasks(frozenset(running), frozenset(owned[:most_owned]), whole, waiting)
+
+        return await self._call("worker_tasks", read, node)
+
+    async def placement_group(self, group_id):
+        def read():
+            return next((each for each in self.cluster.groups if each.id == group_id), None)
+
+        return await self._call("placement_group", read)
+
+    async def placement_groups(self):
+        return await self._call(
+            "placement_groups", lambda: [x for x in self.cluster.groups if x.state != "REMOVED"]
+        )
+
+    async def loads(self):
+        def read():
+            nodes = {key: raylet.load_seen_by_gcs for key, raylet in self.cluster.raylets.items()}
+            return Loads(
+                nodes, [x for x in self.cluster.groups if x.state == "PENDING" and x.unplaced]
+            )
+
+        return await self._call("loads", read)
+
+    async def load(self, node):
+        return await self._call("load", lambda: self.cluster.raylets[node.id].load, node)
+
+    async def is_worker_dead(self, node, worker_id):
+        def read():
+            return not (self.cluster.is_old or self.cluster.worker(worker_id).alive)
+
+        return await self._call("is_worker_dead", read, node)
+
+    async def live_pids(self, node):
+        def read():
+            return {each.lease.pid for each in self.cluster.raylets[node.id].processes.values()}
+
+        return await self._call("live_pids", read, node)
+
+    async def supports_kill_local_actor(self, node):
+        raylet = self.cluster.raylets.get(node.id)
+        return raylet is None or raylet.kills
+
+    async def dump(self, node):
+        await self.request(f"dump {node.id}", node)
+        raylet = self.cluster.raylets.get(node.id)
+        if raylet is None or raylet.fault == "hang":
+            await asyncio.sleep(10)
+            raise ReadError(Cause.UNREACHABLE, "Its agent did not answer in time.")
+        if raylet.fault:
+            raise raylet.fault
+        return await self.reply("dump", raylet.dump)
+
+    @property
+    def gcs_rpc(self):
+        return Server(self, None, None)
+
+    def raylet(self, node):
+        return Server(self, node, None)
+
+    def worker(self, node, row):
+        return contextlib.nullcontext(Server(self, node, self.cluster.worker(row.id)))
+
+    async def kill(self, process, actor_id, cause):
+        self.cluster.kills.append((process, clock.now()))
+        await self.request("kill", process.raylet.node)
+        self.cluster.deliver_kill(process, actor_id, cause)
+
+    async def publish(self, worker_ids):
+        self.cluster.notices.append(worker_ids)
+        await self.request("publish")
+        self.cluster.deliver_notices(worker_ids)
+
+    async def release(self, node, group_id):
+        self.cluster.releases.append(group_id)
+        await self.request("release", node)
+        self.cluster.deliver_release(self.cluster.raylets[node.id], group_id)
+
+
+@dataclass
+class Server:
+    """A worker, a raylet or the GCS. It takes each remedy as Ray's own request has it."""
+
+    connection: Connection
+    node: Node | None
+    process: object
+
+    async def get_stats(self):
+        def read():
+            return self.process.stats if self.process.alive and self.process.answers else None
+
+        return await self.connection._call("get_stats", read, self.node)
+
+    async def request_fields(self, name):
+        return {"intended_actor_id", "force_kill", "death_cause"}
+
+    async def first_offered(self, *names):
+        return None if self.connection.cluster.is_old else names[0]
+
+    async def call(self, name, read, patience, **fields):
+        if name.endswith("/GcsPublish"):
+            await self.connection.publish([each["key_id"].hex() for each in fields["pub_messages"]])
+        elif name.endswith("/RemovePlacementGroupBundles"):
+            await self.connection.release(self.node, fields["placement_group_id"].hex())
+        elif name.endswith("/CancelLocalTask"):
+            # It ends the worker whatever that is.
+            process = self.connection.cluster.worker(fields["executor_worker_id"].hex())
+            await self.connection.kill(process, process.says.actor_id, "")
+        else:
+            await self._kill(name, **fields)
+
+    async def _kill(self, name, *, intended_actor_id, death_cause, **fields):
+        assert name.endswith("/KillActor" if self.process else "/KillLocalActor")
+        process = self.process or self.connection.cluster.worker(fields["worker_id"].hex())
+        cause = death_cause["actor_died_error_context"]["error_message"]
+        await self.connection.kill(process, id_of(intended_actor_id), cause)
+
+
+class ScriptedConnection(Connection):
+    async def request(self, name, node=None):
+        self.cluster.calls.append(name)
+        await super().request(name)
+        await self._act(self.cluster.before[name])
+
+    async def reply(self, name, value):
+        await self._act(self.cluster.after[name])
+        return value
+
+    async def _act(self, script):
+        if script and (action := script.pop(0)) and asyncio.iscoroutine(result := action()):
+            await result

@@ -1,0 +1,211 @@
+"""What happens to the workers of the model in a random history: leaks, and their look-alikes.
+
+A story depends on its own chance alone, never on what a reaper does.
+"""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from lease_reaper.model.dump import Grant
+from lease_reaper.model.facts import Actor, ActorState
+from lease_reaper.runtime import clock
+from tests.support.model import GPU, JOB
+
+# A cut link outlasts every grace. A shutdown is what the default graces are meant to outlast.
+LONGEST_CUT, LONGEST_SHUTDOWN = 300, 35
+
+
+@dataclass(eq=False)
+class Loss:
+    """A leak that is no worker. To the checks of a history it looks like a `Process`."""
+
+    raylet: object
+    id: str
+    lasts: object
+    exists = True
+
+    @property
+    def alive(self):
+        return self.lasts()
+
+
+class Stories:
+    def __init__(self, cluster):
+        self.cluster = cluster
+        # When each worker that is truly leaked became so. Every other worker is healthy.
+        self.leaked_at = {}
+        self.leaks = [self.stale_grant, self.zombie]
+        # These need no kill: see `Loss`, and `Cluster.deliver_notices`.
+        self.other_leaks = [self.orphaned_task, self.leaked_bundle, self.unknown_leak]
+        self.other_lookalikes = [
+            *(self.stream_of_tasks, self.blocked_task, self.stopped_owner),
+            *(self.slow_environment, self.live_group),
+        ]
+        self.lookalikes = [self.slow_grant, self.slow_shutdown, self.silence, self.busy_worker]
+
+    def worker(self, node, **says):
+        """It gets the lowest pid that is free, so pids are reused all the time."""
+        return self._with_lowest_pid(self.cluster.orphan(node, **says))
+
+    def _with_lowest_pid(self, process):
+        node = process.raylet
+        taken = {each.lease.pid for each in node.processes.values()}
+        process.lease = replace(process.lease, pid=min(set(range(1, 100)) - taken))
+        return process
+
+    def actor(self, node):
+        process = self.worker(node)
+        self.cluster.start_actor_on(process)
+        return process
+
+    def leak(self, process):
+        self.leaked_at[process] = clock.now()
+        return process
+
+    def _end(self, process):
+        if process.alive:
+            self.cluster.end(process)
+
+    async def stale_grant(self, node, chance):
+        self.leak(self.worker(node)).answers = chance.random() < 0.8
+
+    async def zombie(self, node, chance):
+        process = self.actor(node)
+        await asyncio.sleep(chance.uniform(0, 30))
+        self.cluster.bind(self.leak(process), process.says.actor_id, ActorState.DEAD)
+
+    async def slow_grant(self, node, chance):
+        """The raylet grants a live request just after the GCS has stopped hearing it."""
+        actor_id = self.cluster.waiting_actor(node)
+        node.ask()
+        await asyncio.sleep(chance.uniform(0, 20))
+        # It may leave the queue while the GCS still hears that, and wait for its worker to start.
+        starting = [Grant("Model.__init__", GPU)] * chance.randint(0, 1)
+        if starting:
+            node.live_requests.pop()
+            node.starting += starting
+            await asyncio.sleep(chance.uniform(0, 20))
+        with node.cut_off():
+            await asyncio.sleep(chance.uniform(0, 2))
+            if starting:
+                node.starting.remove(*starting)
+                node.live_requests.append(GPU)
+            process = self._with_lowest_pid(self.cluster.grant(node, node.live_requests))
+            # A worker that was started in advance, and a task that takes its place in the queue.
+            process.started -= 0 if starting else chance.choice([0, 1000])
+            if has_a_stand_in := chance.random() < 0.5:
+                node.ask()
+            await asyncio.sleep(chance.choice([20, 100, LONGEST_CUT]) * chance.random())
+        await node.until_heard()
+        self.cluster.bind(process, actor_id, ActorState.PENDING_CREATION)
+        if has_a_stand_in:
+            node.live_requests.pop()
+        await asyncio.sleep(chance.uniform(0, 200))
+        process.become(actor_id=actor_id)
+        self.cluster.start_actor_on(process)
+
+    async def slow_shutdown(self, node, chance):
+        process = self.actor(node)
+        await asyncio.sleep(chance.uniform(0, 60))
+        state = chance.choice([ActorState.DEAD, ActorState.RESTARTING])
+        self.cluster.actors[process.says.actor_id] = Actor(process.says.actor_id, state)
+        process.answers = chance.random() < 0.5
+        await asyncio.sleep(chance.uniform(0, LONGEST_SHUTDOWN))
+        self._end(process)
+
+    async def silence(self, node, chance):
+        process = self.actor(node)
+        process.answers = False
+        await asyncio.sleep(chance.uniform(0, 200))
+        process.answers = True
+
+    async def busy_worker(self, node, chance):
+        process = self.worker(node, **chance.choice([{"tasks_running": 1}, {"owned": 1}]))
+        await asyncio.sleep(chance.uniform(0, 200))
+        self._end(process)
+
+    # Tasks and bundles
+
+    def _task(self, node, resources=GPU, **options):
+        """Its owner is on the same node, so that it lasts as long."""
+        owner = self.worker(node, resources={}, job_id=JOB)
+        self.cluster.start_actor_on(owner)
+        return self._with_lowest_pid(self.cluster.task(node, owner, resources, **options))
+
+    async def orphaned_task(self, node, chance):
+        if node.node.started > self.cluster.head.node.started:
+            return
+        task = self._task(node, runs=chance.random() < 0.7)
+        task.blocked = task.says.tasks_running and chance.random() < 0.3
+        await asyncio.sleep(chance.uniform(0, 100))
+        self.cluster.die_unheard(task.owner)
+        self.leak(task)
+        if chance.random() < 0.5:
+            await asyncio.sleep(chance.uniform(0, 200))
+            task.finish()
+
+    async def leaked_bundle(self, node, chance):
+        group_id, inside = self.cluster.group(node)
+        tenant = self.worker(node, resources=inside)
+        self.cluster.start_actor_on(tenant)
+        await asyncio.sleep(chance.uniform(0, 60))
+        self.cluster.change_group(group_id, state="REMOVED")
+        self.leak(Loss(node, f"bundles of {group_id}", lambda: group_id in node.bundles))
+        await asyncio.sleep(chance.choice([0, chance.uniform(0, 300)]))
+        self._end_actor(tenant)
+
+    async def unknown_leak(self, node, chance):
+        """Only a person can cure it, and one does in the end.
+
+        Not CPUs alone: a blocked task can hide those, as docs/safety.md says.
+        """
+        lost, cured = chance.choice([{"GPU": 1}, {"TPU": 4}, {"licence": 0.5}]), []
+        node.lost.append(lost)
+        self.leak(Loss(node, "balance", lambda: not cured))
+        await asyncio.sleep(chance.uniform(200, 500))
+        node.lost.remove(lost)
+        cured.append(True)
+
+    def _end_actor(self, process):
+        self.cluster.bind(process, process.says.actor_id, ActorState.DEAD)
+        self._end(process)
+
+    async def stream_of_tasks(self, node, chance):
+        """Its worker then joins the idle pool for a while."""
+        worker = self._task(node, chance.choice([GPU, {"CPU": 1}]))
+        for number in range(2, chance.randint(2, 60)):
+            await asyncio.sleep(4)
+            worker.become(tasks_run=number, tasks_running=chance.randint(0, 1))
+        worker.finish()
+        worker.pooled = True
+        await asyncio.sleep(chance.uniform(0, 200))
+        self._end(worker)
+
+    async def blocked_task(self, node, chance):
+        task = self._task(node)
+        task.blocked = True
+        await asyncio.sleep(chance.uniform(0, 300))
+        self._end(task)
+
+    async def stopped_owner(self, node, chance):
+        """Its lease looks orphaned, and is used once the owner wakes."""
+        task = self._task(node, runs=False)
+        task.owner.answers = False
+        await asyncio.sleep(chance.uniform(0, 300))
+        task.owner.answers = True
+        task.become(tasks_run=1, tasks_running=1)
+        await asyncio.sleep(chance.uniform(0, 60))
+        self._end(task)
+
+    async def slow_environment(self, node, chance):
+        grant = Grant(chance.choice(["train", "Model.__init__"]), GPU)
+        node.starting.append(grant)
+        await asyncio.sleep(chance.uniform(0, 300))
+        node.starting.remove(grant)
+
+    async def live_group(self, node, chance):
+        group_id, _ = self.cluster.group(node)
+        await asyncio.sleep(chance.uniform(0, 300))
+        self.cluster.change_group(group_id, state="REMOVED")
+        await asyncio.sleep(chance.uniform(0, 20))
+        node.bundles.pop(group_id, None)
