@@ -8,11 +8,25 @@ import traceback
 
 from benchmarks.measures import scratch
 from lease_reaper.demo.cluster import LocalCluster
+from lease_reaper.demo.scenario import Scenario
+from lease_reaper.model.balance import Balance
+from tests.kube.site import ENFORCE, Site, control_plane
+from tests.real_ray.cut_link import live_grant_survives
 from tests.real_ray.test_lookalikes import lookalikes_survive
+from tests.sidecar.test_real_ray import EAGER
 from tests.support.links import require_own_network
-from tests.support.local_ray import QUICK, alive, leak, old_ray_cluster
-from tests.support.product import scan
-from tests.support.tiers import TOOLS
+from tests.support.local_ray import QUICK, alive, leak, old_ray_cluster, process_named
+from tests.support.product import Service, scan
+from tests.support.recipes import (
+    SHORT,
+    Tasks,
+    add_capped_node,
+    orphan_tasks,
+    removed_group,
+    reserve_again,
+    until_dump,
+)
+from tests.support.tiers import ROOT, TOOLS
 
 SHORT_GRACES = {
     "zombie_actor_grace_seconds": 3,
@@ -73,17 +87,137 @@ def zombie_actor(cluster):
         return said
 
 
+def cured(ray, kind, gpus, waiting=None):
+    """An audit, and then a scan that enforces. What the second says, once for all its findings."""
+    for flags in ((), ("--enforce",)):
+        code, result = scan(ray.cluster, *flags, **SHORT)
+        assert {each["kind"] for each in result["findings"]} == {kind}, result
+        assert sum(each["resources"]["GPU"] for each in result["findings"]) == gpus
+    [said, *others] = {each["held_because"] or each["outcome"] for each in result["findings"]}
+    assert not others, (ray.dump(), result)
+    assert (code, result["reclaimed"].get("GPU")) == ((0, gpus) if said == "reaped" else (1, None))
+    if said == "reaped" and waiting:
+        ray.until_started(waiting)
+    elif said == "reaped":
+        ray.occupy("next", "num_cpus=0")
+    return said
+
+
+def orphaned_task(cluster):
+    with cluster({"gpus": 3}) as ray:
+        tasks = Tasks(ray)
+        tasks.submit("other", "healthy")
+        healthy = tasks.until_running("healthy")
+        orphan_tasks(tasks)
+        said = cured(ray, "orphaned-task", 2)
+        tasks.let_go("healthy")
+        assert ray.driver.run("ray.get(owners['other'].results.remote())") == [healthy]
+        return said
+
+
+def orphaned_task_beside_a_detached_constructor(cluster):
+    """The dead owner has also made a detached actor, which is still starting."""
+    with cluster({"gpus": 2}) as ray:
+        tasks = Tasks(ray)
+        child = tasks.adopt("doomed", "child")
+        orphan_tasks(tasks)
+        said = cured(ray, "orphaned-task", 2)
+        assert alive(child)
+        tasks.let_go("child")
+        assert tasks.pid_of_child("child") == child
+        return said if said == "reaped" else f"{said}, then {cured(ray, 'orphaned-task', 2)}"
+
+
+def leaked_bundle(cluster):
+    with cluster({"gpus": 3}) as ray:
+        reserve_again(ray, removed_group(ray, [{"GPU": 1}] * 2))
+        ray.driver.run("live = ray.util.placement_group([{'GPU': 1}])\nassert live.wait(60)")
+        said = cured(ray, "leaked-bundle", 2)
+        assert ray.driver.run("live.id.hex()") in Balance.of(ray.dump()).reservations
+        return said
+
+
+def unaccounted_resources(cluster):
+    """A bundle that is prepared and never committed takes a GPU, and shows nowhere else."""
+    with cluster() as ray:
+        reserve_again(ray, removed_group(ray, [{"GPU": 1}]), commit=False)
+        return cured(ray, "unaccounted-resources", 1)
+
+
+def stale_lease_past_the_cap(cluster):
+    with cluster({"cpus": 0, "gpus": 0}) as first:
+        ray = Scenario(first.cluster, add_capped_node(first.cluster, cpus=0, gpus=3))
+        for name in ("healthy", "A", "B"):
+            ray.occupy(name, "num_cpus=0")
+        ray.queue("C", "D", options="num_cpus=0")
+        ray.fail_over()
+        ray.end("A")
+        ray.end("B")
+        until_dump(ray, lambda x: x.queued == 2 and not (x.starting or x.idle_workers), "grants")
+        said = cured(ray, "stale-lease", 2, waiting="D")
+        ray.until_started("healthy")
+        return said
+
+
+def operator(cluster):
+    with scratch() as folder, control_plane(folder) as plane, cluster() as ray:
+        site = Site(plane, folder)
+        ray_cluster = site.stand_for(ray, annotations=ENFORCE)
+        with site.operator() as running:
+            ray.occupy("A")
+            ray.queue("B")
+            site.replace_head(ray, ray_cluster)
+            ray.end("A")
+            ray.until_started("B")
+            site.until_status(reclaimedGPUs=1, leakedGPUs=0)
+            site.until_condition("Inspected", "AllNodesInspected")
+        assert len(running.killed_pids()) == 1
+        return "reaped"
+
+
+def sidecar(cluster):
+    """A stale lease, and a worker that hangs as it exits."""
+    with scratch() as folder, cluster({"cpus": 3}) as ray:
+        orphan = leak(ray)
+        ray.driver.run(f"DEVICE = ''\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
+        hung = ray.driver.run("hung_worker(deaf=False)")
+        # Both raylets have one temp dir. In a pod it would not see the head's.
+        hide = f"mount -t tmpfs none /proc/{process_named(ray.cluster.head, 'raylet/raylet').pid}"
+        enter = ("unshare", "--mount", "sh", "-c", f'{hide} && exec "$@"', "-")
+        settings = {**EAGER, "ray_temp_dir": ray.cluster.folder / "ray"}
+        with Service(folder, "sidecar", "--enforce", enter=enter, **settings) as running:
+            for pid in (orphan, hung):
+                running.finding(pid=pid, outcome="reaped")
+            ray.until_started("B")
+        assert sorted(running.killed_pids()) == sorted([orphan, hung])
+        return "reaped"
+
+
 def lookalikes(cluster):
     with scratch() as folder:
         return f"{lookalikes_survive(cluster, folder)} survive"
 
 
-CHECKS = stale_lease, lookalikes, zombie_actor, frozen_orphan
+def grant_behind_a_cut(cluster):
+    with scratch() as folder:
+        live_grant_survives(cluster, folder)
+    return "held"
+
+
+CHECKS = (
+    *(stale_lease, lookalikes, grant_behind_a_cut, zombie_actor, frozen_orphan),
+    *(orphaned_task, orphaned_task_beside_a_detached_constructor),
+    *(leaked_bundle, unaccounted_resources, stale_lease_past_the_cap),
+    *(operator, sidecar),
+)
+# A list of their names in this variable runs only those.
+if only := os.environ.get("CHECKS"):
+    CHECKS = [check for check in CHECKS if check.__name__ in only.split()]
 
 
 def row(version):
-    def cluster(*arguments):
-        return old_ray_cluster(version, *arguments, kind=MountedCluster)
+    def cluster(*arguments, **options):
+        return old_ray_cluster(version, *arguments, kind=MountedCluster, **options)
 
     for check in CHECKS:
         try:

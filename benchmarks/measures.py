@@ -3,16 +3,18 @@
 import contextlib
 import io
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
-from tests.support.product import Service
+from tests.support.product import Service, total
 from tests.support.waiting import until
 
 MIB = 1 << 20
+SCRAPES = 30
 
 
 def show(figure, value):
@@ -35,20 +37,19 @@ def quietly(service: Service):
 
 
 def sweep_seconds(service, sweeps):
-    """The median of that many sweeps after the first. The sweep interval must be 2 s or more."""
-    seen = {}
+    """The mean of at least that many sweeps after the first.
 
-    def note():
+    A scrape sums up every node, which takes time from a sweep. So they come as from a Prometheus.
+    """
+
+    def after(least):
         text = service.get("/metrics")[1]
-        count, total = (
-            float(text.rpartition(f"duration_seconds_{part}")[2].split()[1])
-            for part in ("count", "sum")
-        )
-        seen[count] = total
-        return count > sweeps
+        count, seconds = (total(text, f"scan_duration_seconds_{x}") for x in ("count", "sum"))
+        return (count or 0) >= least and (count, seconds)
 
-    until(note, "the sweeps", timeout=600, interval=1)
-    return statistics.median(seen[n] - seen[n - 1] for n in seen if n > 1 and n - 1 in seen)
+    first, before = until(lambda: after(1), "the first sweep", interval=1)
+    last, then = until(lambda: after(first + sweeps), "the sweeps", timeout=600, interval=SCRAPES)
+    return (then - before) / (last - first)
 
 
 def share_of_a_core(pid, seconds):
@@ -61,3 +62,14 @@ def share_of_a_core(pid, seconds):
 def peak_mib(pid):
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def command_seconds(command, env, rounds):
+    """The median time from its start to its exit."""
+
+    def once():
+        began = time.perf_counter()
+        subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - began
+
+    return statistics.median(once() for _ in range(rounds))

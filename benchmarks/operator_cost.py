@@ -14,8 +14,8 @@ from benchmarks.measures import MIB, peak_mib, quietly, scratch, share_of_a_core
 from benchmarks.simulator.fleet import simulated
 from benchmarks.simulator.nodes import GCS_PORT
 from benchmarks.simulator.recording import record
-from lease_reaper.engine.leases import for_each
 from lease_reaper.kube.api import CLUSTERS, PODS, Api
+from lease_reaper.runtime.tasks import for_each
 from lease_reaper.settings import Settings
 from tests.kube.site import CONTAINER, ENFORCE, Site, cluster_spec, control_plane
 from tests.support import kuberay
@@ -33,7 +33,10 @@ ENV = [{"name": f"VARIABLE_{number}", "value": "x" * 60} for number in range(35)
 
 async def add_pod(api, cluster, node_type, ip):
     template = {"spec": {"containers": [{**CONTAINER, "env": ENV}]}}
-    pod = await api.create(PODS, kuberay.pod_of(cluster, node_type, template))
+    pod = kuberay.pod_of(cluster, node_type, template)
+    # Among thousands of pods, the random part of a name would come twice.
+    pod["metadata"]["name"] += ip.replace(".", "-")
+    pod = await api.create(PODS, pod)
     pod["status"] = {"phase": "Running", "podIP": ip, "podIPs": [{"ip": ip}]}
     path = PODS.path(pod["metadata"]["namespace"], pod["metadata"]["name"])
     return await api._call("PUT", f"{path}/status", pod)
@@ -45,7 +48,7 @@ async def add_cluster(site, name, ips):
     async with Api() as api:
         cluster = await api.create(CLUSTERS, body)
         await add_pod(api, cluster, "head", ips[0])
-        pods = await for_each(ips[1:], lambda ip: add_pod(api, cluster, "worker", ip))
+        pods = await for_each(ips[1:], lambda ip: add_pod(api, cluster, "worker", ip), 32)
     return cluster, dict(zip(ips[1:], pods, strict=True))
 
 

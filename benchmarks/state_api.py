@@ -1,11 +1,11 @@
-"""A sweep of a real cluster, against the script over Ray's State API that a user would write."""
+"""A sweep of a real cluster, and `gpus`, against scripts over Ray's State API."""
 
 import statistics
 
-from benchmarks.measures import quietly, show, sweep_seconds
+from benchmarks.measures import command_seconds, quietly, show, sweep_seconds
 from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.scenario import Scenario
-from tests.support.product import Service
+from tests.support.product import COMMAND, Service
 
 WORKER_NODES, ACTORS_A_NODE, ROUNDS = 7, 2, 15
 SCRIPT = r"""
@@ -20,6 +20,13 @@ def audit(address):
         dump = "".join(get_log(address, node.node_id, filename="debug_state.txt", tail=-1))
         leased |= {(node.node_id, int(pid)) for pid in re.findall(r"__init__ pid=(\d+)", dump)}
     return time.perf_counter() - began, leased == bound
+"""
+LISTING = """
+import sys
+from ray.util.state import list_actors, list_placement_groups, list_tasks
+
+for read in (list_actors, list_tasks, list_placement_groups):
+    print(len(read(sys.argv[1], detail=True, limit=10_000)))
 """
 
 
@@ -41,6 +48,11 @@ def main():
         with quietly(watch):
             ours = sweep_seconds(watch, ROUNDS) / count
             assert watch.metric("nodes", state="inspected") == count
+
+        gpus = [*COMMAND, "gpus", "--address", cluster.address]
+        script = [cluster.python, "-c", LISTING, cluster.address]
+        answer, listing = (command_seconds(each, cluster.env, ROUNDS) for each in (gpus, script))
+    show(f"gpus, {count} real nodes", f"{answer:.2f} s, against the script's {listing:.2f} s")
     summary = f"{ours * 1000:.1f} ms, {ours / theirs:.2f} x the script's {theirs * 1000:.1f} ms"
     show(f"Cost per node, {count} real nodes", summary)
 

@@ -7,11 +7,11 @@ import time
 
 import aiohttp
 
-from benchmarks.measures import quietly, scratch, show, sweep_seconds
+from benchmarks.measures import command_seconds, quietly, scratch, show, sweep_seconds
 from benchmarks.simulator.fleet import simulated
 from benchmarks.simulator.nodes import AGENT_PORT, GCS_PORT, PERIOD
 from benchmarks.simulator.recording import record
-from tests.support.product import Service
+from tests.support.product import COMMAND, Service, environment
 from tests.support.waiting import until
 
 DEAD_ACTORS = 100_000
@@ -39,14 +39,19 @@ def watch(folder, head, **settings):
 
 def sweep(fleet, folder, size):
     ips = fleet("add_cluster", size, DEAD_ACTORS)
-    floor = statistics.median(asyncio.run(bare_fetch(ips)) for _ in range(ROUNDS))
+    floor = statistics.mean(asyncio.run(bare_fetch(ips)) for _ in range(ROUNDS))
     with watch(folder, ips[0], sweep_interval_seconds=2) as reaper:
         seconds = sweep_seconds(reaper, ROUNDS)
         assert reaper.metric("nodes", state="inspected") == size + 1
+        assert (reaper.document()["complete"], reaper.findings()) == (True, [])
     show(
         f"Sweep of {size} nodes",
         f"{seconds:.2f} s, {seconds / floor:.2f} x the floor of {floor:.2f} s",
     )
+    for output in ("table", "json"):
+        command = [*COMMAND, "gpus", "--address", f"{ips[0]}:{GCS_PORT}", "--output", output]
+        answer = command_seconds(command, environment(), ROUNDS)
+        show(f"gpus as {output}, {size} nodes", f"{answer:.2f} s, {answer / floor:.2f} x the floor")
     return seconds
 
 

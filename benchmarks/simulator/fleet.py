@@ -11,7 +11,7 @@ from email.utils import formatdate
 
 from aiohttp import web
 
-from benchmarks.simulator.nodes import AGENT_PORT, Gcs, Node
+from benchmarks.simulator.nodes import AGENT_PORT, Gcs, Node, serve_raylets
 from benchmarks.simulator.replay import Replay
 
 
@@ -24,6 +24,7 @@ class Fleet:
         self._addresses = map(str, ipaddress.ip_network("127.64.0.0/16").hosts())
         self._clusters = {}
         self._cluster_of = {}
+        self._raylets = []
 
     async def add_cluster(self, workers, dead_actors=0):
         """The addresses of the head and the workers."""
@@ -33,6 +34,7 @@ class Fleet:
         for _ in range(workers):
             ip = await self._new_address()
             gcs.nodes[ip], self._cluster_of[ip] = Node(self._replay, ip), gcs
+        self._raylets.append(await serve_raylets(self._replay, gcs))
         return list(gcs.nodes)
 
     async def fail_over(self, head):

@@ -9,12 +9,56 @@ from dataclasses import dataclass
 
 PERIOD = 10
 ACTORS_A_NODE = 20
+# Every node has the same ids for the workers of its tasks, so that one server can be every raylet.
+TASK_WORKERS = [bytes([number + 1]) * 28 for number in range(8)]
+DEAD_WORKERS = 100_000
 # Every node has an address of its own, so all can use the same ports.
-AGENT_PORT, RAYLET_PORT, GCS_PORT = 19365, 19366, 19379
+AGENT_PORT, RAYLET_PORT, WORKER_PORT, GCS_PORT = 19365, 19366, 19367, 19379
 _LEASES = re.compile(r"(?<=\nResource usage \{\n)( *- \(language.*\n)*")
-_LEASE = (
-    "    - (language=PYTHON actor_or_taskModel.__init__ pid={} worker_id={}): {{GPU: 1, CPU: 1}}\n"
-)
+_LEASE = "    - (language=PYTHON actor_or_task{} pid={} worker_id={}): {{GPU: 1, CPU: 1}}\n"
+_CONSTRUCTOR = "Model.__init__"
+_AMOUNTS = re.compile(r'(Local resources: \{"total":)(.*?)(, "available": )(.*?)(?=, "labels")')
+_DEVICES = 32
+# The counts of its dumps and of the GCS's polls, which give away a raylet's period and a stall.
+_COUNTS = re.compile(rb"(\n\tNodeManager\S*\.(?:debug_state_dump|GetResourceLoad) - )\d+(?= total)")
+
+
+def balanced(text, leases):
+    """A recorded dump with these leases, and with the amounts and counts that go with them."""
+    count = leases.count("\n")
+
+    def amounts(recorded, used):
+        gpus = ", ".join(["0"] * used + ["10000"] * (_DEVICES - used))
+        recorded = re.sub(r"GPU: \[.*?\]", f"GPU: [{gpus}]", recorded)
+        return re.sub(r"CPU: \[.*?\]", f"CPU: [{(_DEVICES - used) * 10000}]", recorded)
+
+    text = _AMOUNTS.sub(lambda x: x[1] + amounts(x[2], 0) + x[3] + amounts(x[4], count), text)
+    text = re.sub(r"num PYTHON workers: \d+", f"num PYTHON workers: {count}", text)
+    text = re.sub(r"num idle workers: \d+", "num idle workers: 0", text)
+    return _LEASES.sub(leases, text, count=1)
+
+
+async def serve_raylets(replay, gcs):
+    """The workers of their tasks are all at work."""
+    stats = replay.empty("GetNodeStats")
+    for device, worker_id in enumerate(TASK_WORKERS, ACTORS_A_NODE):
+        stats.core_workers_stats.append(replay.reply("GetCoreWorkerStats").core_worker_stats)
+        row = stats.core_workers_stats[-1]
+        row.worker_id, row.num_running_tasks, row.num_executed_tasks = worker_id, 1, 1
+        row.used_resources["GPU"].resource_slots.add(slot=device, allocation=1)
+    load = replay.reply("GetResourceLoad")
+    load.resources.ClearField("resource_load_by_shape")
+    _fill(load.resources, ACTORS_A_NODE + len(TASK_WORKERS))
+    addresses = (f"{ip}:{RAYLET_PORT}" for ip in gcs.nodes)
+    answers = {"GetNodeStats": lambda _: stats, "GetResourceLoad": lambda _: load}
+    answers |= {"GetWorkerFailureCause": lambda _: b""}
+    answers |= {"KillLocalActor": gcs.kill, "IsLocalWorkerDead": gcs.is_dead}
+    return await replay.serve(*addresses, **answers)
+
+
+def _fill(load, used):
+    for name in ("GPU", "CPU"):
+        load.resources_total[name], load.resources_available[name] = _DEVICES, _DEVICES - used
 
 
 @dataclass
@@ -28,10 +72,13 @@ class Node:
     def __init__(self, replay, ip, *, is_head=False, empty_until=0):
         self.ip, self.id, self._replay = ip, random.randbytes(28), replay
         self.hangs, self.orphan, self.server = False, None, None
-        self._phase = random.uniform(0, PERIOD)
+        self._first_dump = time.time() - random.uniform(0, PERIOD)
         workers = [random.randbytes(28) for _ in range(0 if is_head else ACTORS_A_NODE)]
         self.actor_count = len(workers)
-        self._leases = "".join(_LEASE.format(pid, w.hex()) for pid, w in enumerate(workers, 100))
+        held = [(_CONSTRUCTOR, worker) for worker in workers]
+        held += [] if is_head else [("train", worker) for worker in TASK_WORKERS]
+        numbered = enumerate(held, 100)
+        self._leases = "".join(_LEASE.format(name, pid, w.hex()) for pid, (name, w) in numbered)
         self._texts, self._empty_until = {}, empty_until
 
         # Serialized messages add up by concatenation, so each node keeps its part of each table.
@@ -44,7 +91,9 @@ class Node:
 
         actors = replay.empty("GetAllActorInfo")
         [recorded] = replay.reply("GetAllActorInfo").actor_table_data
-        for worker in workers:
+        [gpu] = [each for each in recorded.resource_mapping if each.name == "GPU"]
+        for device, worker in enumerate(workers):
+            gpu.resource_ids[0].index = device
             recorded.actor_id, recorded.address.worker_id = random.randbytes(16), worker
             recorded.address.node_id = self.id
             actors.actor_table_data.append(recorded)
@@ -55,11 +104,13 @@ class Node:
         batch.sort(key=lambda row: "GPU" not in row.resources_total)
         del batch[1:]
         batch[0].node_id = self.id
+        _fill(batch[0], len(held))
         self.usage = usage.SerializeToString()
 
     def dump(self):
         """The bytes, and when they were written."""
-        written = time.time() - (time.time() - self._phase) % PERIOD
+        serial = (time.time() - self._first_dump) // PERIOD
+        written = self._first_dump + serial * PERIOD
         orphan = self.orphan
         exposed = bool(orphan and written < orphan.killed)
         listed = orphan.id if exposed and orphan.granted <= written else None
@@ -68,27 +119,25 @@ class Node:
             recording = self._replay.recording
             text = recording.exposed_dump if exposed else recording.quiet_dump
             text = re.sub(r"Node ID: \w+", f"Node ID: {self.id.hex()}", text)
-            extra = _LEASE.format(99, listed.hex()) if listed else ""
-            text = _LEASES.sub(leases + extra, text, count=1)
-            self._texts = {state: text.rpartition(" ")[0].encode()}
-        return self._texts[state] + b" %d" % round(written), written
+            extra = _LEASE.format(_CONSTRUCTOR, 99, listed.hex()) if listed else ""
+            text = balanced(text, leases + extra)
+            self._texts = {state: _COUNTS.split(text.encode())}
+        pieces = self._texts[state].copy()
+        for at in range(1, len(pieces), 2):
+            pieces[at] += b"%d" % (serial * PERIOD if b"Load" in pieces[at] else serial)
+        return b"".join(pieces), written
 
     async def leak(self, delay):
         """A stale request waits here, and is granted after that many seconds."""
         self.orphan = Orphan(random.randbytes(28), time.time() + delay)
         self.server = self.server or await self._replay.serve(
-            f"{self.ip}:{RAYLET_PORT}", GetCoreWorkerStats=self._stats, KillLocalActor=self._kill
+            f"{self.ip}:{WORKER_PORT}", GetCoreWorkerStats=self._stats
         )
 
     def _stats(self, _):
         reply = self._replay.reply("GetCoreWorkerStats")
         reply.core_worker_stats.worker_id = self.orphan.id
         return reply
-
-    def _kill(self, request):
-        assert request.worker_id == self.orphan.id
-        self.orphan.killed = time.time()
-        return b""
 
 
 class Gcs:
@@ -109,6 +158,9 @@ class Gcs:
             f"{self._ip}:{GCS_PORT}",
             GetClusterId=lambda _: recorded["GetClusterId"],
             GetDrainingNodes=lambda _: recorded["GetDrainingNodes"],
+            GetAllPlacementGroup=lambda _: recorded["GetAllPlacementGroup"],
+            GetAllJobInfo=lambda _: recorded["GetAllJobInfo"],
+            GetTaskEvents=lambda _: b"",
             # With no setting, so Ray's defaults hold.
             GetInternalConfig=lambda _: b"",
             InternalKVGet=lambda _: b"",
@@ -116,6 +168,7 @@ class Gcs:
             GetAllResourceUsage=lambda _: self._joined("usage"),
             GetAllActorInfo=self._actors,
             GetWorkerInfo=self._worker,
+            GetAllWorkerInfo=self._dead_workers,
         )
 
     async def remove(self, ip):
@@ -138,12 +191,37 @@ class Gcs:
         counts.num_filtered = self._dead_actors if state == "ALIVE" else counts.total
         return (self._joined("actors") if state == "ALIVE" else b"") + counts.SerializeToString()
 
+    def kill(self, request):
+        self._orphan(request).killed = time.time()
+        return b""
+
+    def is_dead(self, request):
+        reply = self._replay.empty("IsLocalWorkerDead")
+        reply.is_dead = self._orphan(request).killed < math.inf
+        return reply
+
+    def _orphan(self, request):
+        orphans = (node.orphan for node in self.nodes.values() if node.orphan)
+        [orphan] = [each for each in orphans if each.id == request.worker_id]
+        return orphan
+
+    def _dead_workers(self, request):
+        """As many as the GCS keeps. All died before these nodes started."""
+        if request.filters.is_alive:
+            return b""
+        table = self._replay.empty("GetAllWorkerInfo")
+        table.worker_table_data.append(self._replay.reply("GetWorkerInfo").worker_table_data)
+        [row] = table.worker_table_data
+        row.is_alive, row.end_time_ms, row.exit_detail = False, 1000, "x" * 100
+        return table.SerializeToString() * DEAD_WORKERS
+
     def _worker(self, request):
         for node in self.nodes.values():
             if node.orphan and node.orphan.id == request.worker_id:
                 reply = self._replay.reply("GetWorkerInfo")
                 row = reply.worker_table_data
                 row.is_alive = node.orphan.killed == math.inf
-                row.worker_address.node_id, row.worker_address.port = node.id, RAYLET_PORT
+                row.worker_address.node_id, row.worker_address.port = node.id, WORKER_PORT
+                row.worker_address.worker_id = request.worker_id
                 return reply
         return b""

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from functools import partial
 
-from lease_reaper.raycluster.address import Address
-from lease_reaper.raycluster.worker import WorkerClient
 from tests.support.local_ray import leak, ray_cluster
 
 GCS_CALLS = (
@@ -12,6 +10,9 @@ GCS_CALLS = (
     "NodeResourceInfoGcsService/GetDrainingNodes",
     "NodeResourceInfoGcsService/GetAllResourceUsage",
     "NodeInfoGcsService/GetAllNodeInfo",
+    "PlacementGroupInfoGcsService/GetAllPlacementGroup",
+    "JobInfoGcsService/GetAllJobInfo",
+    "TaskInfoGcsService/GetTaskEvents",
 )
 
 
@@ -64,7 +65,6 @@ async def _orphan(recording, pid, client, node):
     [worker_id] = [each.worker_id for each in (await client.dump(node)).leases if each.pid == pid]
     name = "WorkerInfoGcsService/GetWorkerInfo"
     await recording.note(client._gcs, name, worker_id=bytes.fromhex(worker_id))
-    await recording.note(client._raylet(node), "NodeManagerService/GetResourceLoad")
-    port = (await client._gcs.worker(worker_id)).port
-    async with WorkerClient(Address(node.address, port), client._caller) as worker:
+    await recording.note(client.raylet(node), "NodeManagerService/GetResourceLoad")
+    async with client.worker(node, await client.worker_row(worker_id)) as worker:
         await recording.note(worker, "CoreWorkerService/GetCoreWorkerStats")

@@ -21,7 +21,7 @@ class Replay:
         """A copy of what the real cluster said."""
         return self.empty(name).FromString(self.recording.replies[name])
 
-    async def serve(self, address, **answers):
+    async def serve(self, *addresses, **answers):
         """Each answer is a function from the request to a reply, or to its bytes."""
         server = grpc.aio.server()
         for name, answer in answers.items():
@@ -34,7 +34,8 @@ class Replay:
                 [grpc.method_handlers_generic_handler(service, {name: handler})]
             )
         reflection.enable_server_reflection([], server, self._pool)
-        server.add_insecure_port(address)
+        for address in addresses:
+            server.add_insecure_port(address)
         await server.start()
         return server
 

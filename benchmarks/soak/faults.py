@@ -1,11 +1,21 @@
-"""What goes wrong during a grace. Each fault lasts that many seconds, and is then mended."""
+"""What goes wrong while the leaks are being proven. Most last that many seconds."""
 
+import contextlib
+import os
+import signal
 import subprocess
 import time
 
+import psutil
+
 from benchmarks.soak.killers import GROUP
 from tests.support.links import cut_between, dropping
-from tests.support.local_ray import process_named
+from tests.support.local_ray import alive, process_named
+from tests.support.recipes import next_lease
+from tests.support.waiting import until
+
+# Longer than the longest grace, and a dump on each side of it.
+LONG_CUT = 150
 
 
 def _freeze(process, seconds):
@@ -14,35 +24,64 @@ def _freeze(process, seconds):
     process.resume()
 
 
-def frozen_gcs(stage, node, seconds):
-    _freeze(process_named(stage.cluster.head, "gcs_server"), seconds)
+def frozen_gcs(killer, ray, seconds):
+    _freeze(process_named(ray.cluster.head, "gcs_server"), seconds)
 
 
-def frozen_agent(stage, node, seconds):
-    _freeze(process_named(node, "DashboardAgent"), seconds)
+def frozen_agent(killer, ray, seconds):
+    _freeze(process_named(ray.node, "DashboardAgent"), seconds)
 
 
-def lost_grants(stage, node, seconds):
-    with cut_between(stage.cluster.head, node):
+def frozen_orphan(killer, ray, seconds):
+    slot = "slot0" if ray is killer.stage.nodes[0] else "slot4"
+    known = {lease.pid for lease in until(ray.dump, "a dump").leases}
+    with contextlib.suppress(psutil.NoSuchProcess):
+        _freeze(psutil.Process(next_lease(ray, slot, known).pid), seconds)
+
+
+def lost_grants(killer, ray, seconds):
+    with cut_between(ray.cluster.head, ray.node):
         time.sleep(seconds)
 
 
-def killer_cut_off(stage, node, seconds):
-    with dropping([f"meta skgid {GROUP} ip daddr {node.ip}"]):
+def long_cut(killer, _, seconds):
+    """A live request is granted behind it, and another takes its place in the queue."""
+    stage, ray = killer.stage, killer.stage.nodes[1]
+    holder = stage.until_started(stage.ask_for("cut"))
+    live = stage.ask_for("cut")
+    until(lambda: "cut" in str(stage.loads()[1].queued), "the live request", interval=1)
+    with cut_between(ray.cluster.head, ray.node):
+        os.kill(holder, signal.SIGKILL)
+        granted = next_lease(ray, "cut", {holder}).pid
+        (stage.cluster.folder / "needed" / str(granted)).touch()
+        shape = "num_gpus=1, num_cpus=0.1, resources={'cut': 1}"
+        stage.driver.run(f"stand_in = echo.options({shape}).remote(1)")
+        time.sleep(LONG_CUT)
+        survived = alive(granted)
+    stage.driver.run(f"with recorded('grant_behind_a_cut'): assert {survived}")
+    if survived:
+        stage.driver.run(f"done_with({granted})")
+        stage.until_started(live)
+    stage.end(live)
+
+
+def killer_cut_off(killer, ray, seconds):
+    with dropping([f"meta skgid {GROUP} ip daddr {ray.node.ip}"]):
         time.sleep(seconds)
 
 
-def killer_killed(stage, node, seconds):
-    stage.killer.crash()
+def killer_killed(killer, ray, seconds):
+    killer.crash()
 
 
-def draining_node(stage, node, seconds):
+def draining_node(killer, ray, seconds):
     """A third node joins, and drains while an actor is at work on it."""
-    cluster, driver = stage.cluster, stage.driver
+    stage, cluster = killer.stage, ray.cluster
     spare = cluster.add_node(gpus=1, spare=1)
-    stage.ask_for("guest", "spare")
-    stage.until_started("guest", "spare")
-    node_id = driver.run(
+    killer.node_joined(spare)
+    raylet, guest = process_named(spare, "raylet/raylet"), stage.ask_for("spare")
+    stage.until_started(guest)
+    node_id = stage.driver.run(
         f"next(n['NodeID'] for n in ray.nodes() if n['NodeManagerAddress'] == {spare.ip!r})"
     )
     command = [cluster.python, "-m", "ray.scripts.scripts", "drain-node", "--node-id", node_id]
@@ -50,9 +89,13 @@ def draining_node(stage, node, seconds):
     command += ["--reason", "DRAIN_NODE_REASON_PREEMPTION"]
     subprocess.run(command, env=cluster.env, check=True, capture_output=True)
     time.sleep(seconds)
-    driver.run("with recorded('draining_actor'): assert pid_of('guest', 60)")
-    driver.run("ray.kill(actors['guest'])")
+    stage.end(guest, after_its_answer=True)
+    # It must leave by itself, since the patient GCS would not miss it.
+    psutil.wait_procs([raylet], timeout=60)
     spare.kill()
 
 
-FAULTS = frozen_gcs, frozen_agent, lost_grants, killer_cut_off, killer_killed, draining_node
+FAULTS = (
+    *(frozen_gcs, frozen_agent, frozen_orphan, lost_grants, long_cut),
+    *(killer_cut_off, killer_killed, draining_node),
+)

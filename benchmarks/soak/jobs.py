@@ -9,6 +9,7 @@ import random
 import tempfile
 import threading
 import time
+import traceback
 from collections import Counter
 from pathlib import Path
 
@@ -19,48 +20,22 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 # Only the nodes that stay have this resource.
 STEADY = {"num_cpus": 0.1, "resources": {"steady": 0.01}}
 finished, broken = Counter(), Counter()
-# The workers of actors that a job was done with. Ray now and then fails to end one.
-dismissed = []
 stopping = threading.Event()
 threads = []
+# It has a file for the pid of each worker that a job needs just now.
+NEEDED = Path(tempfile.gettempdir()) / "needed"
 
 
-class Lull:
-    """A request that is on its way when the head dies can become a leak of its own.
-
-    So the jobs place and end no actor at that instant, and every leak is one that the soak counts.
-    """
-
-    def __init__(self):
-        self._open, self._inside = threading.Event(), set()
-        self._open.set()
-
-    @contextlib.contextmanager
-    def outside(self):
-        while True:
-            self._open.wait()
-            self._inside.add(threading.get_ident())
-            if self._open.is_set():
-                break
-            self._inside.discard(threading.get_ident())
-        try:
-            yield
-        finally:
-            self._inside.discard(threading.get_ident())
-
-    def begin(self):
-        self._open.clear()
-        return not self._inside
-
-    def end(self):
-        self._open.set()
+def need():
+    (NEEDED / str(os.getpid())).touch()
 
 
-lull = Lull()
+def done_with(pid):
+    (NEEDED / str(pid)).unlink(missing_ok=True)
 
 
-def _unpickle(seconds, marker):
-    Path(marker).touch()
+def _unpickle(seconds):
+    need()
     time.sleep(seconds)
     return seconds
 
@@ -69,25 +44,28 @@ class SlowToUnpickle:
     """Meanwhile the worker has a lease, and the title `ray::IDLE`."""
 
     def __init__(self, seconds):
-        self.seconds, self.marker = seconds, Path(tempfile.mkdtemp()) / "begun"
+        self.seconds = seconds
 
     def __reduce__(self):
-        return _unpickle, (self.seconds, str(self.marker))
+        return _unpickle, (self.seconds,)
 
 
 @ray.remote(max_retries=0)
 def echo(value):
+    done_with(os.getpid())
     return value
 
 
 @ray.remote(max_retries=0)
 def put(value):
-    return [ray.put(value)]
+    need()
+    return os.getpid(), [ray.put(value)]
 
 
 @ray.remote
 class Adder:
     def __init__(self, total=0):
+        need()
         self.total = total
 
     def add(self, amount):
@@ -97,12 +75,9 @@ class Adder:
     def pid(self):
         return os.getpid()
 
-    def worker_id(self):
-        return ray.get_runtime_context().get_worker_id()
-
 
 def dismiss(adder):
-    dismissed.append(ray.get(adder.worker_id.remote()))
+    done_with(ray.get(adder.pid.remote()))
     ray.kill(adder)
 
 
@@ -112,62 +87,52 @@ def task(chance):
 
 
 def actor(chance):
-    argument = SlowToUnpickle(chance.randint(0, 25))
-    with lull.outside():
-        adder = Adder.options(num_gpus=1, **STEADY).remote(argument)
-        first = adder.add.remote(1)
-        while not (argument.marker.exists() or ray.wait([first], timeout=0.2)[0]):
-            pass
-    assert ray.get(first) == argument.seconds + 1
+    seconds = chance.randint(0, 25)
+    adder = Adder.options(num_gpus=1, **STEADY).remote(SlowToUnpickle(seconds))
+    assert ray.get(adder.add.remote(1)) == seconds + 1
     time.sleep(chance.uniform(0, 10))
-    assert ray.get(adder.add.remote(1)) == argument.seconds + 2
-    with lull.outside():
-        dismiss(adder)
+    assert ray.get(adder.add.remote(1)) == seconds + 2
+    dismiss(adder)
 
 
 def idle_actor(chance):
-    """It holds a GPU and does nothing, across a failover or two."""
-    with lull.outside():
-        adder = Adder.options(num_gpus=1, **STEADY).remote()
-        ray.get(adder.add.remote(1))
-    stopping.wait(chance.uniform(60, 150))
+    """It holds a GPU and does nothing, for the whole round."""
+    adder = Adder.options(num_gpus=1, **STEADY).remote()
+    ray.get(adder.add.remote(1))
+    stopping.wait()
     assert ray.get(adder.add.remote(1)) == 2
-    with lull.outside():
-        dismiss(adder)
+    dismiss(adder)
 
 
 def restarting_actor(chance):
-    with lull.outside():
-        adder = Adder.options(max_restarts=1, max_task_retries=-1, **STEADY).remote()
-        first = ray.get(adder.pid.remote())
+    adder = Adder.options(max_restarts=1, max_task_retries=-1, **STEADY).remote()
+    first = ray.get(adder.pid.remote())
     time.sleep(chance.uniform(0, 20))
-    with lull.outside():
-        os.kill(first, 9)
-        assert ray.get(adder.pid.remote()) != first
-        dismiss(adder)
+    done_with(first)
+    os.kill(first, 9)
+    assert ray.get(adder.pid.remote()) != first
+    dismiss(adder)
 
 
 def placement_group(chance):
-    with lull.outside():
-        group = ray.util.placement_group([{"GPU": 1, "CPU": 0.1, "steady": 0.01}])
+    group = ray.util.placement_group([{"GPU": 1, "CPU": 0.1, "steady": 0.01}])
     try:
-        with lull.outside():
-            inside = PlacementGroupSchedulingStrategy(group, 0)
-            adder = Adder.options(num_gpus=1, scheduling_strategy=inside, **STEADY).remote()
-            ray.get(adder.add.remote(1))
+        inside = PlacementGroupSchedulingStrategy(group, 0)
+        adder = Adder.options(num_gpus=1, scheduling_strategy=inside, **STEADY).remote()
+        ray.get(adder.add.remote(1))
         time.sleep(chance.uniform(0, 30))
         assert ray.get(adder.add.remote(1)) == 2
-        dismissed.append(ray.get(adder.worker_id.remote()))
+        done_with(ray.get(adder.pid.remote()))
     finally:
-        with lull.outside():
-            ray.util.remove_placement_group(group)
+        ray.util.remove_placement_group(group)
 
 
 def object_owner(chance):
     value = chance.randbytes(200_000)
-    [owned] = ray.get(put.options(**STEADY).remote(value))
+    pid, [owned] = ray.get(put.options(**STEADY).remote(value))
     time.sleep(chance.uniform(5, 30))
     assert ray.get(owned) == value
+    done_with(pid)
 
 
 @serve.deployment(ray_actor_options={"num_gpus": 1, **STEADY})
@@ -177,18 +142,37 @@ class Doubler:
 
 
 def serve_application(chance):
-    for replicas in (3, 1):
-        with lull.outside():
-            handle = serve.run(Doubler.options(num_replicas=replicas).bind(), route_prefix=None)
-            while sum(_replica_states().values()) != replicas:
-                time.sleep(0.5)
+    for replicas in (2, 1):
+        handle = _of_the_controller(_deploy, replicas)
         for number in range(chance.randint(10, 30)):
             assert handle.remote(number).result() == 2 * number
-            time.sleep(1)
+            if stopping.wait(1):
+                return
 
 
-def _replica_states():
-    return serve.status().applications["default"].deployments["Doubler"].replica_states
+def _deploy(replicas):
+    return serve.run(Doubler.options(num_replicas=replicas).bind(), route_prefix=None)
+
+
+def _of_the_controller(call, *arguments):
+    """Serve's controller dies with the head, and a call to it then has to be made again."""
+    while True:
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            return call(*arguments)
+        time.sleep(1)
+
+
+def actors_as_the_head_dies():
+    """Their requests are on their way, or their workers are starting, when this returns."""
+
+    def finish():
+        for adder in adders:
+            with recorded("actor_as_the_head_dies"):
+                assert ray.get(adder.add.remote(1)) == 1
+                dismiss(adder)
+
+    adders = [Adder.options(num_gpus=1, **STEADY).remote() for _ in range(3)]
+    _run(finish, "actors_as_the_head_dies")
 
 
 JOBS = task, actor, idle_actor, restarting_actor, placement_group, object_owner, serve_application
@@ -201,10 +185,16 @@ def begin_jobs(seed):
             with recorded(job.__name__):
                 job(chance)
 
-    serve.start(proxy_location="Disabled")
+    NEEDED.mkdir(exist_ok=True)
+    stopping.clear()
+    _of_the_controller(lambda: serve.start(proxy_location="Disabled"))
     for job in JOBS:
-        threads.append(threading.Thread(target=repeat, args=[job], name=job.__name__, daemon=True))
-        threads[-1].start()
+        _run(lambda job=job: repeat(job), job.__name__)
+
+
+def _run(target, name):
+    threads.append(threading.Thread(target=target, name=name, daemon=True))
+    threads[-1].start()
 
 
 @contextlib.contextmanager
@@ -212,15 +202,18 @@ def recorded(name):
     try:
         yield
     except Exception as error:
+        traceback.print_exc()
         broken[f"{name}: {type(error).__name__}"] += 1
     else:
         finished[name] += 1
 
 
-def end_jobs(patience):
+def unfinished_jobs():
     stopping.set()
-    deadline = time.monotonic() + patience
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
-        if thread.is_alive():
-            broken[f"{thread.name}: never ended"] += 1
+    return [thread.name for thread in threads if thread.is_alive()]
+
+
+def end_jobs():
+    broken.update(f"{name}: never ended" for name in unfinished_jobs())
+    threads.clear()
+    _of_the_controller(serve.delete, "default")

@@ -1,29 +1,26 @@
-"""Causes leaks, and knows without the product's word how many it caused and how many ended.
-
-Each slot is a resource that one GPU actor holds while a second waits. After a failover the raylet
-has that request twice, the stale one first. So once the holder ends, the second actor can start
-only if one worker, the orphan, is killed. Any kill beyond one a slot was of a healthy worker,
-unless a job had ended that worker's actor.
-"""
+"""The cluster of the soak: two worker nodes, a driver with the jobs, and a killer beside them."""
 
 import contextlib
 import itertools
 from pathlib import Path
 
-from lease_reaper.demo.cluster import LocalCluster, until
+from benchmarks.soak.leaks import SLOTS
+from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.scenario import Scenario
+from lease_reaper.model.balance import reservations_in
+from lease_reaper.model.resources import beyond, without_memory
 from lease_reaper.raycluster.client import RayClient
-from tests.support import waiting
+from tests.support.recipes import Tasks
+from tests.support.tiers import ROOT
+from tests.support.waiting import until
 
-# Two long graces, and a fault.
-_MISSED_AFTER = 300
+# The GCS gives up on no node, however long its link is cut. The reaper cannot see this variable.
+PATIENT = {"RAY_health_check_failure_threshold": "1000"}
+# Two long graces, a fault, and time to spare.
+MISSED_AFTER = 480
 _STARTED = """
-def started(name, slot):
-    try:
-        return pid_of(name, 0.2)
-    except ray.exceptions.RayActorError as error:
-        broken[f"waiting_actor: {type(error).__name__}"] += 1
-        actors[name] = RemoteModel.options(num_gpus=1, num_cpus=1, resources={slot: 1}).remote()
+def has_one_started(names):
+    return bool(ray.wait([actors[name].pid.remote() for name in names], timeout=0.2)[0])
 """
 
 
@@ -40,60 +37,59 @@ class BusyCluster(LocalCluster):
 
 
 class Stage:
-    def __init__(self, cluster, killer):
+    """The jobs' driver and the owners of tasks are on the second node."""
+
+    def __init__(self, cluster):
         self.cluster = cluster
         cluster.start_head()
-        self.slots = {}
-        for names in (("slot0", "slot1"), ("slot2", "slot3")):
-            node = cluster.add_node(cpus=4, gpus=12, steady=1, **dict.fromkeys(names, 1))
-            self.slots |= dict.fromkeys(names, Scenario(cluster, node))
-        self.nodes = cluster.nodes[1:]
-        self.driver = self.slots["slot0"].driver
+        slots = list(SLOTS.items())
+        own = dict(slots[:4], first=1), dict(slots[4:], home=100, cut=1)
+        self.nodes = [
+            Scenario(cluster, cluster.add_node(cpus=6, gpus=24, steady=1, **each)) for each in own
+        ]
+        self.driver = self.nodes[1].driver
+        self.tasks = Tasks(self.nodes[0], self.nodes[1].node, "resources={'first': 0.01}")
+        self.device = cluster.folder / "accelerator0"
+        self.device.touch()
+        strays = (ROOT / "tests/sidecar/strays.py").read_text()
+        self.driver.run(f"DEVICE = {str(self.device)!r}\n{strays}")
         self.driver.run(Path(__file__).with_name("jobs.py").read_text() + _STARTED)
-        self._names = (f"actor{number}" for number in itertools.count())
-        self._holders = {slot: self.ask_for(next(self._names), slot) for slot in self.slots}
-        for slot, name in self._holders.items():
-            self.until_started(name, slot)
-        self.killer = killer(cluster)
+        self._numbers = itertools.count()
 
-    def ask_for(self, name, slot):
-        self.driver.run(f"start({name!r}, resources={{{slot!r}: 1}})")
+    def new_name(self):
+        return f"name{next(self._numbers)}"
+
+    def ask_for(self, slot):
+        name = self.new_name()
+        self.driver.run(f"start({name!r}, num_cpus=0.1, resources={{{slot!r}: 1}})")
         return name
 
-    def until_started(self, name, slot):
-        started = lambda: self.driver.run(f"started({name!r}, {slot!r})")  # noqa: E731
-        waiting.until(started, f"an actor to get {slot}", _MISSED_AFTER, interval=1)
+    def until_started(self, name):
+        started = lambda: self.driver.run(f"pid_of({name!r})")  # noqa: E731
+        return until(started, f"actor {name} to start", MISSED_AFTER)
 
-    def leak_every_slot(self):
-        heirs = {slot: self.ask_for(next(self._names), slot) for slot in self.slots}
-        self._until_queued(1)
-        self.driver.until("lull.begin()", "a lull in the jobs")
-        self.cluster.head.kill()
-        self.driver.run("lull.end()")
-        self.cluster.start_head()
-        self._until_queued(2)
-        for name in self._holders.values():
-            self.driver.run(f"with recorded('holder'): assert pid_of({name!r}, 60)")
-            self.driver.run(f"ray.kill(actors.pop({name!r}))")
-        self._holders = heirs
+    def has_one_started(self, names):
+        if not self.driver.run(f"has_one_started({names})"):
+            return False
+        # An actor that has died answers too, with its error.
+        return any(self.driver.run(f"pid_of({name!r}, 0.2)") for name in names)
 
-    def reclaimed(self):
-        """How many of the slots come back."""
-        count = 0
-        for slot, name in self._holders.items():
-            try:
-                self.until_started(name, slot)
-                count += 1
-            except AssertionError as missed:
-                print(missed, flush=True)
-        return count
+    def end(self, name, *, after_its_answer=False):
+        if after_its_answer:
+            self.driver.run(f"with recorded('holder'): assert pid_of({name!r}, 120)")
+        self.driver.run(f"ray.kill(actors.pop({name!r}))")
 
-    def zombies_killed(self):
-        return len(self.killer.killed & set(self.driver.run("dismissed")))
+    def loads(self):
+        return [until(lambda x=x: x.read(RayClient.load), "a raylet's load") for x in self.nodes]
 
-    def _until_queued(self, times):
-        def queued(slot):
-            load = self.slots[slot].read(RayClient.load)
-            return load and sum(n for shape, n in load.queued.items() if slot in dict(shape))
+    def still_taken(self):
+        """For each node, what its raylet does not have free: resources, bundles and requests."""
+        taken = (
+            (without_memory(beyond(x.total, x.available)), reservations_in(x.total, {}), x.queued)
+            for x in self.loads()
+        )
+        return [each for each in taken if any(each)]
 
-        until(lambda: all(queued(slot) == times for slot in self.slots), "the raylets' queues")
+    @property
+    def needed_pids(self):
+        return {int(file.name) for file in (self.cluster.folder / "needed").iterdir()}
