@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 from lease_reaper.demo.driver import Driver
@@ -21,6 +22,17 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as I
 def nap():
     time.sleep(3600)
 """
+
+
+def until_task_events(ray, running=(), waiting=()):
+    """Names and ages come from Ray's task events, which reach the GCS up to a second late."""
+
+    async def have_come(client, _):
+        wanted = {"RUNNING": running, "PENDING_NODE_ASSIGNMENT": waiting}
+        listed = {state: Counter(x.name for x in await client.tasks(state)) for state in wanted}
+        return all(Counter(names) <= listed[state] for state, names in wanted.items())
+
+    until(lambda: ray.read(have_come), f"the task events of {running} and {waiting}")
 
 
 def gpus(ray, *flags):
@@ -68,6 +80,8 @@ def test_eight_of_eight_are_explained_and_each_cure_can_be_pasted():
         ray.occupy("tenant", "scheduling_strategy=Inside(busy)")
         ray.queue("urgent", options="num_gpus=3")
         until_dump(ray, lambda dump: len(dump.leases) == 4, "all the leases")
+        seen_by_the_gcs(ray, lambda load: shape({"GPU": 3, "CPU": 1}) in load.queued)
+        until_task_events(ray, running=["nap"], waiting=["urgent:Model.__init__"])
         assert advice(ray) == [], "a cluster that is merely full"
 
         notebook.run("ray.shutdown()")
@@ -107,6 +121,7 @@ def test_tasks_fractions_requests_that_fit_nowhere_and_a_leak_before_and_after_i
         ray.driver.run(f"{PRELUDE}\ntask = nap.options(num_gpus=0.6).remote()")
         ray.occupy("A", "num_gpus=0.6")
         until_dump(ray, lambda dump: len(dump.leases) == 2, "both leases")
+        until_task_events(ray, running=["nap"])
         node, _ = account(ray)
         assert brief(node["holders"]) == [("actor", "A", 0.6), ("task", "nap", 0.6)]
 
@@ -118,6 +133,7 @@ def test_tasks_fractions_requests_that_fit_nowhere_and_a_leak_before_and_after_i
         )
         until(lambda: ray.read(lambda c, _: c.loads()).waiting_groups, "the group to wait")
         seen_by_the_gcs(ray, lambda load: len(load.queued) == 3)
+        until_task_events(ray, waiting=["nap", "whole"])
         findings = {each["blocks"][0]["name"]: each for each in advice(ray)}
         assert {
             name: (x["kind"], x["reason"].partition("give: ")[2]) for name, x in findings.items()
@@ -142,6 +158,8 @@ def test_tasks_fractions_requests_that_fit_nowhere_and_a_leak_before_and_after_i
         ray.until_readable()
         ray.driver.until("any(not node['Alive'] for node in ray.nodes())", "the old head to go")
         until(lambda: ray.queued() == 3, "the new GCS to repeat its request")
+        seen_by_the_gcs(ray, lambda load: sum(load.queued.values()) == 3)
+        until_dump(ray, lambda dump: dump.gcs_restarts, "the raylet to hear of the GCS")
         [stale] = [each for each in advice(ray) if each["kind"] == "stale-request"]
         assert (stale["resources"], bool(stale["failover"])) == ({"GPU": 0.5, "CPU": 1}, True)
         assert sorted(each["name"] for each in account(ray)[1]) == ["half", "whole"]
@@ -174,6 +192,8 @@ def test_arguments_that_dead_leases_pin(ray):
     until_dump(ray, lambda dump: len(dump.leases) == 4, "both tasks")
     ray.driver.run("waits = hold.options(num_gpus=1).remote(ray.put(bytes(15_000_000)))")
     until_dump(ray, lambda dump: dump.waiting_for_memory, "the third to wait")
+    seen_by_the_gcs(ray, lambda load: load.queued)
+    until_task_events(ray, waiting=["hold"])
     assert advice(ray) == [], "the tasks that pin them are alive"
 
     ray.driver.run("for pid in pids: os.kill(pid, 9)")
