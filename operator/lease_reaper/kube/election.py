@@ -54,7 +54,6 @@ class Election:
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._leads_until = -math.inf
         self._seen: tuple[str, float] | None = None
-        self._held: Body | None = None
         # It goes up whenever another replica may have led since this one last did.
         self.term = 0
 
@@ -83,11 +82,18 @@ class Election:
 
     async def resign(self) -> None:
         """Call once no kill is under way. It saves the next leader waiting for the Lease to end."""
-        led, self._leads_until = self.leads(), -math.inf
-        if led and self._held:
-            with contextlib.suppress(ApiError, TimeoutError):
-                async with asyncio.timeout(2):
-                    await self._api.replace(LEASES, self._written(self._held, holder=""))
+        self._leads_until = -math.inf
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                # A renewal that was cancelled on its way may yet land, and foil the first try.
+                for _ in range(2):
+                    with contextlib.suppress(ApiError):
+                        return await self._release()
+
+    async def _release(self) -> None:
+        lease = await self._api.get(LEASES, **self._metadata)
+        if lease and (lease.get("spec") or {}).get("holderIdentity") == self.identity:
+            await self._api.replace(LEASES, self._written(lease, holder=""))
 
     async def _campaign(self) -> None:
         # Taken before the write, so our Lease ends no later than the others think it does.
@@ -99,7 +105,7 @@ class Election:
                 return
             self.term += not self.leads()
             new = {"apiVersion": LEASES.api_version, "kind": "Lease", "metadata": self._metadata}
-            self._held = await self._api.create(LEASES, self._written(new, self.identity))
+            await self._api.create(LEASES, self._written(new, self.identity))
         else:
             spec, version = lease.get("spec") or {}, lease["metadata"]["resourceVersion"]
             if spec.get("holderIdentity") not in (None, "", self.identity):
@@ -107,7 +113,7 @@ class Election:
                 if not self._has_lapsed(version, spec.get("leaseDurationSeconds", self._duration)):
                     return
             self.term += spec.get("holderIdentity") != self.identity
-            self._held = await self._api.replace(LEASES, self._written(lease, self.identity))
+            await self._api.replace(LEASES, self._written(lease, self.identity))
         self._leads_until = began + self._duration * _USED
 
     def _has_lapsed(self, version: str, duration: float) -> bool:
