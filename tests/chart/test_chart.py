@@ -63,6 +63,7 @@ def test_the_dashboard_is_shipped_as_it_is():
         ({"webhook": {"sidecar": {"memory": "192m"}}}, "memory"),
         ({"webhook": {"sidecar": {"settings": {"processSeconds": 1}}}}, "processSeconds"),
         ({"image": {"digest": "abc"}}, "digest"),
+        ({"image": {"repository": "example.com:5000/reaper:1.0"}}, "image.tag"),
         ({"replicas": 2, "leaderElectionEnabled": False}, "leaderElectionEnabled"),
     ],
 )

@@ -34,6 +34,9 @@ labels:
 {{- end }}
 
 {{- define "ray-lease-reaper.image" -}}
+{{- if regexMatch ":[^/@]*$" .Values.image.repository }}
+{{- fail "image.repository ends in a tag or a digest. Put that in image.tag or image.digest." }}
+{{- end -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
