@@ -47,7 +47,7 @@ bench: tools ## Speed and cost, as in docs/benchmarks.md
 	$(BIN)/python -m benchmarks.operator_cost
 
 SEED ?= 1
-FAILOVERS ?= 8
+FAILOVERS ?= 9
 soak: tools .tools/ray-libraries/installed ## Wrong kills under faults. Needs root and nftables.
 	$(ISOLATED) benchmarks.soak workaround --seed $(SEED) --failovers $(FAILOVERS)
 	$(ISOLATED) benchmarks.soak watch --seed $(SEED) --failovers $(FAILOVERS)

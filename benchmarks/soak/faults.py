@@ -32,11 +32,22 @@ def frozen_agent(killer, ray, seconds):
     _freeze(process_named(ray.node, "DashboardAgent"), seconds)
 
 
-def frozen_orphan(killer, ray, seconds):
-    slot = "slot0" if ray is killer.stage.nodes[0] else "slot4"
+def _next_orphan(stage, ray):
+    """The actors of these two slots have given up, so each grant of them is stale."""
+    slot = "slot0" if ray is stage.nodes[0] else "slot4"
     known = {lease.pid for lease in until(ray.dump, "a dump").leases}
+    return psutil.Process(next_lease(ray, slot, known).pid)
+
+
+def frozen_orphan(killer, ray, seconds):
     with contextlib.suppress(psutil.NoSuchProcess):
-        _freeze(psutil.Process(next_lease(ray, slot, known).pid), seconds)
+        _freeze(_next_orphan(killer.stage, ray), seconds)
+
+
+def hung_orphan(killer, ray, _):
+    """It never thaws, which makes it an `unresponsive-worker`."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        _next_orphan(killer.stage, ray).suspend()
 
 
 def lost_grants(killer, ray, seconds):
@@ -96,6 +107,6 @@ def draining_node(killer, ray, seconds):
 
 
 FAULTS = (
-    *(frozen_gcs, frozen_agent, frozen_orphan, lost_grants, long_cut),
+    *(frozen_gcs, frozen_agent, frozen_orphan, hung_orphan, lost_grants, long_cut),
     *(killer_cut_off, killer_killed, draining_node),
 )

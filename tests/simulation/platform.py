@@ -44,8 +44,8 @@ _program = contextvars.ContextVar("program", default=None)
 def on_virtual_time(main, seed=0):
     """Run a coroutine function. The same seed gives the same run, whenever it is made."""
 
-    def make_task(loop, coroutine, context=None):
-        task = asyncio.Task(coroutine, loop=loop, context=context)
+    def make_task(loop, coroutine, context=None, **options):
+        task = asyncio.Task(coroutine, loop=loop, context=context, **options)
         if program := context.get(_program) if context else _program.get():
             program.tasks[task] = None
             task.add_done_callback(program.tasks.pop)
