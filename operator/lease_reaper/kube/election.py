@@ -88,7 +88,8 @@ class Election:
                 # A renewal that was cancelled on its way may yet land, and foil the first try.
                 for _ in range(2):
                     with contextlib.suppress(ApiError):
-                        return await self._release()
+                        await self._release()
+                        return
 
     async def _release(self) -> None:
         lease = await self._api.get(LEASES, **self._metadata)
