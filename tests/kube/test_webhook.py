@@ -1,5 +1,6 @@
 """The chart's webhook, called by a real API server that applies its own admission afterwards."""
 
+import asyncio
 import base64
 import contextlib
 import signal
@@ -10,6 +11,8 @@ import pytest
 
 from lease_reaper.demo.cluster import free_port
 from lease_reaper.kube.webhook import certificates, server
+from lease_reaper.kube.webhook.admission import Admission
+from lease_reaper.settings import Settings
 from lease_reaper.sidecar_contract import SKIPPED_ANNOTATION
 from tests.kube.site import CONTAINER, Site, cluster_spec
 from tests.support import chart, kuberay
@@ -19,6 +22,7 @@ LABEL = "leasereaper.dev/inject"
 CAP, PERIOD = "RAY_worker_max_resource_analysis_iteration", "RAY_debug_dump_period_milliseconds"
 ONE = {"cpu": "1", "memory": "1Gi"}
 GUARANTEED = {"resources": {"requests": ONE, "limits": ONE}}
+UNDECIDED = "It is not known whether a sidecar fits."
 CONFIGURATION = f"mutatingwebhookconfiguration/{chart.NAME}"
 
 
@@ -58,7 +62,24 @@ class Team(Site):
         self.kubectl("label", "namespace", self.namespace, f"{LABEL}=enabled")
         self.cluster = self.create("RayCluster", "ray", cluster_spec())
 
-    def start(self, node_type="worker", ray=None, labels=None, annotations=None, **spec):
+    def start(self, *arguments, **options):
+        """The webhook fails open within seconds. A pod that a stall left undecided is made anew."""
+
+        def decided():
+            quotas = self.plane.list("resourcequotas", self.namespace)
+            pod = self.start_once(*arguments, **options)
+            reason = pod["metadata"].get("annotations", {}).get(SKIPPED_ANNOTATION, UNDECIDED)
+            if sidecar(pod) or not reason.startswith(UNDECIDED):
+                return pod
+            self.kubectl("delete", "pod", pod["metadata"]["name"])
+            # No controller runs that would give its share back.
+            for quota in quotas:
+                self.plane.set_status("resourcequota", "team", quota["status"], self.namespace)
+            return None
+
+        return until(decided, "the webhook to decide", interval=0.5)
+
+    def start_once(self, node_type="worker", ray=None, labels=None, annotations=None, **spec):
         metadata = {"labels": labels or {}, "annotations": annotations or {}}
         template = {"metadata": metadata, "spec": {"containers": [CONTAINER | (ray or {})], **spec}}
         return self.plane.apply(kuberay.pod_of(self.cluster, node_type, template))[0]
@@ -73,10 +94,7 @@ class Team(Site):
 
 @pytest.fixture
 def team(plane, operator, tmp_path):
-    team = Team(plane, tmp_path)
-    until(lambda: sidecar(team.start()), "the webhook", interval=0.5)
-    team.kubectl("delete", "pods", "--all")
-    return team
+    return Team(plane, tmp_path)
 
 
 def sidecar(pod):
@@ -96,9 +114,10 @@ def test_a_label_on_the_namespace_or_the_pod_and_only_for_heads_and_workers(team
     head = team.start("head")
     assert (sidecar(head)["args"], head["spec"]["shareProcessNamespace"]) == (["sidecar"], True)
     assert variables(head) == {CAP: "10000", PERIOD: "2000"}
-    untouched = [team.start("redis-cleanup"), team.start(labels={LABEL: "disabled"})]
+    untouched = [team.start_once("redis-cleanup"), team.start_once(labels={LABEL: "disabled"})]
     team.kubectl("label", "namespace", team.namespace, f"{LABEL}-")
-    untouched.append(until(lambda: not sidecar(pod := team.start()) and pod, "the label to go"))
+    unlabelled = lambda: not variables(pod := team.start_once()) and pod  # noqa: E731
+    untouched.append(until(unlabelled, "the label to go"))
     assert [(sidecar(pod), variables(pod)) for pod in untouched] == [(None, {})] * 3
     assert sidecar(team.start(labels={LABEL: "enabled"}))
 
@@ -190,11 +209,28 @@ def test_after_a_failed_pull_the_namespaces_pods_go_without(team):
 
 
 def test_a_frozen_webhook_holds_no_pod_back(team, operator):
+    assert sidecar(team.start())
     operator.process.send_signal(signal.SIGSTOP)
     try:
-        assert sidecar(team.start("head")) is None
+        assert sidecar(team.start_once("head")) is None
     finally:
         operator.process.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.looptime
+async def test_a_slow_api_server_is_named_on_the_pod():
+    class Hung:
+        async def get(self, *_):
+            await asyncio.Event().wait()
+
+        async def list(self, *_):
+            yield await self.get()
+
+    settings = Settings(image="reaper", operator_url="http://operator")
+    metadata = {"namespace": "team", "labels": {"ray.io/node-type": "head"}}
+    pod = {"metadata": metadata, "spec": {"containers": [CONTAINER]}}
+    admitted = await Admission(Hung(), None, settings).admit(pod)
+    assert skipped(admitted) == f"{UNDECIDED} The API server is slow."
 
 
 async def test_a_fault_of_our_own_denies_no_pod(caplog):

@@ -120,7 +120,8 @@ class Admission:
                     listed(QUOTAS),
                 )
         except (ApiError, TimeoutError) as error:
-            return f"It is not known whether a sidecar fits. {error or 'The API server is slow.'}"
+            cause = str(error) or "The API server is slow."
+            return f"It is not known whether a sidecar fits. {cause}"
         to_come = quotas.pods_to_come(cluster, self._groups(cluster, pod)) if cluster else []
         found = (
             *obstacles.in_cluster(cluster or {}),
