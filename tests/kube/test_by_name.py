@@ -22,8 +22,10 @@ from tests.support.kuberay import cached_pod
 
 def refusal(*arguments):
     done = product.run(*arguments)
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
-    return done.stderr
+    # On a slow machine, `gpus` has shown its progress first.
+    said = done.stderr.replace("Connecting to the GCS.\n", "")
+    assert (done.returncode, done.stdout, said.count("\n")) == (2, "", 1), done.stderr
+    return said
 
 
 def test_a_wrong_name_or_a_suspended_cluster_gets_one_line(site):

@@ -115,7 +115,8 @@ class TestAfterOneFailover:
         with control_plane(tmp_path, ray_crds=MINIMAL_RAY_CRDS) as plane:
             site = Site(plane, tmp_path)
             site.stand_for(ray, annotations=ENFORCE)
-            with site.operator() as operator:
+            # A connection to the GCS that timed out could not be made again in the outage.
+            with site.operator(call_timeout_seconds=30) as operator:
                 site.until_condition("Inspected", "AllNodesInspected")
                 plane.stop_api_server()
                 orphan = leaks.release()
@@ -134,9 +135,9 @@ class TestAfterOneFailover:
         site.stand_for(ray, annotations={"leasereaper.dev/paused-until": FAR_OFF, **ENFORCE})
         orphan = leaks.release()
         values = {"leaderElectionEnabled": True, "replicas": 2}
-        with site.operator(values, leader_election_lease_seconds=9) as first:
+        with site.operator(values, leader_election_lease_seconds=20) as first:
             first.finding(held_because="paused")
-            with site.operator(values, leader_election_lease_seconds=9) as second:
+            with site.operator(values, leader_election_lease_seconds=20) as second:
                 until(lambda: second.get("/readyz")[0] == 200, "the standby")
                 assert (first.metric("leader"), second.metric("leader")) == (1, 0)
                 assert second.metric("leaked_resources") is None

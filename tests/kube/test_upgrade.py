@@ -50,4 +50,5 @@ def test_its_report_carries_on_and_its_sidecar_works_with_this_operator(
         assert (operator.killed_pids(), sidecar.killed_pids()) == ([orphan], [hung])
     reaps = {each["seenBy"]: each for each in after["recentReaps"]}
     assert (reaps["operator"]["firstSeen"], reaps["sidecar"]["pid"]) == (held["firstSeen"], hung)
-    assert ray.read(lambda client, _: client.worker_row(held["workerID"])).reaped_by
+    row = until(lambda: ray.read(lambda client, _: client.worker_row(held["workerID"])), "its row")
+    assert row.reaped_by

@@ -14,7 +14,7 @@ from tests.monitoring.prometheus import DASHBOARD, PRICE, prometheus
 from tests.support.control_plane import MINIMAL_RAY_CRDS
 from tests.support.product import Service
 from tests.support.tiers import ROOT, program
-from tests.support.waiting import until
+from tests.support.waiting import eventually, until
 
 REPLICAS = {"replicas": 2, "leaderElectionEnabled": True}
 HOLDERS = {"Actors": "actor", "Tasks": "task", "Placement groups": "placement-group"}
@@ -138,16 +138,22 @@ class Scene:
         self.site.until_status(nodesInspected=2)
         until(lambda: not self.sidecar.findings(), "the sidecar to leave its findings")
 
-    def panels(self, exposed):
-        """Those whose value is known exactly, or within bounds that the test works out."""
+    def shows(self, expected, exposed, leaking_since=None):
+        """The panels whose value is known exactly, or within bounds that the test works out."""
         self.until_only_the_leader_judges(exposed)
         self.running[0].until_swept(1)
-        self.prometheus.catch_up(len(self.running))
-        panels = self.prometheus.dashboard()
-        for title in ("Oldest complete scan", "Sweep time"):
-            assert panels.pop(title) == {"": Between(1e-6, time.time() - self.began)}
-        self.failed_reads = panels.pop("Failed reads")
-        return panels
+
+        def check():
+            self.prometheus.catch_up(len(self.running))
+            panels = self.prometheus.dashboard()
+            for title in ("Oldest complete scan", "Sweep time"):
+                assert panels.pop(title) == {"": Between(1e-6, time.time() - self.began)}
+            self.failed_reads = panels.pop("Failed reads")
+            growing = lost(2, time.time() - leaking_since) if leaking_since else {}
+            assert panels == expected | growing
+
+        # A scrape that a stall has failed takes its series out until the next one.
+        eventually(check, timeout=60)
 
 
 @pytest.fixture
@@ -158,7 +164,7 @@ def scene(ray, tmp_path):
 
 def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, scene):
     site, leader = scene.site, scene.leader
-    assert scene.panels(exposed=0) == QUIET
+    scene.shows(QUIET, exposed=0)
 
     ray.occupy("A")
     ray.queue("B", "C", "D")
@@ -176,7 +182,7 @@ def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, s
     until(lambda: leader.finding(outcome="would-reap")["blocks"], "the blocked actor")
     leader.finding(kind="stale-request")
     audited = {"What audit mode would reap": {"stale-lease ray": 1}}
-    assert scene.panels(exposed=1) == QUIET | LEAKING | audited | lost(2, time.time() - released)
+    scene.shows(QUIET | LEAKING | audited, exposed=1, leaking_since=released)
     errors = [each.metric("scan_errors_total") or 0 for each in scene.running]
     assert sum(scene.failed_reads.values()) == Between(1, sum(errors))
 
@@ -184,7 +190,7 @@ def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, s
     leader.finding(held_because="paused")
     held = {"What is held, and why": {"stale-lease ray paused": 1}}
     held |= {"By cluster: Enforcing": {"ray": 1}}
-    assert scene.panels(exposed=1) == QUIET | LEAKING | held | lost(2, time.time() - released)
+    scene.shows(QUIET | LEAKING | held, exposed=1, leaking_since=released)
     check_metrics(scene.running)
 
     site.annotate(paused_until=None)
@@ -196,7 +202,7 @@ def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, s
     waited = sum(map(seconds_to_kill, leader.logged("kill")))
     reaped = QUIET | REAPED | lost(waited - 3, waited + 3)
     reaped["Time to reclaim"] = {"": Between(waited / 3 - 1, waited / 3 + 1)}
-    assert scene.panels(exposed=0) == reaped
+    scene.shows(reaped, exposed=0)
     assert ray.driver.until("free('GPU')", "the GPU") == 1
     assert scene.prometheus.dashboard(cluster="another")["GPUs reclaimed"] == {}
     # With the step of a week's range.
@@ -207,7 +213,7 @@ def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, s
     scene.running.remove(leader)
     leader.process.terminate()
     leader.process.wait()
-    assert scene.panels(exposed=0) == reaped
+    scene.shows(reaped, exposed=0)
 
     for name in ("first", "second"):
         ray.occupy(name, "num_gpus=0")
@@ -215,7 +221,7 @@ def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, s
     scene.standby.finding(kind="starved-gpu")
     advised = {"Advice": {"starved-gpu ray": 1}}
     advised |= {"Blocked work": {"stale-lease": 1, "starved-gpu": 1}}
-    assert scene.panels(exposed=0) == reaped | advised
+    scene.shows(reaped | advised, exposed=0)
 
     ray.cluster.head.kill()
     until(lambda: scene.standby.metric("inspected") == 0, "the loss of the GCS")

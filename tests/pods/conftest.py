@@ -33,8 +33,8 @@ def start_ray(kube, tmp_path):
     store.chmod(0o777)
     with contextlib.ExitStack() as stack:
 
-        def start(name, annotations=None, edit=lambda body: body):
-            ray = RayInPods(kube, edit(manifest(name, store, annotations)))
+        def start(name, annotations=None, edit=lambda body: body, **options):
+            ray = RayInPods(kube, edit(manifest(name, store, annotations)), **options)
             stack.callback(ray.close)
             return ray
 

@@ -59,8 +59,21 @@ def container_id(pod, name):
     )
 
 
+def create(kube, pod, *, with_sidecar):
+    """The webhook fails open within seconds. A pod that it missed in a stall is made anew."""
+
+    def created():
+        [stored] = kube.apply(pod)
+        if "initContainers" in stored["spec"] or not with_sidecar:
+            return stored
+        kube.kubectl("delete", "--filename=-", stdin=json.dumps(pod))
+        return None
+
+    return until(created, "the webhook to add a sidecar")
+
+
 class RayInPods(Scenario):
-    def __init__(self, kube, body):
+    def __init__(self, kube, body, *, with_sidecar=False):
         """`body` is a RayCluster or, under KubeRay, a RayJob or RayService that makes one."""
         self.kube, self.applied = kube, f"{body['kind']}/{body['metadata']['name']}"
         [self.body] = kube.apply(body)
@@ -70,8 +83,9 @@ class RayInPods(Scenario):
         self.name = self.body["metadata"]["name"]
         if not KUBERAY:
             token = kuberay.secret(self.name, auth_token=secrets.token_hex(16))
-            kube.apply(token, kuberay.head_service(self.body), self._pod("head"))
-            kube.apply(self._pod("worker"))
+            kube.apply(token, kuberay.head_service(self.body))
+            for node_type in ("head", "worker"):
+                create(kube, self._pod(node_type), with_sidecar=with_sidecar)
         self.worker = self.running("worker")
         until(lambda: "Ray runtime started" in str(kube.logs(self.worker, "ray")), "Ray", 240)
         program = ["python", "-c", driver.PROGRAM.read_text()]

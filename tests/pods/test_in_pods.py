@@ -212,6 +212,8 @@ def test_an_injected_sidecar_with_the_operator_down_and_then_up(kube, start_ray)
     }
     assert reaps == {("stale-lease", orphan, "sidecar"), ("lingering-worker", hung, "sidecar")}
     gpus = {"name": "reclaimed_resources_total", "resource": "GPU", "ray_io_cluster": "third"}
+    # The sidecar counts it a dump later than the report does.
+    until(lambda: metric(kube, ray.worker, port=8091, **gpus), "the sidecar's count")
     assert report["status"]["reclaimedGPUs"] == metric(kube, ray.worker, port=8091, **gpus) == 1
     assert metric(kube, leader(kube), **gpus) == 0
     assert ray.running("worker")["status"]["initContainerStatuses"][0]["restartCount"] == 0

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.pods.ray_pods import create
 from tests.pods.release import install, operator_pods
 from tests.support import kuberay
 from tests.support.chart import NAME, NAMESPACE
@@ -32,12 +33,12 @@ def guaranteed_pod(name):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
-def starts_with_a_sidecar(kube, name):
-    [pod] = kube.apply(guaranteed_pod(name))
+def starts(kube, name, *, with_sidecar):
+    pod = create(kube, guaranteed_pod(name), with_sidecar=with_sidecar)
     kube.kubectl("wait", "--for=condition=Ready", "-n=strict", f"pod/{name}", "--timeout=180s")
     assert pod["status"]["qosClass"] == "Guaranteed"
+    assert ("initContainers" in pod["spec"]) == with_sidecar
     kube.kubectl("delete", "-n=strict", f"pod/{name}", "--wait=false")
-    return "initContainers" in pod["spec"]
 
 
 @pytest.fixture
@@ -69,15 +70,11 @@ def test_an_untouched_manifest_gets_sidecars_and_pods_start_whatever_becomes_of_
     for pod in operator_pods(kube):
         until(lambda p=pod: "webhook listens" in str(kube.logs(p, "operator")), "each replica")
     dry_run = ("create", "--dry-run=server", "--output=yaml", "--filename=-")
-    until(
-        lambda: (
-            "initContainers" in kube.kubectl(*dry_run, stdin=json.dumps(guaranteed_pod("a"))).stdout
-        ),
-        "the webhook",
-    )
-    assert starts_with_a_sidecar(kube, "up")
+    pod = json.dumps(guaranteed_pod("dry"))
+    until(lambda: "initContainers" in kube.kubectl(*dry_run, stdin=pod).stdout, "the webhook")
+    starts(kube, "up", with_sidecar=True)
 
-    ray = start_ray("fourth", edit=with_a_worker_that_is_root_and_known_by_name)
+    ray = start_ray("fourth", edit=with_a_worker_that_is_root_and_known_by_name, with_sidecar=True)
     ray.driver.run(f"DEVICE = ''\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
     hung = ray.driver.run("hung_worker(deaf=False)")
     ray.until_report(lambda status: status.get("totals", {}).get("reaps") == 1, "the reap")
@@ -99,6 +96,6 @@ def test_an_untouched_manifest_gets_sidecars_and_pods_start_whatever_becomes_of_
     until(lambda: not kube.list("pods", NAMESPACE), "the operator to go", interval=1)
     assert kube.get("secret", f"{NAME}-webhook", NAMESPACE)["data"] == certificate
     assert "caBundle" in str(kube.get("mutatingwebhookconfiguration", NAME))
-    assert not starts_with_a_sidecar(kube, "down")
+    starts(kube, "down", with_sidecar=False)
     kube.helm("uninstall", NAME, "--namespace", NAMESPACE, "--wait")
-    assert not starts_with_a_sidecar(kube, "uninstalled")
+    starts(kube, "uninstalled", with_sidecar=False)

@@ -14,13 +14,13 @@ import http.client
 import json
 import os
 import secrets
-import socket
 import ssl
 import subprocess
 from pathlib import Path
 
 import trustme
 
+from lease_reaper.demo.cluster import free_port
 from tests.support.tiers import program
 from tests.support.waiting import until
 
@@ -37,12 +37,6 @@ AUDIT_POLICY = {
     "omitStages": ["RequestReceived"],
     "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}],
 }
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
 
 
 class ControlPlane:
@@ -196,7 +190,7 @@ class ControlPlane:
         return self.kubectl("get", "--raw=/readyz", check=False).returncode == 0
 
     def _start(self):
-        self._port, client_port, peer_port = free_ports(3)
+        self._port, client_port, peer_port = (free_port() for _ in range(3))
         self.url = f"https://{self.address}:{self._port}"
         self._etcd_url = f"http://127.0.0.1:{client_port}"
         self._write_credentials()

@@ -1,5 +1,6 @@
 """Wait for a condition, never for a time."""
 
+import contextlib
 import time
 
 
@@ -11,3 +12,17 @@ def until(condition, what, timeout=120, interval=0.25):
             raise AssertionError(f"timed out after {timeout} s waiting for {what}")
         time.sleep(interval)
     return value
+
+
+def eventually(check, timeout=120):
+    """Call `check()` until its assertions hold. At the timeout, it fails with their own message."""
+
+    def holds():
+        with contextlib.suppress(AssertionError):
+            check()
+            return True
+
+    try:
+        until(holds, "the assertions to hold", timeout)
+    except AssertionError:
+        check()
