@@ -1,5 +1,6 @@
 """The demo, on the default settings."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -28,6 +29,7 @@ def play(tmp_path, interrupt_at=None):
             output += line
             if line[:3] in ("2/8", "3/8", "4/8"):
                 seen.update(psutil.Process(demo.pid).children(recursive=True))
+            if line.startswith("2/8"):
                 folders.update(temp_dirs(seen))
             if interrupt_at and line.startswith(interrupt_at):
                 os.killpg(demo.pid, signal.SIGINT)
@@ -41,10 +43,11 @@ def play(tmp_path, interrupt_at=None):
 
 
 def temp_dirs(processes):
-    for process in filter(is_running, processes):
-        for word in process.as_dict(["cmdline"])["cmdline"] or ():
-            if word.startswith("--temp-dir="):
-                yield Path(word.partition("=")[2]).parent
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for word in process.cmdline():
+                if word.startswith("--temp-dir="):
+                    yield Path(word.partition("=")[2]).parent
 
 
 def test_it_shows_the_audit_the_reap_and_the_waiting_actor_start(tmp_path):
