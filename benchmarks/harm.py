@@ -4,14 +4,11 @@ The product makes no such kill, so this runs it with a proof broken: it takes ev
 heard its raylet. It then kills the worker of a live grant behind a cut link.
 """
 
-import os
-import signal
 import sys
 
 from benchmarks.measures import quietly, scratch, show
-from tests.real_ray.cut_link import PATIENT, SLOT
+from tests.real_ray.cut_link import PATIENT, SLOT, grant_behind_a_cut
 from tests.real_ray.test_advice import seen_by_the_gcs
-from tests.support.links import cut_between
 from tests.support.local_ray import alive, ray_cluster
 from tests.support.product import Service
 from tests.support.waiting import until
@@ -39,11 +36,7 @@ def wrong_kill(folder, restarts):
         broken |= {"sweep_interval_seconds": 2}
         with quietly(Service(folder, *arguments, env=ray.cluster.env, **broken)) as watch:
             watch.until_inspected(2)
-            with cut_between(ray.cluster.head, ray.node):
-                os.kill(holder, signal.SIGKILL)
-                until(lambda: ray.queued() == 0, "the live request to leave the queue")
-                # A task takes its place there, so the GCS's view of the queue stays right.
-                ray.driver.run(f"task = ray.remote(lambda: 1).options({SLOT}).remote()")
+            with grant_behind_a_cut(ray, holder, still_queued=0):
                 [victim] = until(watch.killed_pids, "the wrong kill")
                 until(lambda: not alive(victim), "the worker to end")
             [opened] = until(lambda: watch.logged("breaker-opened"), "the breaker", timeout=180)

@@ -1,5 +1,6 @@
 """The body of a test that drops packets, and so runs in a network namespace of its own."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -15,6 +16,17 @@ PATIENT = {"RAY_health_check_failure_threshold": "1000"}
 SLOT = "num_gpus=0, num_cpus=0, resources={'slot': 1}"
 
 
+@contextlib.contextmanager
+def grant_behind_a_cut(ray, holder, *, still_queued):
+    """The holder's slot goes to the request that waits for it, and the GCS does not hear so."""
+    with cut_between(ray.cluster.head, ray.node):
+        os.kill(holder, signal.SIGKILL)
+        until(lambda: ray.queued() == still_queued, "the live request to leave the queue")
+        # A task takes the live request's place in the queue, so the GCS's view stays right.
+        ray.driver.run(f"task = ray.remote(lambda: 1).options({SLOT}).remote()")
+        yield
+
+
 def live_grant_survives(cluster, folder):
     """The cut outlasts every grace, and the GCS does not give the node up."""
     with cluster({"slot": 1}, env=PATIENT) as ray:
@@ -28,11 +40,7 @@ def live_grant_survives(cluster, folder):
         arguments = ("watch", "--address", ray.cluster.address, "--enforce")
         with Service(folder, *arguments, env=ray.cluster.env, stale_lease_grace_seconds=8) as watch:
             until(lambda: watch.metric("nodes", state="exposed"), "the node to be exposed")
-            with cut_between(ray.cluster.head, ray.node):
-                os.kill(holder, signal.SIGKILL)
-                until(lambda: ray.queued() == 2, "the live request to leave the queue")
-                # A task takes the live request's place in the queue, so the GCS's view stays right.
-                ray.driver.run(f"task = ray.remote(lambda: 1).options({SLOT}).remote()")
+            with grant_behind_a_cut(ray, holder, still_queued=2):
 
                 def is_decided():
                     # As `gpus` in a loop would, this asks for the load as often as the GCS did.
