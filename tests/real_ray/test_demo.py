@@ -1,6 +1,5 @@
 """The demo, on the default settings."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -9,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from lease_reaper.demo.cluster import is_running
+from tests.support.local_ray import command_lines
 from tests.support.product import COMMAND, environment
 
 
@@ -43,11 +43,10 @@ def play(tmp_path, interrupt_at=None):
 
 
 def temp_dirs(processes):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for word in process.cmdline():
-                if word.startswith("--temp-dir="):
-                    yield Path(word.partition("=")[2]).parent
+    for _, words in command_lines(processes):
+        for word in words:
+            if word.startswith("--temp-dir="):
+                yield Path(word.partition("=")[2]).parent
 
 
 def test_it_shows_the_audit_the_reap_and_the_waiting_actor_start(tmp_path):

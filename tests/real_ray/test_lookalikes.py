@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lease_reaper.checks.live_grant import could_be_for
 from lease_reaper.demo.driver import Driver
-from tests.support.local_ray import QUICK, ray_cluster
+from tests.support.local_ray import QUICK, process_named, ray_cluster
 from tests.support.product import Service, environment
 from tests.support.tiers import ROOT, program, require_root
 from tests.support.waiting import until
@@ -70,8 +70,7 @@ def lookalikes_survive(cluster, tmp_path):
             ray.fail_over()
             begun = ray.driver.run("after_failover()")
             reached(*begun)
-            titles = [" ".join(process.cmdline()) for process in ray.node.processes()]
-            assert any(title.startswith("ray::IDLE_Spill") for title in titles)
+            assert process_named(ray.node, "ray::IDLE_Spill")
 
             each_lease_could_be_for_its_own_actor(ray)
 

@@ -129,8 +129,19 @@ def until_ended(*pids):
     until(lambda: not any(map(alive, pids)), f"the end of {pids}", timeout=30)
 
 
+def command_lines(processes):
+    """Each process with its words. Workers come and go, so one that has ended is left out."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            yield process, process.cmdline()
+
+
 def process_named(node, word):
-    return next(each for each in node.processes() if word in " ".join(each.cmdline()[:3]))
+    def found():
+        lines = command_lines(node.processes())
+        return next((process for process, words in lines if word in " ".join(words[:3])), None)
+
+    return until(found, f"a process named {word}")
 
 
 def tls_environment(folder):
