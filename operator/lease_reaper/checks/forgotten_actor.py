@@ -38,7 +38,7 @@ class ForgottenActor(Check):
             return []
         bound = (await look.session.actors.recent()).bound
         actors = ((key, bound.get(key)) for key in await known_leases(look))
-        return [_SUBJECT + key for key, x in actors if x and x.detached and not x.is_serves]
+        return [_SUBJECT + key for key, x in actors if _may_be_forgotten(x)]
 
     async def judge(self, look: Look, subject: str) -> Verdict:
         worker_id = subject.removeprefix(_SUBJECT)
@@ -64,6 +64,10 @@ class ForgottenActor(Check):
         )
 
 
+def _may_be_forgotten(actor: Actor | None) -> bool:
+    return actor is not None and actor.detached and not actor.is_serves
+
+
 async def _read_jobs(session: Session) -> dict[str, bool]:
     return await session.ray.finished_jobs()
 
@@ -71,8 +75,8 @@ async def _read_jobs(session: Session) -> dict[str, bool]:
 def _blocked(look: Look, lease: Lease, waiting: WaitingWork) -> tuple[Waiting, ...]:
     """Those that want an accelerator. Two small actors may be in the way of one request."""
     bound = look.session.known_actors.bound
-    beside = (x for x in look.dump.leases if x.subject != lease.subject and x.subject in bound)
-    others = [x for x in beside if bound[x.subject].detached and not bound[x.subject].is_serves]
+    beside = (x for x in look.dump.leases if x.subject != lease.subject)
+    others = [x for x in beside if _may_be_forgotten(bound.get(x.subject))]
     blocked = waiting.blocked_by(
         lease.resources, look.dump.free, added(x.resources for x in others)
     )

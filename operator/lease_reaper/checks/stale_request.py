@@ -47,10 +47,10 @@ class StaleRequest(Check):
         actors = look.session.shared(_read_waiting_actors)
         before = await actors.recent(look.ray.gcs.dump_period)
         queued = (await look.session.load_of(look.node, fresh=subject in look.suspects)).queued
-        if not queued_beyond(queued, before.get(look.node.id, ())):
+        surplus = queued_beyond(queued, before.get(look.node.id, ()))
+        if not surplus:
             return Healthy()
         after = await actors.fresh()
-        surplus = queued_beyond(queued, before.get(look.node.id, ()))
         surplus &= queued_beyond(queued, after.get(look.node.id, ()))
         return prove(await self._beyond_tasks(look, surplus), look.node)
 

@@ -141,21 +141,24 @@ def _mounts(container: Tree, volume: str) -> bool:
 def _security(pod: Tree, ray: Tree, options: Options) -> Tree:
     """To look into a process and signal it takes its uid, its gid and all its capabilities."""
     own = fields.optional(ray, "securityContext")
-    user = _user(pod, {**fields.optional(pod["spec"], "securityContext"), **own}, options)
+    given = {**fields.optional(pod["spec"], "securityContext"), **own}
+    annotations = fields.optional(fields.optional(pod, "metadata"), "annotations")
+    user = _user(annotations, given, options)
     is_root = user.get("runAsUser") == 0
     capabilities = _capabilities_beside_root(own) if is_root else {"drop": ["ALL"]}
+    # OpenShift gives a pod a profile wherever its SecurityContextConstraints allow one.
+    forbids_seccomp = "openshift.io/scc" in annotations and "seccompProfile" not in given
     return {
         **user,
         "runAsNonRoot": not is_root,
         "allowPrivilegeEscalation": False,
         "readOnlyRootFilesystem": True,
         **({"capabilities": capabilities} if capabilities else {}),
-        **({} if _forbids_seccomp(pod, own) else {"seccompProfile": {"type": "RuntimeDefault"}}),
+        **({} if forbids_seccomp else {"seccompProfile": {"type": "RuntimeDefault"}}),
     }
 
 
-def _user(pod: Tree, given: Tree, options: Options) -> Tree:
-    annotations = fields.optional(fields.optional(pod, "metadata"), "annotations")
+def _user(annotations: Tree, given: Tree, options: Options) -> Tree:
     uid, gid = options.uid, options.gid
     if USER_ANNOTATION in annotations:
         if not (
@@ -184,10 +187,3 @@ def _capabilities_beside_root(context: Tree) -> Tree:
         # This one stands in for all that Ray has.
         return {"drop": ["ALL"], "add": ["SYS_PTRACE"]}
     return capabilities
-
-
-def _forbids_seccomp(pod: Tree, context: Tree) -> bool:
-    """OpenShift gives a pod a profile wherever its SecurityContextConstraints allow one."""
-    annotations = fields.optional(fields.optional(pod, "metadata"), "annotations")
-    given = {**fields.optional(pod["spec"], "securityContext"), **context}
-    return "openshift.io/scc" in annotations and "seccompProfile" not in given

@@ -6,7 +6,7 @@ and the metrics say so at once. An Event is for what a person has to mend.
 
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node
-from lease_reaper.model.text import counted
+from lease_reaper.model.text import and_others
 from lease_reaper.reporting.sentences import not_inspected
 from lease_reaper.scanner.status import Status
 
@@ -40,5 +40,4 @@ class BlindSpells:
             if has_lasted and self._told.get(key) is not error.cause:
                 self._told[key] = error.cause
                 due.append(not_inspected(node, error))
-        others = f" And {counted(len(due) - 1, 'other node')}." if len(due) > 1 else ""
-        return due[0] + others if due else None
+        return due[0] + and_others(len(due), "node") if due else None

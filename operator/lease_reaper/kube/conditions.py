@@ -14,7 +14,7 @@ from lease_reaper.kube.report import cut
 from lease_reaper.model.errors import Cause
 from lease_reaper.model.findings import Hold
 from lease_reaper.model.policy import Mode
-from lease_reaper.model.text import counted
+from lease_reaper.model.text import and_others
 from lease_reaper.reporting.documents import timestamp
 from lease_reaper.reporting.sentences import not_inspected
 from lease_reaper.runtime import clock
@@ -67,7 +67,7 @@ def _inspected(status: Status) -> _Condition:
         return _Condition(False, _camel(status.error.cause), str(status.error))
     failed = [(each.node, each.error) for each in status.nodes if each.error]
     if failed:
-        message = not_inspected(*failed[0]) + _and_others(failed, "node")
+        message = not_inspected(*failed[0]) + and_others(len(failed), "node")
         return _Condition(False, _camel(failed[0][1].cause), message)
     if not status.inspected:
         return _Condition(False, "Starting", "The first look is under way.")
@@ -110,12 +110,9 @@ def _needs_sidecar(status: Status) -> _Condition:
 
 def _sidecars_inspecting(spots: Mapping[str, str | None]) -> _Condition:
     if blind := [f"The sidecar of {pod} {spot}" for pod, spot in spots.items() if spot]:
-        return _Condition(False, "SidecarNotInspecting", blind[0] + _and_others(blind, "sidecar"))
+        message = blind[0] + and_others(len(blind), "sidecar")
+        return _Condition(False, "SidecarNotInspecting", message)
     return _Condition(True, "AllSidecarsInspecting", "Every sidecar says that it sees its node.")
-
-
-def _and_others(listed: Sequence[object], noun: str) -> str:
-    return f" And {counted(len(listed) - 1, f'other {noun}')}." if len(listed) > 1 else ""
 
 
 def _camel(word: str) -> str:

@@ -87,8 +87,7 @@ class Operator:
 
     def reconcile(self) -> None:
         """Make the running controllers match the RayClusters that this replica should scan."""
-        # A standby runs no scanner, so two replicas never count one leak.
-        wanted = {} if self.why_not_scanning() else self.cache.clusters_by_name()
+        wanted = self._clusters_to_scan()
         for place, controller in list(self._controllers.items()):
             cluster = wanted.get(place)
             if not (cluster and cluster.uid == controller.cluster.uid and controller.leads()):
@@ -102,6 +101,10 @@ class Operator:
                 except Exception:
                     log.exception("Could not reconcile %s/%s. It will be tried again.", *place)
         self._reconciled = clock.now()
+
+    def _clusters_to_scan(self) -> dict[Place, Cluster]:
+        """A standby runs no scanner, so two replicas never count one leak."""
+        return {} if self.why_not_scanning() else self.cache.clusters_by_name()
 
     async def _keep_reconciling(self) -> None:
         while True:
@@ -167,8 +170,7 @@ class Operator:
 
     def statuses(self) -> Statuses:
         """Of every RayCluster that this replica should be scanning, whether it is or not."""
-        clusters = {} if self.why_not_scanning() else self.cache.clusters_by_name()
-        return {place: self._status_of(cluster) for place, cluster in clusters.items()}
+        return {place: self._status_of(each) for place, each in self._clusters_to_scan().items()}
 
     def blind_sidecars(self, place: Place) -> dict[str, str | None]:
         return self._controllers[place].blind_sidecars() if place in self._controllers else {}

@@ -13,7 +13,7 @@ from lease_reaper.kube.api import Body
 from lease_reaper.kube.objects import Pod
 from lease_reaper.model.facts import Node
 from lease_reaper.model.findings import Evidence, Finding, Kind, Outcome, PendingKill
-from lease_reaper.model.resources import Resources, number
+from lease_reaper.model.resources import Resources, added, number
 from lease_reaper.model.text import printable
 from lease_reaper.reporting.documents import Document, finding_document, moment, timestamp
 from lease_reaper.scanner.status import Status
@@ -183,10 +183,7 @@ def _read_entry(stored: Body) -> Finding | None:
 
 def summed(*parts: Resources) -> dict[str, float]:
     """Added up, with GPUs and CPUs and as many of the other resources as there is room for."""
-    sums: dict[str, float] = {}
-    for part in parts:
-        for name, amount in part.items():
-            sums[cut(name, 63)] = sums.get(cut(name, 63), 0) + amount
+    sums = added({cut(name, 63): amount} for part in parts for name, amount in part.items())
     names = sorted(sums, key=lambda name: (name not in ("GPU", "CPU"), name))[:_MOST_RESOURCES]
     return {name: number(sums[name]) for name in names if sums[name] > 0}
 

@@ -135,8 +135,9 @@ def _fits_a_report(finding: Document) -> bool:
         Kind(finding["kind"])
         Outcome(finding["outcome"])
         entry({**finding, "resources": finding["inherited"]})
+        stored = entry(finding)
         # The API server would refuse the whole report for a number that JSON does not have.
-        json.dumps(entry(finding), allow_nan=False)
-        return isinstance(entry(finding)["evidence"], dict)
+        json.dumps(stored, allow_nan=False)
+        return isinstance(stored["evidence"], dict)
     except _MALFORMED:
         return False

@@ -18,6 +18,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def and_others(count: int, noun: str) -> str:
+    """To follow a sentence about the first of so many."""
+    return f" And {counted(count - 1, f'other {noun}')}." if count > 1 else ""
+
+
 def duration(seconds: float) -> str:
     """In its largest unit, as kubectl gives an age."""
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):

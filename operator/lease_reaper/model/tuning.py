@@ -17,10 +17,10 @@ class Tuning:
     # Where no GCS has been lost, the workers of tasks and the rows of busy groups are read on so
     # many nodes a scan, in turn. None means on every node.
     nodes_in_turn: int | None = 64
-    # The sidecar's pace. It has one node, and must see a child while its parent still lives.
-    look_interval: float | None = None
     # A node that takes longer to read makes room for the next. A healthy one takes milliseconds.
     slow_node: float = 0.25
+    # The sidecar's pace. It has one node, and must see a child while its parent still lives.
+    look_interval: float | None = None
     # So that one frozen worker does not hold up the others of its node.
     workers_at_once: int = 32
     # With the table of live actors, a scan need not call their workers. A thousand sidecars would

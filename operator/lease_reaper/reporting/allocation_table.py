@@ -146,7 +146,6 @@ def _holders(holders: Sequence[Holder], now: float, *, inside: bool) -> Iterator
 def _row(holder: Holder, count: int, now: float, *, inside: bool) -> Text:
     _, word, colour = _LOOKS[holder.type]
     word = f" + {word}" if inside else word
-    name = f"Serve {holder.deployment}" if holder.deployment else holder.name
     times = f" x{count}" if count > 1 else ""
     age = "starting" if holder.starting else duration(now - holder.since) if holder.since else ""
     if holder.kind:
@@ -157,11 +156,15 @@ def _row(holder: Holder, count: int, now: float, *, inside: bool) -> Text:
     is_empty = holder.type is Type.PLACEMENT_GROUP and not holder.inside
     row = Text(f"  {number(holder.amount):>5} ")
     row.append(f"{word:<8} ", colour)
-    row.append(_cell(name, 23, " (empty)" * is_empty + times) + " ")
+    row.append(_cell(_name(holder), 23, " (empty)" * is_empty + times) + " ")
     row.append(_cell(_ranges(holder.devices), 8) + " ", "dim")
     row.append(f"{about:<21} {age}", "yellow" if holder.may_be_forgotten else "")
     row.rstrip()
     return row
+
+
+def _name(each: Holder | Waiting) -> str:
+    return f"Serve {each.deployment}" if each.deployment else each.name
 
 
 def _cell(text: str, width: int, suffix: str = "") -> str:
@@ -181,12 +184,11 @@ def _ranges(indexes: Sequence[int]) -> str:
 def _waiting(waiting: Sequence[Waiting], now: float) -> Iterator[Text]:
     rows: dict[object, list[Waiting]] = {}
     for each in waiting:
-        name = f"Serve {each.deployment}" if each.deployment else each.name
-        rows.setdefault((each.type, name, describe(each.resources), each.reason), []).append(each)
+        likeness = each.type, _name(each), describe(each.resources), each.reason
+        rows.setdefault(likeness, []).append(each)
     for first, *others in list(rows.values())[:_MOST_WAITING]:
         _, word, colour = _LOOKS[first.type]
-        name = f"Serve {first.deployment}" if first.deployment else first.name
-        name = printable(name, 40) + (f" x{len(others) + 1}" if others else "")
+        name = printable(_name(first), 40) + (f" x{len(others) + 1}" if others else "")
         waited = f", for {duration(now - first.since)}" if first.since else ""
         wants = f" {name} wants {printable(describe(first.resources), 60)}{waited}:"
         yield Text.assemble("  ", (word, colour), wants)

@@ -3,7 +3,7 @@
 So every series exists at 0 from a cluster's discovery, and none outlives the cluster.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 
@@ -110,16 +110,13 @@ def _held(status: Status) -> Samples:
 
 
 def _allocated(status: Status, holders: Iterable[Type | None]) -> Samples:
-    sums: dict[tuple[Type | None, str], float] = defaultdict(float)
-    for node in status.nodes:
-        for key, amount in node.shares.amounts.items() if node.shares else ():
-            sums[key] += amount
+    sums = status.shares
     # A user may give each node a resource of its own, so only so many names are shown.
     names = {"CPU", "GPU", *(name for _, name in sums)}
     first = sorted(names, key=lambda x: (x not in ("GPU", "CPU"), x not in ACCELERATORS, x))
     shown = {printable(name): name for name in first[:_MOST_ZEROS]}
     for (label, name), holder in product(shown.items(), holders):
-        yield (label, holder) if holder else (label,), round(sums[holder, name], 4)
+        yield (label, holder) if holder else (label,), round(sums.get((holder, name), 0), 4)
 
 
 def _blocked(status: Status) -> Samples:

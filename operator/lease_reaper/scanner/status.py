@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from lease_reaper.allocation.shares import Shares
+from lease_reaper.allocation.shares import Amounts, Shares
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node
 from lease_reaper.model.findings import Credit, Finding, Kind, Outcome, PendingKill
 from lease_reaper.model.policy import Policy
 from lease_reaper.model.resources import plain
+from lease_reaper.model.waiting import Type
 from lease_reaper.scanner.events import Event, FindingChanged, GcsRestarted, Listener, Reclaimed
 
 log = logging.getLogger(__name__)
@@ -132,6 +133,15 @@ class Status:
     @property
     def advice_error(self) -> ReadError | None:
         return next((node.advice_error for node in self.nodes if node.advice_error), None)
+
+    @cached_property
+    def shares(self) -> Amounts:
+        """Summed over the nodes that can be seen."""
+        sums: dict[tuple[Type | None, str], float] = defaultdict(float)
+        for node in self.nodes:
+            for key, amount in node.shares.amounts.items() if node.shares else ():
+                sums[key] += amount
+        return sums
 
     @cached_property
     def resource_names(self) -> set[str]:
