@@ -7,8 +7,9 @@ heard its raylet. It then kills the worker of a live grant behind a cut link.
 import sys
 
 from benchmarks.measures import quietly, scratch, show
-from tests.real_ray.cut_link import PATIENT, SLOT, grant_behind_a_cut
+from tests.real_ray.cut_link import SLOT, grant_behind_a_cut
 from tests.real_ray.test_advice import seen_by_the_gcs
+from tests.support.links import PATIENT
 from tests.support.local_ray import alive, ray_cluster
 from tests.support.product import Service
 from tests.support.waiting import until

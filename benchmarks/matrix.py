@@ -21,12 +21,13 @@ from tests.support.recipes import (
     SHORT,
     Tasks,
     add_capped_node,
+    load_strays,
     orphan_tasks,
     removed_group,
     reserve_again,
     until_dump,
 )
-from tests.support.tiers import ROOT, TOOLS
+from tests.support.tiers import TOOLS
 
 SHORT_GRACES = {
     "zombie_actor_grace_seconds": 3,
@@ -179,7 +180,7 @@ def sidecar(cluster):
     """A stale lease, and a worker that hangs as it exits."""
     with scratch() as folder, cluster({"cpus": 3}) as ray:
         orphan = leak(ray)
-        ray.driver.run(f"DEVICE = ''\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
+        load_strays(ray.driver)
         hung = ray.driver.run("hung_worker(deaf=False)")
         # Both raylets have one temp dir. In a pod it would not see the head's.
         hide = f"mount -t tmpfs none /proc/{process_named(ray.cluster.head, 'raylet/raylet').pid}"

@@ -10,8 +10,8 @@ from benchmarks.measures import show
 from benchmarks.soak.faults import FAULTS
 from benchmarks.soak.killers import KILLERS
 from benchmarks.soak.leaks import OrphanedTasks
-from benchmarks.soak.stage import MISSED_AFTER, PATIENT, BusyCluster, Stage
-from tests.support.links import require_own_network
+from benchmarks.soak.stage import MISSED_AFTER, BusyCluster, Stage
+from tests.support.links import PATIENT, require_own_network
 from tests.support.tiers import program
 from tests.support.waiting import until
 

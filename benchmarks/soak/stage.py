@@ -10,12 +10,9 @@ from lease_reaper.demo.scenario import Scenario
 from lease_reaper.model.balance import reservations_in
 from lease_reaper.model.resources import beyond, without_memory
 from lease_reaper.raycluster.client import RayClient
-from tests.support.recipes import Tasks
-from tests.support.tiers import ROOT
+from tests.support.recipes import Tasks, load_strays
 from tests.support.waiting import until
 
-# The GCS gives up on no node, however long its link is cut. The reaper cannot see this variable.
-PATIENT = {"RAY_health_check_failure_threshold": "1000"}
 # Two long graces, a fault, and time to spare.
 MISSED_AFTER = 480
 _STARTED = """
@@ -51,8 +48,7 @@ class Stage:
         self.tasks = Tasks(self.nodes[0], self.nodes[1].node, "resources={'first': 0.01}")
         self.device = cluster.folder / "accelerator0"
         self.device.touch()
-        strays = (ROOT / "tests/sidecar/strays.py").read_text()
-        self.driver.run(f"DEVICE = {str(self.device)!r}\n{strays}")
+        load_strays(self.driver, self.device)
         self.driver.run(Path(__file__).with_name("jobs.py").read_text() + _STARTED)
         self._numbers = itertools.count()
 

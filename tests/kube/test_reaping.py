@@ -13,6 +13,7 @@ from tests.support import kuberay
 from tests.support.control_plane import MINIMAL_RAY_CRDS
 from tests.support.local_ray import alive, cluster_with_leaks, leak, ray_cluster, tls_environment
 from tests.support.product import Service, environment
+from tests.support.recipes import load_strays
 from tests.support.tiers import ROOT, require_root
 from tests.support.waiting import until
 
@@ -194,7 +195,7 @@ class TestAfterOneFailover:
     def test_a_pause_stops_the_sidecar_too_and_each_leak_has_one_reaper(
         self, site, ray, leaks, tmp_path
     ):
-        ray.driver.run(f"DEVICE = ''\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
+        load_strays(ray.driver)
         hung, orphan = ray.driver.run("hung_worker(deaf=False)"), leaks.release()
         site.stand_for(ray, annotations={"leasereaper.dev/paused-until": FAR_OFF, **ENFORCE})
         settings = {"namespace": site.namespace, "cluster": "ray", "ray_temp_dir": ray.node.folder}
@@ -246,7 +247,7 @@ def test_a_grace_outlasts_the_longest_shutdown_that_its_reaper_knows_of(site, tm
         return reaper.finding(pid=pid, outcome="suspect")["evidence"]["grace_seconds"]
 
     with ray_cluster(env={SHUTDOWN: "300000"}) as ray:
-        ray.driver.run(f"DEVICE = ''\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
+        load_strays(ray.driver)
         hung, frozen = ray.driver.run("hung_worker(deaf=False)"), leak(ray)
         os.kill(frozen, signal.SIGSTOP)
         site.stand_for(ray, head_env=[{"name": SHUTDOWN, "value": "600000"}])

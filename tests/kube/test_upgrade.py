@@ -6,7 +6,8 @@ from lease_reaper.sidecar_contract import SIDECAR_LABEL, SIDECAR_PORT
 from tests.kube.site import ENFORCE
 from tests.support.local_ray import leak
 from tests.support.product import Service
-from tests.support.tiers import ROOT, released_files
+from tests.support.recipes import load_strays
+from tests.support.tiers import released_files
 from tests.support.waiting import until
 
 PAUSED = {"leasereaper.dev/paused-until": "2999-01-01T00:00:00Z", **ENFORCE}
@@ -21,7 +22,7 @@ def released(request, tmp_path):
 def test_its_report_carries_on_and_its_sidecar_works_with_this_operator(
     site, ray, released, tmp_path
 ):
-    ray.driver.run(f"DEVICE = ''\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
+    load_strays(ray.driver)
     hung, orphan = ray.driver.run("hung_worker(deaf=False)"), leak(ray)
     site.stand_for(ray, annotations=PAUSED)
     site.kubectl("label", "pods", "--selector=ray.io/node-type=worker", f"{SIDECAR_LABEL}=true")

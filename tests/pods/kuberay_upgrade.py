@@ -7,7 +7,8 @@ import pytest
 from tests.pods.release import IMAGE, install
 from tests.support import product
 from tests.support.chart import CHART, NAME, NAMESPACE
-from tests.support.tiers import ROOT, released_files
+from tests.support.recipes import load_strays
+from tests.support.tiers import released_files
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -51,7 +52,7 @@ def test_an_upgrade_loses_nothing(kube, start_ray, tmp_path, major):
     for field in ("mode", "recentReaps", "reclaimedGPUs", "breaker"):
         assert after["status"][field] == before["status"][field]
 
-    ray.driver.run(f"DEVICE = ''\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
+    load_strays(ray.driver)
     orphan = ray.leak("B", "C")
     ray.until_started("C")
     hung = ray.driver.run("hung_worker(deaf=False)")

@@ -15,6 +15,7 @@ from tests.support.chart import NAME, NAMESPACE
 from tests.support.kuberay import condition, event_reasons, ray_object
 from tests.support.local_ray import QUICK
 from tests.support.product import COMMAND, environment
+from tests.support.recipes import load_strays
 from tests.support.tiers import program
 from tests.support.waiting import until
 
@@ -186,8 +187,7 @@ def test_an_injected_sidecar_with_the_operator_down_and_then_up(kube, start_ray)
     values = ("rbac.secrets.enabled=false", "settings.sweepIntervalSeconds=5")
     install(kube, *values, "replicas=0")
     ray = start_ray("third", ENFORCE, with_sidecar)
-    strays = (Path(__file__).parents[1] / "sidecar/strays.py").read_text()
-    ray.driver.run(f"DEVICE = ''\n{strays}")
+    load_strays(ray.driver)
     hung = ray.driver.run("hung_worker(deaf=False)")
     ray.occupy("A")
     orphan = ray.leak("A", "B")

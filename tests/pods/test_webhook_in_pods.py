@@ -8,7 +8,7 @@ from tests.pods.ray_pods import create
 from tests.pods.release import install, operator_pods
 from tests.support import kuberay
 from tests.support.chart import NAME, NAMESPACE
-from tests.support.tiers import ROOT
+from tests.support.recipes import load_strays
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.xdist_group("pods"), pytest.mark.timeout(1800)]
@@ -75,7 +75,7 @@ def test_an_untouched_manifest_gets_sidecars_and_pods_start_whatever_becomes_of_
     starts(kube, "up", with_sidecar=True)
 
     ray = start_ray("fourth", edit=with_a_worker_that_is_root_and_known_by_name, with_sidecar=True)
-    ray.driver.run(f"DEVICE = ''\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
+    load_strays(ray.driver)
     hung = ray.driver.run("hung_worker(deaf=False)")
     ray.until_report(lambda status: status.get("totals", {}).get("reaps") == 1, "the reap")
     [reap] = ray.report()["status"]["recentReaps"]

@@ -6,13 +6,11 @@ import signal
 import sys
 from pathlib import Path
 
-from tests.support.links import cut_between
+from tests.support.links import PATIENT, cut_between
 from tests.support.local_ray import alive, ray_cluster
 from tests.support.product import Service
 from tests.support.waiting import until
 
-# In the head's environment, where the reaper cannot see it.
-PATIENT = {"RAY_health_check_failure_threshold": "1000"}
 SLOT = "num_gpus=0, num_cpus=0, resources={'slot': 1}"
 
 

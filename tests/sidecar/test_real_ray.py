@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.local_ray import QUICK, alive, leak, process_named, ray_cluster
 from tests.support.product import Service
-from tests.support.recipes import until_the_raylet_gives_up_on_a_worker
+from tests.support.recipes import load_strays, until_the_raylet_gives_up_on_a_worker
 from tests.support.waiting import until
 
 EAGER = {
@@ -24,7 +24,7 @@ EAGER = {
 def device(ray, tmp_path):
     path = tmp_path / "accelerator0"
     path.touch()
-    ray.driver.run(f"DEVICE = {str(path)!r}\n{Path(__file__).with_name('strays.py').read_text()}")
+    load_strays(ray.driver, path)
     return path
 
 

@@ -8,6 +8,9 @@ import psutil
 
 from tests.support.local_ray import process_named
 
+# The GCS then gives up on no node, however long its link is cut. The reaper cannot see this.
+PATIENT = {"RAY_health_check_failure_threshold": "1000"}
+
 
 def require_own_network():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "This is no fresh namespace."

@@ -1,4 +1,4 @@
-"""Recipes for the leaks of tasks and bundles, on real Ray."""
+"""Recipes for the leaks of tasks, bundles and processes, on real Ray."""
 
 import os
 import signal
@@ -21,6 +21,11 @@ def add_capped_node(cluster, **resources):
         return cluster.add_node(**resources)
     finally:
         del cluster.env["RAY_worker_max_resource_analysis_iteration"]
+
+
+def load_strays(driver, device=""):
+    """Gives the driver the ways to lose a process. A plain file stands for the device."""
+    driver.run(f"DEVICE = {str(device)!r}\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
 
 
 def until_dump(ray, wanted, what):
