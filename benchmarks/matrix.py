@@ -146,17 +146,38 @@ def unaccounted_resources(cluster):
 
 
 def stale_lease_past_the_cap(cluster):
+    """Two, since the dump lists one. Each has a slot, so that no actor starts beside its own."""
     with cluster({"cpus": 0, "gpus": 0}) as first:
-        ray = Scenario(first.cluster, add_capped_node(first.cluster, cpus=0, gpus=3))
-        for name in ("healthy", "A", "B"):
-            ray.occupy(name, "num_cpus=0")
-        ray.queue("C", "D", options="num_cpus=0")
+        ray = Scenario(first.cluster, add_capped_node(first.cluster, cpus=0, gpus=3, a=1, b=1))
+        ray.occupy("healthy", "num_cpus=0")
+        for slot in "ab":
+            options = f"num_cpus=0, resources={{{slot!r}: 1}}"
+            ray.occupy(f"holds {slot}", options)
+            ray.queue(f"wants {slot}", options=options)
+        ray.fail_over()
+        ray.end("holds a")
+        ray.end("holds b")
+        until_dump(ray, lambda x: x.queued == 2 and not (x.starting or x.idle_workers), "grants")
+        said = cured(ray, "stale-lease", 2, waiting="wants b")
+        ray.until_started("healthy")
+        return said
+
+
+def stale_lease_past_the_cap_whose_actor_has_started(cluster):
+    """An old raylet counts grants by task, and both of one actor's requests are the same task's."""
+    with cluster({"cpus": 0, "gpus": 0}) as first:
+        ray = Scenario(first.cluster, add_capped_node(first.cluster, cpus=0, gpus=2, small=9))
+        # The dump lists one lease, and cannot be told which. These make it likely to be theirs.
+        for number in range(3):
+            ray.occupy(f"other{number}", "num_cpus=0, num_gpus=0, resources={'small': 1}")
+        ray.occupy("A", "num_cpus=0, num_gpus=2")
+        ray.queue("B", options="num_cpus=0")
         ray.fail_over()
         ray.end("A")
-        ray.end("B")
-        until_dump(ray, lambda x: x.queued == 2 and not (x.starting or x.idle_workers), "grants")
-        said = cured(ray, "stale-lease", 2, waiting="D")
-        ray.until_started("healthy")
+        started = ray.until_started("B")
+        until_dump(ray, lambda x: not (x.queued or x.starting or x.idle_workers), "both grants")
+        said = verdict(ray, "--enforce", **SHORT)
+        assert (said != "no leak", alive(started)) == (True, True)
         return said
 
 
@@ -209,6 +230,7 @@ CHECKS = (
     *(stale_lease, lookalikes, grant_behind_a_cut, zombie_actor, frozen_orphan),
     *(orphaned_task, orphaned_task_beside_a_detached_constructor),
     *(leaked_bundle, unaccounted_resources, stale_lease_past_the_cap),
+    stale_lease_past_the_cap_whose_actor_has_started,
     *(operator, sidecar),
 )
 # A list of their names in this variable runs only those.
