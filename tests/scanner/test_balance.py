@@ -143,6 +143,18 @@ class TestAnUnknownLeak:
         await world.run(LONG)
         assert (world.outcomes, world.heard(events.FindingCleared)) == ([UNACCOUNTED], [])
 
+    async def test_is_not_put_down_to_a_grant_that_has_had_its_share(self, world, node):
+        owner = big(world, node)
+        node.starting.append(Grant("train", GPU))
+        node.lost.append(GPU)
+        await world.run(5)
+        for _ in range(15):
+            # Each dump counts a task that is over by the time the workers are asked.
+            task = world.task(node, owner, CPU)
+            world.before["node_stats"].append(lambda task=task: world.end(task))
+            await world.run(10)
+        assert total(world.scanner.status().leaked) == GPU
+
     async def test_is_unknown_while_a_worker_does_not_answer(self, world, node):
         big(world, node)
         world.healthy_actor(node).exists = False
@@ -298,6 +310,19 @@ def test_scan_waits_for_what_a_gap_turns_out_to_be(monkeypatch, idle, comes_into
             world.after["node_stats"].append(lambda: setattr(node, "cap", 129))
 
     assert scan_the_model(monkeypatch, arrange)[0] == scan.LEAK
+
+
+@pytest.mark.parametrize(("lost", "code"), [([GPU], scan.LEAK), ([], scan.NO_LEAK)])
+def test_scan_does_not_rest_on_a_guess_of_its_first_census(monkeypatch, lost, code):
+    """A task has ended since the dump, and the grant that the dump still counts may be its own."""
+
+    def arrange(world, node):
+        task = world.task(node, big(world, node), CPU)
+        world.before["node_stats"].append(lambda: world.end(task))
+        node.overcounted.append(Grant("train", GPU))
+        node.lost += lost
+
+    assert scan_the_model(monkeypatch, arrange)[0] == code
 
 
 @pytest.mark.parametrize(("idle_for", "code"), [(90, scan.NO_LEAK), (LONG, scan.LEAK)])

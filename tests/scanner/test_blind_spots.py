@@ -190,6 +190,16 @@ class TestALeakOnShow:
         status = await world.run(60)
         assert (world.outcomes, status.complete) == ([WOULD_REAP, (Outcome.SUSPECT, None)], True)
 
+    async def test_and_does_so_until_its_kill_has_shown_a_result(self, world, node):
+        """A report leaves a sidecar's suspects out, so it would show nothing of this leak."""
+        world.policy = Policy(Mode.ENFORCE)
+        world.orphan(node).dies = False
+        status = await world.run(125)
+        assert len(world.kills) == 1
+        assert (world.outcomes, status.complete) == ([(Outcome.SUSPECT, None)], False)
+        status = await world.run(30)
+        assert (world.outcomes, status.complete) == ([(Outcome.FAILED, None)], True)
+
     async def test_the_mode_off_does_not_say_that_it_has_ended(self, world, node):
         def off():
             raise Dormant("The mode is off.", nodes_remain=True)

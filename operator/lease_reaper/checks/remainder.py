@@ -32,6 +32,10 @@ async def _remainder(look: Look, subject: str, taken: dict[str, Resources]) -> R
     remainder = census.remainder.without(shares)
 
     before = look.findings.get(subject)
+    if subject == BALANCE and not before and look.after_blind_spell and look.dump.unlisted_workers:
+        # With no earlier census, it is a guess which work has just begun or ended. A wrong one
+        # would let an old leak pass for a new suspect later, so the next dump has to tell.
+        return census.unclaimed.without(shares)
     if before and subject in look.shown:
         # What has shown on two dumps is not put down to some worker that is starting now.
         firm = census.firm_remainder.without(shares)

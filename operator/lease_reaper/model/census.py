@@ -73,6 +73,8 @@ class Census:
     # The same, with nothing put down to workers that are starting. The dump does not say which
     # grants those are, so they could pass for a leak that has shown already.
     firm_remainder: Remainder = Remainder()
+    # All that no worker says it holds, with nothing put down to work that has ended either.
+    unclaimed: Remainder = Remainder()
     last_used: Mapping[str, Resources] = field(default_factory=dict)
 
 
@@ -114,8 +116,10 @@ def take_census(balance: Balance, answers: NodeStats, earlier: Census | None) ->
     if not (balance.dump.idle_workers or answers.silent):
         leases |= _leases_by_count(balance, workers, grants, earlier)
     remainder, firm_remainder = _remainders(balance, workers, grants)
+    claimed = added(worker.resources for worker in workers.steady)
+    unclaimed = replace(firm_remainder, resources=beyond(balance.gap, claimed))
     last_used = {key: used for key, used in last_used.items() if key in now}
-    return Census(now, leases, workers.quiet, remainder, firm_remainder, last_used)
+    return Census(now, leases, workers.quiet, remainder, firm_remainder, unclaimed, last_used)
 
 
 @dataclass(frozen=True)
@@ -172,8 +176,10 @@ def _remainders(
     grants = _beyond_tasks(grants, holders)
     gap = beyond(balance.gap, added([*(worker.resources for worker in holders), *tasks]))
 
+    # A grant that has been put down to a task cannot explain a second share of the gap.
+    unused = grants_beyond(grants, ((False, each) for each in tasks))
     # If some quiet worker has a lease for certain, the starting ones are those other tasks'.
-    rest = cover(gap, grants, dump.starting - (len(tasks) if surplus > 0 else 0))
+    rest = cover(gap, unused, dump.starting - (len(tasks) if surplus > 0 else 0))
     were_idle = sum(not worker.is_at_work for worker in workers.exited)
     grants = sorted(grants, key=lambda each: not each.is_constructor) if workers.quiet else []
     may_be_starting = min(dump.starting, sum(grant.is_constructor for grant in grants))

@@ -140,8 +140,12 @@ class TrackedFinding:
         return self.state in TRANSITIONS
 
     @property
+    def is_shown_as_a_leak(self) -> bool:
+        return bool(self.shown and self.shown.outcome.is_leaking)
+
+    @property
     def is_leaking(self) -> bool:
-        return self.state is State.KILLED or bool(self.shown and self.shown.outcome.is_leaking)
+        return self.state is State.KILLED or self.is_shown_as_a_leak
 
     @property
     def pending_kill(self) -> PendingKill | None:

@@ -62,8 +62,9 @@ class NodeFindings:
 
     @property
     def may_hide_an_overdue_leak(self) -> bool:
+        """One that has been killed still reads as a suspect, until the result of that shows."""
         return self.predecessors.may_come_back_overdue or any(
-            finding.may_be_overdue and not finding.is_leaking
+            finding.may_be_overdue and not finding.is_shown_as_a_leak
             for _, finding in self.of(advice=False)
         )
 
