@@ -177,7 +177,7 @@ def stale_lease_past_the_cap_whose_actor_has_started(cluster):
         started = ray.until_started("B")
         until_dump(ray, lambda x: not (x.queued or x.starting or x.idle_workers), "both grants")
         said = verdict(ray, "--enforce", **SHORT)
-        assert (said != "no leak", alive(started)) == (True, True)
+        assert (said in ("reaped", "holder-unknown"), alive(started)) == (True, True), said
         return said
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,6 +52,14 @@ def test_the_same_dump_never_counts_twice():
         finding.observe(Leak(evidence), dump_at(0), 0)
         assert not finding.is_due(replace(dump_at(0), written=written), 50)
         assert finding.is_due(dump_at(50), 50)
+
+
+@pytest.mark.parametrize(("early", "is_due"), [(0.004, True), (0.01, True), (0.05, False)])
+def test_a_stamp_that_is_one_tick_early_does_not_cost_another_dump(early, is_due):
+    finding, grace = TrackedFinding(STALE, NODE, 0), STALE.grace
+    finding.observe(Leak(STALE), dump_at(0), 0)
+    assert finding.is_due(dump_at(grace - early), grace) == is_due
+    assert not finding.is_due(dump_at(grace - early), grace - early)
 
 
 def test_only_a_process_that_got_its_signals_is_said_to_have_survived_them():

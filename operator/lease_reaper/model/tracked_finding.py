@@ -30,6 +30,9 @@ from lease_reaper.model.waiting import Waiting
 
 # A failed kill is not retried. After this long the leak may be proven afresh.
 COOL_OFF = 300
+# A file's time moves in ticks of the kernel, of up to 10 ms. So two dumps that are a grace apart
+# can seem to be a little less.
+_STAMP_SLACK = 0.011
 
 
 class State(Enum):
@@ -82,8 +85,7 @@ class _Clock:
     def remaining(self, dump: Dump, now: float, *, witnessed_live: bool = False) -> float | None:
         """Seconds still to wait, or None if it takes a later dump than this one."""
         first = self.first_dump
-        # A millisecond of slack, for stamps that have been through floating point.
-        is_later = dump.written - first.written >= self.grace - 0.001
+        is_later = dump.written - first.written >= self.grace - _STAMP_SLACK
         if not (witnessed_live or (is_later and dump.digest != first.digest)):
             return None
         # The stamps come from another machine, whose clock may jump. Ours must agree.
