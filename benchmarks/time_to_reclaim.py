@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from benchmarks.measures import quietly, show
 from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.scenario import Scenario
-from tests.support.local_ray import alive
+from tests.support.local_ray import alive, freeze, process_named
 from tests.support.product import Service
 from tests.support.recipes import dump_file, next_lease
 from tests.support.waiting import until
@@ -39,6 +39,8 @@ class Case:
     busy: bool = False
     requests: int = 1
     dump_period: float = 10
+    # For how long the GCS stands still, just before each grant.
+    gcs_pause: float = 0
     leaks: int = 12
 
 
@@ -46,6 +48,7 @@ CASES = {
     "quiet": Case("A quiet node", waiter=False),
     "waiter": Case("A replica of the same class waits"),
     "busy": Case("The same, beside four actors that come and go", busy=True),
+    "pause": Case("A replica waits, and the GCS has just stood still", gcs_pause=4, leaks=6),
     "five": Case("Five stale requests on one GPU", requests=5, leaks=3),
     "fast": Case("A raylet that dumps every second", waiter=False, dump_period=1),
     "fast-waiter": Case("The same, and a replica of the same class waits", dump_period=1),
@@ -96,7 +99,9 @@ def measure(case):
             for number, slot in enumerate(slots):
                 # The leaks are spread evenly over the time between two dumps.
                 moment = dump_file(ray).stat().st_mtime + case.dump_period * number / len(slots)
-                time.sleep((moment - time.time()) % case.dump_period)
+                time.sleep((moment - case.gcs_pause - time.time()) % case.dump_period)
+                if case.gcs_pause:
+                    freeze(process_named(cluster.head, "gcs_server"), case.gcs_pause)
                 yield seconds_to_reclaim(ray, slot, holders[slot], case.requests)
             assert len(reaper.killed_pids()) == len(slots) * case.requests
 

@@ -10,7 +10,7 @@ import psutil
 
 from benchmarks.soak.killers import GROUP
 from tests.support.links import cut_between, dropping
-from tests.support.local_ray import alive, process_named
+from tests.support.local_ray import alive, freeze, process_named
 from tests.support.recipes import next_lease
 from tests.support.waiting import until
 
@@ -18,18 +18,12 @@ from tests.support.waiting import until
 LONG_CUT = 150
 
 
-def _freeze(process, seconds):
-    process.suspend()
-    time.sleep(seconds)
-    process.resume()
-
-
 def frozen_gcs(killer, ray, seconds):
-    _freeze(process_named(ray.cluster.head, "gcs_server"), seconds)
+    freeze(process_named(ray.cluster.head, "gcs_server"), seconds)
 
 
 def frozen_agent(killer, ray, seconds):
-    _freeze(process_named(ray.node, "DashboardAgent"), seconds)
+    freeze(process_named(ray.node, "DashboardAgent"), seconds)
 
 
 def _next_orphan(stage, ray):
@@ -41,7 +35,7 @@ def _next_orphan(stage, ray):
 
 def frozen_orphan(killer, ray, seconds):
     with contextlib.suppress(psutil.NoSuchProcess):
-        _freeze(_next_orphan(killer.stage, ray), seconds)
+        freeze(_next_orphan(killer.stage, ray), seconds)
 
 
 def hung_orphan(killer, ray, _):

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import time
 
 import psutil
 import trustme
@@ -142,6 +143,12 @@ def process_named(node, word):
         return next((process for process, words in lines if word in " ".join(words[:3])), None)
 
     return until(found, f"a process named {word}")
+
+
+def freeze(process, seconds):
+    process.suspend()
+    time.sleep(seconds)
+    process.resume()
 
 
 def tls_environment(folder):
