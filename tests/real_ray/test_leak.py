@@ -15,9 +15,16 @@ from tests.support.local_ray import (
     until_ended,
 )
 from tests.support.product import Service, outcomes, scan
+from tests.support.recipes import next_lease, until_the_raylet_gives_up_on_a_worker
 from tests.support.waiting import until
 
 REAPED = ("stale-lease", "reaped")
+FOR_SILENCE = {
+    **QUICK,
+    "unresponsive_worker_grace_seconds": 2,
+    "graceful_shutdown_seconds": 1,
+    "call_timeout_seconds": 3,
+}
 SLOW_CONSTRUCTOR = """
 import time
 class Slow(Model):
@@ -134,17 +141,28 @@ def test_in_a_placement_group_and_with_mutual_tls(tmp_path):
 def test_a_frozen_orphan_is_held_until_opted_in(ray):
     orphan = leak(ray)
     os.kill(orphan, signal.SIGSTOP)
-    graces = {"unresponsive_worker_grace_seconds": 2, "graceful_shutdown_seconds": 1}
-    settings = {**QUICK, **graces, "call_timeout_seconds": 3}
 
-    code, result = scan(ray.cluster, "--enforce", **settings)
+    code, result = scan(ray.cluster, "--enforce", **FOR_SILENCE)
     assert (code, outcomes(result["findings"])) == (1, [("unresponsive-worker", "held")])
     assert (result["findings"][0]["held_because"], alive(orphan)) == ("not-enabled", True)
 
-    code, result = scan(ray.cluster, "--enforce", reap_unresponsive_workers=True, **settings)
+    code, result = scan(ray.cluster, "--enforce", reap_unresponsive_workers=True, **FOR_SILENCE)
     assert (code, outcomes(result["findings"])) == (0, [("unresponsive-worker", "reaped")])
     until_ended(orphan)
     ray.until_started("B")
+
+
+def test_an_orphan_that_froze_before_its_raylet_had_connected_to_it_is_reaped(ray):
+    """The first orphan's worker was there to be told of the failover. The second's is new."""
+    first = leak(ray, "B", "C")
+    os.kill(first, signal.SIGKILL)
+    orphan = next_lease(ray, "GPU", {first}).pid
+    os.kill(orphan, signal.SIGSTOP)
+    until_the_raylet_gives_up_on_a_worker(ray)
+
+    code, result = scan(ray.cluster, "--enforce", reap_unresponsive_workers=True, **FOR_SILENCE)
+    assert (code, outcomes(result["findings"])) == (0, [("unresponsive-worker", "reaped")])
+    until_ended(orphan)
 
 
 def test_an_actor_whose_constructor_ran_across_the_failover_becomes_a_zombie(ray, tmp_path):

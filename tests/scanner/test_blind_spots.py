@@ -238,7 +238,7 @@ class TestAFailedCheck:
         for _ in range(40):
             world.orphan(node).answers = False
         world.after["get_stats"] += [lambda: asyncio.sleep(5)] * 10_000
-        for _ in range(50):
+        for _ in range(60):
             status = await world.run(25)
             assert status.complete == (len(world.changes_to(Outcome.HELD)) == 40)
         assert (status.complete, world.heard(events.NotInspected)) == (True, [])

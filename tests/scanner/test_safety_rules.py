@@ -396,6 +396,29 @@ class TestRule6LeftAlone:
         await world.run(LONG)
         assert world.outcomes == [expected]
 
+    async def test_a_worker_that_its_raylet_has_given_up_on_waits_out_a_grace_from_then(
+        self, world, node
+    ):
+        world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
+        orphan, actor = world.orphan(node), world.healthy_actor(node)
+        orphan.answers = actor.answers = False
+        await world.run(100)
+        orphan.given_up_on = actor.given_up_on = True
+        await world.run(LONG)
+        assert (world.outcomes, actor.alive) == ([(Outcome.REAPED, None)], True)
+        assert world.seconds_to_kill() >= 100 + 120
+
+    @pytest.mark.parametrize("raylet_says", ["the worker answers", "nothing"])
+    async def test_any_other_gets_the_kill_that_spares_an_actor(self, world, node, raylet_says):
+        """A firewall is in our way alone. Another worker, which is frozen, hangs the raylet."""
+        world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
+        process, other = world.orphan(node), world.healthy_actor(node)
+        process.firewalled = True
+        other.answers, other.given_up_on = False, raylet_says == "the worker answers"
+        world.before["kill"].append(lambda: world.start_actor_on(process))
+        await world.run(LONG)
+        assert (len(world.kills), process.alive) == (1, True)
+
     async def test_a_node_whose_dump_says_that_it_drains(self, world, node):
         world.orphan(node)
         node.in_dumps["draining"] = True

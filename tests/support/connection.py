@@ -108,9 +108,10 @@ class Connection:
     async def node_stats(self, node):
         def read():
             processes = self.cluster.raylets[node.id].processes.values()
-            if any(each.exists and not each.answers for each in processes):
+            reached = [each for each in processes if not each.is_cut_off]
+            if not all(each.answers for each in reached):
                 return None
-            workers = {each.id: each.stats for each in processes if each.exists}
+            workers = {each.id: each.stats for each in reached}
             return NodeStats(workers, len(processes) - len(workers))
 
         if (stats := await self._call("node_stats", read, node)) is None:
@@ -216,7 +217,9 @@ class Server:
 
     async def get_stats(self):
         def read():
-            return self.process.stats if self.process.alive and self.process.answers else None
+            process = self.process
+            is_heard = process.alive and process.answers and not process.firewalled
+            return process.stats if is_heard else None
 
         return await self.connection._call("get_stats", read, self.node)
 

@@ -47,9 +47,13 @@ class Process:
     lease: Lease
     says: WorkerStats
     answers: bool = True
+    # It answers its raylet, and no reaper.
+    firewalled: bool = False
     dies: bool = True
     # A ghost's process is gone, and its lease is not.
     exists: bool = True
+    # The raylet's connection to a silent worker has failed, so its calls no longer hang.
+    given_up_on: bool = False
     pooled: bool = False
     # In `ray.get`: it has given its CPUs back, and the dump leaves it out.
     blocked: bool = False
@@ -68,6 +72,10 @@ class Process:
     @property
     def alive(self):
         return self.id in self.raylet.processes
+
+    @property
+    def is_cut_off(self):
+        return not self.exists or (self.given_up_on and not self.answers)
 
     @property
     def stats(self):
@@ -329,6 +337,8 @@ class Cluster:
     def deliver_kill(self, process, actor_id, cause):
         """Returns whether it ended the worker. A silent one gets SIGKILL, and leaves no cause."""
         matches = process.says.actor_id == actor_id or not process.answers
+        # Only the raylet's drop of a worker has no cause, and only that works without a connection.
+        matches = matches and not (cause and process.given_up_on and not process.answers)
         if ends := process.alive and process.dies and matches:
             self.end(process, cause if process.answers else "")
         return ends

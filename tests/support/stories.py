@@ -67,7 +67,8 @@ class Stories:
             self.cluster.end(process)
 
     async def stale_grant(self, node, chance):
-        self.leak(self.worker(node)).answers = chance.random() < 0.8
+        process = self.leak(self.worker(node))
+        process.answers, process.given_up_on = chance.random() < 0.8, chance.random() < 0.5
 
     async def zombie(self, node, chance):
         process = self.actor(node)
@@ -115,7 +116,7 @@ class Stories:
 
     async def silence(self, node, chance):
         process = self.actor(node)
-        process.answers = False
+        process.answers, process.given_up_on = False, chance.random() < 0.5
         await asyncio.sleep(chance.uniform(0, 200))
         process.answers = True
 

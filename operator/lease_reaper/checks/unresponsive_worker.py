@@ -19,7 +19,7 @@ from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Gcs
 from lease_reaper.model.findings import Hold, Kind
 from lease_reaper.model.graces import Graces
-from lease_reaper.model.remedies import KillWorker
+from lease_reaper.model.remedies import KillWorker, ReleaseLease
 from lease_reaper.model.verdicts import Healthy, Leak, Unknown, Verdict
 from lease_reaper.reads.look import Look
 
@@ -42,10 +42,34 @@ class UnresponsiveWorker(Check):
         if subject in grant.actors.bound:
             return Healthy()
         supported = await look.ray.supports_kill_local_actor(look.node)
-        return prove(lease, grant, look.graces, look.ray.gcs, killable=supported)
+        # The compare-and-kill ends a silent worker only while the raylet's own call to it hangs.
+        is_cut_off = supported and await _raylet_cannot_connect(look, subject)
+        remedy = ReleaseLease(subject) if is_cut_off else KillWorker(subject)
+        return prove(lease, grant, remedy, look.graces, look.ray.gcs, killable=supported)
 
 
-def prove(lease: Lease, grant: LiveGrant, graces: Graces, gcs: Gcs, *, killable: bool) -> Verdict:
+async def _raylet_cannot_connect(look: Look, worker_id: str) -> bool:
+    """So it is from 20 s after its first call to a worker that froze before it had a connection."""
+    before = look.findings.get(worker_id)
+    if look.is_last_check and not (before and isinstance(before.remedy, ReleaseLease)):
+        # The call would hang for nothing: the compare-and-kill does not rest on it.
+        return False
+    try:
+        stats = await look.node_stats()
+    except ReadError:
+        return False
+    return bool(stats.silent) and worker_id not in stats.workers
+
+
+def prove(
+    lease: Lease,
+    grant: LiveGrant,
+    remedy: KillWorker | ReleaseLease,
+    graces: Graces,
+    gcs: Gcs,
+    *,
+    killable: bool,
+) -> Verdict:
     """For a silent worker that no live actor is bound to."""
     if lease.class_name is None:
         message = f"Its {lease.language} worker, pid {lease.pid}, does not say what it runs."
@@ -57,7 +81,7 @@ def prove(lease: Lease, grant: LiveGrant, graces: Graces, gcs: Gcs, *, killable:
         lease,
         "the GCS has no live actor on that worker, and the worker does not answer",
         grace=grant.long_grace(grace, gcs),
-        remedy=KillWorker(lease.subject),
+        remedy=remedy,
         hold=(hold or grant.hold) if killable else Hold.NO_RAYLET_KILL,
         details={"worker": None, "gcs": {"bound_actor": None}},
     )

@@ -23,7 +23,7 @@ class KillWorker:
 
 @dataclass(frozen=True, slots=True)
 class ReleaseLease:
-    """For a worker whose process is gone. The raylet drops it, and so its lease."""
+    """For a worker that is gone, or that its raylet cannot connect to. The raylet drops it."""
 
     worker_id: str
     actor_id: ClassVar[None] = None

@@ -41,7 +41,7 @@ async def kill_worker(
 
 
 async def drop_worker(raylet: Rpc, remedy: ReleaseLease) -> str | None:
-    """Only for a worker whose process is gone: after 5 s the raylet drops it, whatever it is.
+    """Only for a worker that its raylet cannot reach. It is SIGKILLed in 5 s, whatever it is.
 
     The compare-and-kill does the same for a silent worker, but not once the raylet's connection to
     it has failed, as it does soon after Ray's dashboard has asked for the node's workers.
