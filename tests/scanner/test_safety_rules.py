@@ -408,6 +408,14 @@ class TestRule6LeftAlone:
         assert (world.outcomes, actor.alive) == ([(Outcome.REAPED, None)], True)
         assert world.seconds_to_kill() >= 100 + 120
 
+    async def test_the_last_check_asks_that_raylet_again(self, world, node):
+        world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
+        process = world.orphan(node)
+        process.answers, process.given_up_on, process.firewalled = False, True, True
+        world.in_the_last_check("node_stats", lambda: setattr(process, "answers", True))
+        await world.run(LONG)
+        assert world.seconds_to_kill() >= 2 * 120
+
     @pytest.mark.parametrize("raylet_says", ["the worker answers", "nothing"])
     async def test_any_other_gets_the_kill_that_spares_an_actor(self, world, node, raylet_says):
         """A firewall is in our way alone. Another worker, which is frozen, hangs the raylet."""
