@@ -416,6 +416,33 @@ class TestRule6LeftAlone:
         await world.run(LONG)
         assert world.seconds_to_kill() >= 2 * 120
 
+    async def test_and_the_worker_last_of_all(self, world, node):
+        world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
+        process = world.orphan(node)
+        process.answers, process.given_up_on = False, True
+
+        def thaw():
+            process.answers = True
+            world.start_actor_on(process)
+
+        world.before["refresh"].append(lambda: world.after["live_actors"].append(thaw))
+        await world.run(LONG)
+        assert (process.answers, world.kills) == (True, [])
+
+    async def test_a_raylet_that_then_stops_saying_so_leaves_the_node_unknown(self, world, node):
+        world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
+        process = world.orphan(node)
+        process.answers, process.given_up_on = False, True
+        await world.run(50)
+        world.healthy_actor(node).answers = False
+        assert ((await world.run(LONG)).inspected, world.kills) == (False, [])
+
+    async def test_a_raylet_that_cannot_drop_a_worker_is_not_asked(self, world, node):
+        world.policy, world.is_old = Policy(Mode.ENFORCE, reap_unresponsive_workers=True), True
+        world.orphan(node).answers = False
+        await world.run(LONG)
+        assert (world.outcomes, "node_stats" in world.calls) == ([(Outcome.REAPED, None)], False)
+
     @pytest.mark.parametrize("raylet_says", ["the worker answers", "nothing"])
     async def test_any_other_gets_the_kill_that_spares_an_actor(self, world, node, raylet_says):
         """A firewall is in our way alone. Another worker, which is frozen, hangs the raylet."""

@@ -235,9 +235,8 @@ class Server:
         elif name.endswith("/RemovePlacementGroupBundles"):
             await self.connection.release(self.node, fields["placement_group_id"].hex())
         elif name.endswith("/CancelLocalTask"):
-            # It ends the worker whatever that is.
             process = self.connection.cluster.worker(fields["executor_worker_id"].hex())
-            await self.connection.kill(process, process.says.actor_id, "")
+            await self.connection.kill(process, None, "")
         else:
             await self._kill(name, **fields)
 

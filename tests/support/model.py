@@ -336,9 +336,9 @@ class Cluster:
 
     def deliver_kill(self, process, actor_id, cause):
         """Returns whether it ended the worker. A silent one gets SIGKILL, and leaves no cause."""
-        matches = process.says.actor_id == actor_id or not process.answers
-        # Only the raylet's drop of a worker has no cause, and only that works without a connection.
-        matches = matches and not (cause and process.given_up_on and not process.answers)
+        matches = process.says.actor_id == actor_id if process.answers else not process.given_up_on
+        # Only the raylet's drop of a worker has no cause. It ends the worker whatever that is.
+        matches = matches or not cause
         if ends := process.alive and process.dies and matches:
             self.end(process, cause if process.answers else "")
         return ends

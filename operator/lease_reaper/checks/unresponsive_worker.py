@@ -22,6 +22,7 @@ from lease_reaper.model.graces import Graces
 from lease_reaper.model.remedies import KillWorker, ReleaseLease
 from lease_reaper.model.verdicts import Healthy, Leak, Unknown, Verdict
 from lease_reaper.reads.look import Look
+from lease_reaper.reads.ports import DROP_WORKER_CALL
 
 
 class UnresponsiveWorker(Check):
@@ -38,25 +39,31 @@ class UnresponsiveWorker(Check):
             return await judge_unlisted(look, subject)
         if not await is_callable(look, lease) or await look.worker_stats(subject):
             return Healthy()
-        grant = await live_grant.examine(look, lease)
-        if subject in grant.actors.bound:
-            return Healthy()
         supported = await look.ray.supports_kill_local_actor(look.node)
         # The compare-and-kill ends a silent worker only while the raylet's own call to it hangs.
         is_cut_off = supported and await _raylet_cannot_connect(look, subject)
         remedy = ReleaseLease(subject) if is_cut_off else KillWorker(subject)
+        grant = await live_grant.examine(look, lease)
+        if subject in grant.actors.bound:
+            return Healthy()
         return prove(lease, grant, remedy, look.graces, look.ray.gcs, killable=supported)
 
 
 async def _raylet_cannot_connect(look: Look, worker_id: str) -> bool:
-    """So it is from 20 s after its first call to a worker that froze before it had a connection."""
+    """If a worker froze before its raylet had connected, the raylet's calls fail after 20 s."""
+    if not await look.ray.raylet(look.node).first_offered(DROP_WORKER_CALL):
+        # To ask could make that connection fail, and this Ray has only the compare-and-kill.
+        return False
     before = look.findings.get(worker_id)
-    if look.is_last_check and not (before and isinstance(before.remedy, ReleaseLease)):
+    was_so = before is not None and isinstance(before.remedy, ReleaseLease)
+    if look.is_last_check and not was_so:
         # The call would hang for nothing: the compare-and-kill does not rest on it.
         return False
     try:
         stats = await look.node_stats()
     except ReadError:
+        if was_so:
+            raise
         return False
     return bool(stats.silent) and worker_id not in stats.workers
 

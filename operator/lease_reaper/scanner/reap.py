@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from lease_reaper.checks.check import Check
 from lease_reaper.model.errors import KillRefused
 from lease_reaper.model.facts import WorkerStats
-from lease_reaper.model.findings import Evidence, Hold, Outcome, PendingKill
+from lease_reaper.model.findings import Evidence, Hold, Kind, Outcome, PendingKill
 from lease_reaper.model.limits import Breaker, Budget
 from lease_reaper.model.policy import Mode, Policy, PolicySource
 from lease_reaper.model.remedies import (
@@ -145,7 +145,8 @@ class Reaper:
             # 5. The proof is made again: the worker, then the GCS, then the worker once more, in
             #    case it was put to use while the GCS was being read.
             before = after = None
-            if isinstance(remedy, KillWorker) and not row.dead:
+            is_ghost = finding.evidence.kind is Kind.GHOST_LEASE
+            if isinstance(remedy, KillWorker | ReleaseLease) and not (is_ghost or row.dead):
                 before = await look.worker_stats(subject)
                 verdict = await check.judge(look, subject)
                 after = await worker.get_stats()
