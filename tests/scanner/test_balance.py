@@ -161,6 +161,14 @@ class TestAnUnknownLeak:
         status = await world.run(60)
         assert (status.inspected, status.leaked) == (False, {})
 
+    async def test_even_if_the_dump_still_counts_a_task_of_its_size(self, world, node):
+        big(world, node)
+        node.overcounted.append(Grant("train", GPU))
+        await world.run(60)
+        process = world.orphan(node)
+        process.answers, process.given_up_on = False, True
+        assert not (await world.run(LONG)).inspected
+
     async def test_and_so_is_a_gap_whose_grants_cannot_be_read(self, world, node):
         node.starting.append(Grant("train", GPU))
         node.in_dumps["grants"] = None

@@ -107,6 +107,7 @@ def take_census(balance: Balance, answers: NodeStats, earlier: Census | None) ->
         begun=[x for key, x in now.items() if x.is_at_work and key in changed],
         quiet=[x for key, x in now.items() if not x.is_at_work and key not in changed],
         exited=[before[key] for key in everyone - now.keys()],
+        silent=answers.silent,
         newborn=sum(x.pristine for key, x in now.items() if key not in before),
         names_in_motion={name for key in changed for name in ("CPU", *last_used.get(key, ()))},
     )
@@ -132,6 +133,8 @@ class _Workers:
     # These may have begun their work, or have exited, on either side of the dump.
     begun: Sequence[WorkerStats]
     exited: Sequence[WorkerStats]
+    # So many of the node's workers cannot be reached by their raylet.
+    silent: int
     # So many of the quiet ones are new, and may be younger than the dump.
     newborn: int
     # The resources that workers which have changed may have held at the dump's instant.
@@ -172,7 +175,9 @@ def _remainders(
         holders += [*workers.begun, *(each for each in workers.exited if each.actor_id)]
         # Tasks that have ended since the dump, or whose workers are between two of them.
         tasks = [x.resources for x in _beyond_tasks(grants, holders) if not x.is_constructor]
-        tasks = [x for x in tasks if x.keys() <= workers.names_in_motion or not workers.quiet]
+        if workers.quiet or workers.silent:
+            # One of those may be the holder, and the grant one that the dump goes on counting.
+            tasks = [x for x in tasks if x.keys() <= workers.names_in_motion]
     grants = _beyond_tasks(grants, holders)
     gap = beyond(balance.gap, added([*(worker.resources for worker in holders), *tasks]))
 
