@@ -49,6 +49,16 @@ async def test_a_request_granted_hours_later_is_reaped_as_quickly(world, node):
     assert world.kills[0][1] - granted < 25
 
 
+async def test_a_grace_that_ends_during_slow_advice_does_not_cost_a_dump(world, node):
+    node.stale_requests += [GPU, GPU]
+    await world.run(35)
+    world.grant(node, node.stale_requests)
+    advice = next(check for check in world.checks if check.kind.is_advice)
+    advice.subjects = lambda _: asyncio.sleep(0.8, [])
+    await world.run(30)
+    assert 40 < world.seconds_to_kill() < 42
+
+
 async def test_an_old_leak_in_audit_costs_no_extra_reads_of_the_actors(world, node):
     world.policy = Policy()
     world.orphan(node)

@@ -83,7 +83,11 @@ class Pace:
         pauses = [interval, early if early > 0 else min(max(_MOMENT, -early), dump.period / 2)]
         for finding in node.findings.open.values():
             pauses.append(finding.remaining(dump, now))
-            if finding.state is State.KILLED and now - finding.killed_at < RAYS_KILL_TAKES:
+            is_unproven = finding.state is not State.PROVEN and not finding.evidence.kind.is_advice
+            if is_unproven and finding.is_due(dump, now):
+                # Its grace has ended since the look, as during the wait for advice.
+                pauses.append(_MOMENT)
+            elif finding.state is State.KILLED and now - finding.killed_at < RAYS_KILL_TAKES:
                 # The raylet can confirm a kill long before its next dump.
                 pauses.append(max(_MOMENT, now - finding.killed_at))
             elif finding.evidence.premature and now - finding.first_seen < dump.period:
