@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 
 import pytest
 
@@ -90,7 +91,11 @@ class History:
 async def test_every_leak_and_nothing_else_is_reaped_and_an_audit_says_the_same(seed):
     enforced, audited = History(seed, Mode.ENFORCE), History(seed, Mode.AUDIT)
     await asyncio.gather(enforced.play(), audited.play())
-    leaks = sorted(process.id for process in enforced.stories.leaked_at)
-    assert sorted(process.id for process, _ in enforced.world.kills) == leaks
+    leaks = enforced.stories.leaked_at
+    # The compare-and-kill is lost on a worker that its raylet cannot reach. A drop follows it.
+    failed = {worker_id for worker_id, _ in enforced.judged(Outcome.FAILED)}
+    dropped = [process for process in leaks if process.is_cut_off and process.id in failed]
+    assert Counter(process for process, _ in enforced.world.kills) == Counter([*leaks, *dropped])
+    assert not any(process.alive for process in leaks)
     assert audited.world.kills == []
     assert audited.judged(Outcome.WOULD_REAP) == enforced.judged(Outcome.REAPED)

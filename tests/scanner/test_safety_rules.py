@@ -454,6 +454,16 @@ class TestRule6LeftAlone:
         await world.run(LONG)
         assert (len(world.kills), process.alive) == (1, True)
 
+    async def test_a_worker_on_which_that_kill_is_lost_is_dropped_later(self, world, node):
+        world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
+        process, other = world.orphan(node), world.healthy_actor(node)
+        process.answers, process.given_up_on, other.answers = False, True, False
+        await world.run(300)
+        assert (len(world.changes_to(Outcome.FAILED)), process.alive) == (1, True)
+        other.answers = True
+        await world.run(LONG)
+        assert (len(world.kills), process.alive, other.alive) == (2, False, True)
+
     async def test_a_node_whose_dump_says_that_it_drains(self, world, node):
         world.orphan(node)
         node.in_dumps["draining"] = True
