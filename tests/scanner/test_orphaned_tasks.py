@@ -151,6 +151,19 @@ class TestTheNotices:
         status = await world.run(LONG)
         assert (status.breaker_open, len(world.notices), world.reclaimed_gpus) == (False, 2, 5)
 
+    async def test_so_is_one_that_a_lost_connection_cuts_short(self, world, node, owner):
+        async def cut():
+            world.break_connection()
+            await asyncio.sleep(5)
+
+        task = world.task(node, owner)
+        task.finish()
+        world.die_unheard(owner)
+        world.before["publish"].append(cut)
+        await world.run(LONG)
+        assert (len(world.notices), task.alive) == (2, False)
+        assert "was interrupted" in world.changes_to(Outcome.FAILED)[0].evidence.reason
+
     async def test_a_row_that_is_not_dead_in_the_last_check_gets_none(self, world, node, owner):
         def is_alive_after_all():
             del world.dead[owner.id]

@@ -4,6 +4,7 @@
 sends the kill. An audit takes the same path, and differs only in the decision (safety rule 1).
 """
 
+import asyncio
 import contextlib
 import secrets
 import socket
@@ -197,6 +198,10 @@ class Reaper:
             except KillRefused as refusal:
                 finding.kill_error = str(refusal)
                 self._emit(events.KillRefused(killed, str(refusal)))
+            except asyncio.CancelledError:
+                # As when the GCS goes away. A call that may not have arrived is worth another try.
+                finding.kill_error = "The call was interrupted."
+                raise
 
     def _decide(self, evidence: Evidence, *, draining: bool, recorded: bool = True) -> Kill | Spare:
         brake = None
