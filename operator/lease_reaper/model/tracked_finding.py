@@ -142,6 +142,11 @@ class TrackedFinding:
         return self.state in TRANSITIONS
 
     @property
+    def needs_proof(self) -> bool:
+        """Advice needs no last check, and a proven leak has passed one."""
+        return self.state is not State.PROVEN and not self.evidence.kind.is_advice
+
+    @property
     def is_shown_as_a_leak(self) -> bool:
         return bool(self.shown and self.shown.outcome.is_leaking)
 

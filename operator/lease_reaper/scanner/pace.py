@@ -83,8 +83,7 @@ class Pace:
         pauses = [interval, early if early > 0 else min(max(_MOMENT, -early), dump.period / 2)]
         for finding in node.findings.open.values():
             pauses.append(finding.remaining(dump, now))
-            is_unproven = finding.state is not State.PROVEN and not finding.evidence.kind.is_advice
-            if is_unproven and finding.is_due(dump, now):
+            if finding.needs_proof and finding.is_due(dump, now):
                 # Its grace has ended since the look, as during the wait for advice.
                 pauses.append(_MOMENT)
             elif finding.state is State.KILLED and now - finding.killed_at < RAYS_KILL_TAKES:

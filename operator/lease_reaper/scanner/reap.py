@@ -25,7 +25,7 @@ from lease_reaper.model.remedies import (
     ReleaseLease,
     SignalProcess,
 )
-from lease_reaper.model.tracked_finding import State, TrackedFinding
+from lease_reaper.model.tracked_finding import TrackedFinding
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.model.verdicts import Gone, Leak
 from lease_reaper.processes.signals import terminate
@@ -103,8 +103,7 @@ class Reaper:
         expected = self._decide(finding.evidence, draining=draining)
         may_kill = isinstance(expected, Kill) or expected.hold is Hold.POLICY_UNKNOWN
         # To spare advice, or a leak that has passed this check before, takes no more reads.
-        needs_no_proof = finding.state is State.PROVEN or finding.evidence.kind.is_advice
-        if isinstance(expected, Spare) and needs_no_proof and not may_kill:
+        if isinstance(expected, Spare) and not (finding.needs_proof or may_kill):
             finding.spare(expected.outcome, expected.hold, clock.now())
             return
 
