@@ -46,6 +46,15 @@ async def main():
     assert second.poll() is None
 asyncio.run(main())
 """
+# A thread waits for the signal. A handler could run inside the main thread's `print`, and fail.
+LATE_CHILD = """
+import subprocess
+def start_child():
+    signal.sigwait([signal.SIGUSR1])
+    print(subprocess.Popen(["sleep", "60"]).pid, flush=True)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+threading.Thread(target=start_child).start()
+"""
 
 
 @pytest.fixture
@@ -109,10 +118,7 @@ def test_a_name_cannot_pass_for_other_fields(start):
 
 
 def test_what_an_orphan_starts_later_is_no_child_of_the_worker(start):
-    late = "signal.signal(signal.SIGUSR1, lambda *_: print(subprocess.Popen(['sleep', '60']).pid))"
-    child, orphan = start(
-        f"import subprocess, sys\nsys.stdout.reconfigure(line_buffering=True)\n{late}"
-    )
+    child, orphan = start(LATE_CHILD)
     tree, gone = WorkerProcessTree(), Process(0, 0)
     tree.origins[orphan] = Origin(gone, "worker")
     child.send_signal(signal.SIGUSR1)
