@@ -165,20 +165,26 @@ def stale_lease_past_the_cap(cluster):
 
 def stale_lease_past_the_cap_whose_actor_has_started(cluster):
     """An old raylet counts grants by task, and both of one actor's requests are the same task's."""
-    with cluster({"cpus": 0, "gpus": 0}) as first:
-        ray = Scenario(first.cluster, add_capped_node(first.cluster, cpus=0, gpus=2, small=9))
-        # The dump lists one lease, and cannot be told which. These make it likely to be theirs.
-        for number in range(3):
-            ray.occupy(f"other{number}", "num_cpus=0, num_gpus=0, resources={'small': 1}")
-        ray.occupy("A", "num_cpus=0, num_gpus=2")
-        ray.queue("B", options="num_cpus=0")
-        ray.fail_over()
-        ray.end("A")
-        started = ray.until_started("B")
-        until_dump(ray, lambda x: not (x.queued or x.starting or x.idle_workers), "both grants")
-        said = verdict(ray, "--enforce", **SHORT)
-        assert (said in ("reaped", "holder-unknown"), alive(started)) == (True, True), said
-        return said
+    # The dump lists one lease, and cannot be told which. Where it is the stale one, begin again.
+    for _ in range(5):
+        with cluster({"cpus": 0, "gpus": 0}) as first:
+            ray = Scenario(first.cluster, add_capped_node(first.cluster, cpus=0, gpus=2, small=9))
+            small = "num_cpus=0, num_gpus=0, resources={'small': 1}"
+            healthy = {ray.occupy(f"other{number}", small) for number in range(3)}
+            ray.occupy("A", "num_cpus=0, num_gpus=2")
+            ray.queue("B", options="num_cpus=0")
+            ray.fail_over()
+            ray.end("A")
+            healthy.add(ray.until_started("B"))
+            dump = until_dump(
+                ray, lambda x: not (x.queued or x.starting or x.idle_workers), "both grants"
+            )
+            if {lease.pid for lease in dump.leases} <= healthy:
+                said = verdict(ray, "--enforce", **SHORT)
+                assert said in ("reaped", "holder-unknown"), said
+                assert all(map(alive, healthy))
+                return said
+    raise AssertionError("Every dump listed the stale lease.")
 
 
 def operator(cluster):
