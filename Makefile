@@ -5,13 +5,19 @@ export UV_NATIVE_TLS = 1
 # Runs a module in a network of its own.
 ISOLATED := unshare --net sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/python -m
 
-.PHONY: demo test lint quick simulate kuberay generate picture lock bench soak matrix tools clean
+.PHONY: demo test test-all test-long lint quick simulate kuberay generate picture lock bench soak matrix tools clean
 
 demo: .venv/installed ## Cause the leak on a real local Ray cluster, then find and reap it
 	@$(BIN)/lease-reaper demo
 
-test: .venv/installed ## Every check and every tier
+test: .venv/installed ## Every check and every tier, without the tests marked `long`
 	@scripts/check test
+
+test-all: .venv/installed ## Every check and every test
+	@scripts/check test-all
+
+test-long: .venv/installed ## Only the tests that `make test` leaves out
+	@scripts/check test-long
 
 lint: .venv/installed
 	@scripts/check lint

@@ -9,13 +9,14 @@ from tests.support.model import World  # noqa: E402
 # The tests that start Ray, in an order that lets two workers end together: the long ones early.
 # The pod tier is the longest of all, but its images are built while the first tests run.
 WITH_RAY = (
+    "tests/real_ray/test_cut_links.py",
     "tests/real_ray/test_lookalikes.py",
     "tests/real_ray/test_balance.py",
     "tests/real_ray/test_demo.py",
-    "tests/real_ray/test_gpus.py",
     "tests/real_ray/test_clients.py",
-    "tests/real_ray/test_leak.py",
     "tests/pods/",
+    "tests/real_ray/test_gpus.py",
+    "tests/real_ray/test_leak.py",
     "tests/monitoring/test_dashboard.py",
     "tests/kube/test_reaping.py",
     "tests/sidecar/test_real_ray.py",

@@ -3,6 +3,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  # Each night, with the long tests too.
+  schedule:
+    - cron: "17 3 * * *"
 
 permissions:
   contents: read
@@ -10,7 +13,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
         with:
@@ -18,4 +21,6 @@ jobs:
           # The upgrade test runs the released code from the history.
           fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
-      - run: sudo --preserve-env env "PATH=$PATH" bash .ci/run
+      - run: sudo --preserve-env env "PATH=$PATH" bash .ci/run "$TARGET"
+        env:
+          TARGET: ${{ github.event_name == 'schedule' && 'test-all' || 'test' }}

@@ -57,6 +57,7 @@ def test_the_head_is_replaced_the_gpu_returns_and_nothing_of_rays_is_written_to(
     assert ray.cluster.env["RAY_AUTH_TOKEN"] not in operator.output + json.dumps(site.report())
 
 
+@pytest.mark.long
 @pytest.mark.xdist_group("one failover")
 class TestAfterOneFailover:
     """Each test releases a leak of its own, and has it reaped."""
@@ -217,6 +218,7 @@ class TestAfterOneFailover:
             assert operator.metric("reaps_total") == sidecar.metric("reaps_total") == 1
 
 
+@pytest.mark.long
 def test_tls_from_a_secret_a_token_that_rotates_and_a_node_that_is_no_pod(site, tmp_path):
     tls = tls_environment(tmp_path / "tls")
     names = {"RAY_TLS_CA_CERT": "ca.crt", "RAY_TLS_SERVER_CERT": "tls.crt"}
@@ -240,6 +242,7 @@ def test_tls_from_a_secret_a_token_that_rotates_and_a_node_that_is_no_pod(site, 
         site.until_condition("Inspected", "AllNodesInspected")
 
 
+@pytest.mark.long
 def test_a_grace_outlasts_the_longest_shutdown_that_its_reaper_knows_of(site, tmp_path):
     """The raylet's environment allows 300 s for a shutdown, and the head's pod 600 s."""
 
@@ -264,6 +267,7 @@ def test_a_grace_outlasts_the_longest_shutdown_that_its_reaper_knows_of(site, tm
                 until(lambda: 600 < grace(sidecar, hung) < 700, "the sidecar to be told")
 
 
+@pytest.mark.long
 def test_ipv6(tmp_path):
     require_root("IPv6")
     done = subprocess.run(
@@ -277,6 +281,7 @@ def test_ipv6(tmp_path):
     assert json.loads(done.stdout.splitlines()[-1]) == {"nodeAddress": "fd00::3", "gpus": 1}
 
 
+@pytest.mark.long
 def test_the_sidecar_uses_the_pods_own_token_where_ray_takes_kubernetes_tokens(tmp_path):
     require_root("Kubernetes tokens")
     command = ["unshare", "--mount", sys.executable, "-m", "tests.kube.kubernetes_tokens", tmp_path]

@@ -19,6 +19,7 @@ def released(request, tmp_path):
     return {"PYTHONPATH": str(released_files(tmp_path, "operator", request.param))}
 
 
+@pytest.mark.long
 def test_its_report_carries_on_and_its_sidecar_works_with_this_operator(
     site, ray, released, tmp_path
 ):

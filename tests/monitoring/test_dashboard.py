@@ -162,6 +162,7 @@ def scene(ray, tmp_path):
         yield Scene(stack, ray, tmp_path)
 
 
+@pytest.mark.long
 def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, scene):
     site, leader = scene.site, scene.leader
     scene.shows(QUIET, exposed=0)

@@ -30,6 +30,7 @@ def would_reap(status):
     return [each for each in status.get("findings", ()) if each["outcome"] == "would-reap"]
 
 
+@pytest.mark.long
 def test_by_name_from_a_laptop_with_nothing_installed(kube, start_ray, tmp_path):
     # Under KubeRay's own operator the service would make a cluster of its own.
     name = "raycluster/chat-1" if KUBERAY else "rayservice/chat"
@@ -130,6 +131,7 @@ def test_audit_then_enforce_for_both_kinds_of_restart_then_upgrade_and_uninstall
     assert kube.get("raycluster", "first") is None
 
 
+@pytest.mark.long
 def test_a_killed_leader_and_an_outage_of_the_api_server(kube, start_ray):
     # A grace that leaves time to strike in the middle of it.
     install(kube, "replicas=2", "settings.exposedGraceSeconds=15", major=3)
@@ -167,6 +169,7 @@ def test_a_killed_leader_and_an_outage_of_the_api_server(kube, start_ray):
     assert sorted(kills()) == sorted([orphan, second])
 
 
+@pytest.mark.long
 def test_an_injected_sidecar_with_the_operator_down_and_then_up(kube, start_ray):
     def with_sidecar(body):
         body = injected(body)

@@ -54,6 +54,7 @@ def labelled(kube):
 
 
 @pytest.mark.usefixtures("labelled")
+@pytest.mark.long
 def test_an_untouched_manifest_gets_sidecars_and_pods_start_whatever_becomes_of_it(kube, start_ray):
     def with_a_worker_that_is_root_and_known_by_name(body):
         [group] = body["spec"]["workerGroupSpecs"]

@@ -1,5 +1,7 @@
 """Why a GPU is idle when the cause is not a leak."""
 
+import pytest
+
 from tests.support import product
 from tests.support.local_ray import alive
 from tests.support.product import outcomes, scan
@@ -21,6 +23,7 @@ def seen_by_the_gcs(ray, condition):
     until(lambda: (seen := ray.read(load)) and condition(seen), "the GCS to hear of it")
 
 
+@pytest.mark.long
 def test_a_starved_gpu_and_its_healthy_counterparts(ray):
     pids = [ray.occupy(name, "num_gpus=0") for name in ("first", ODD_NAME)]
     seen_by_the_gcs(ray, lambda load: not load.available.get("CPU"))
@@ -52,6 +55,7 @@ def test_a_starved_gpu_and_its_healthy_counterparts(ray):
     assert advice(ray) == [], "a cluster that is merely full"
 
 
+@pytest.mark.long
 def test_an_idle_placement_group_and_its_healthy_counterparts(ray):
     ray.driver.run("group = ray.util.placement_group([{'GPU': 1, 'CPU': 1}], name='forgotten')")
     seen_by_the_gcs(ray, lambda load: any("GPU_group" in name for name in load.available))

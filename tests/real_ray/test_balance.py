@@ -5,6 +5,8 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
+
 from lease_reaper.demo.driver import Driver
 from lease_reaper.demo.scenario import Scenario
 from lease_reaper.model.balance import Balance
@@ -113,6 +115,7 @@ def test_a_removed_groups_bundle_is_released_once_it_is_empty_and_a_live_group_s
         assert leaked_gpus(result) == 1
 
 
+@pytest.mark.long
 def test_on_a_node_past_its_cap_no_leak_is_clean_and_with_an_empty_pool_all_are_reaped(tmp_path):
     with ray_cluster({"cpus": 0, "gpus": 0, "home": 4}) as first:
         # With no CPUs, Ray keeps no worker idle unless that owns an object.
@@ -167,6 +170,7 @@ def leaked_gpus(result):
     return sum(each["resources"].get("GPU", 0) for each in result["findings"])
 
 
+@pytest.mark.long
 def test_healthy_work_gives_no_finding_in_a_failover_and_a_stopped_owner_loses_nothing(
     tmp_path,
 ):

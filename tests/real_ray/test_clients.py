@@ -226,6 +226,7 @@ def test_a_wrong_or_missing_token(ray):
     assert "wants a token" in one_line(ray, RAY_AUTH_MODE="disabled")
 
 
+@pytest.mark.long
 def test_a_token_for_a_cluster_that_takes_none(ray):
     with LeanCluster(env={"RAY_AUTH_MODE": "disabled"}) as cluster:
         cluster.start_head()

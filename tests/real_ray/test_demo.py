@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
 
 from lease_reaper.demo.cluster import is_running
 from tests.support.local_ray import command_lines
@@ -57,5 +58,6 @@ def test_it_shows_the_audit_the_reap_and_the_waiting_actor_start(tmp_path):
     assert sorted(steps, key=output.index) == steps
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_nothing_behind(tmp_path):
     assert play(tmp_path, interrupt_at="3/8")[0] == 130

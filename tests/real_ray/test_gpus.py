@@ -6,6 +6,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from lease_reaper.demo.driver import Driver
 from lease_reaper.model.resources import shape
 from tests.real_ray.test_advice import ODD_NAME, advice, seen_by_the_gcs
@@ -116,6 +118,7 @@ def test_eight_of_eight_are_explained_and_each_cure_can_be_pasted():
         ray.driver.until("free('GPU') == 2", "the group to go")
 
 
+@pytest.mark.long
 def test_tasks_fractions_requests_that_fit_nowhere_and_a_leak_before_and_after_it_is_granted():
     with ray_cluster({"cpus": 4, "gpus": 2}) as ray:
         ray.driver.run(f"{PRELUDE}\ntask = nap.options(num_gpus=0.6).remote()")
@@ -176,6 +179,7 @@ def test_tasks_fractions_requests_that_fit_nowhere_and_a_leak_before_and_after_i
         assert urgent["reason"] == "a leak holds what it needs"
 
 
+@pytest.mark.long
 def test_arguments_that_dead_leases_pin(ray):
     ray.driver.run(
         f"{PRELUDE}\n"

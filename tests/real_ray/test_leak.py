@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from tests.support import product
 from tests.support.local_ray import (
     QUICK,
@@ -89,6 +91,7 @@ def test_an_audit_finds_it_and_changes_nothing_and_enforce_frees_the_gpu(ray):
     assert (code, result["findings"]) == (0, [])
 
 
+@pytest.mark.long
 def test_three_queued_requests_are_three_reaps_and_one_gpu(ray):
     leak(ray, "B", "C", "D")
     code, result = scan(ray.cluster, "--enforce", **QUICK)
@@ -97,6 +100,7 @@ def test_three_queued_requests_are_three_reaps_and_one_gpu(ray):
     assert ray.driver.until("any(map(pid_of, 'BCD'))", "one of the waiting actors to start")
 
 
+@pytest.mark.long
 def test_watch_sees_the_failover_and_the_waiting_actor_starts(ray, tmp_path):
     arguments = ("watch", "--address", ray.cluster.address, "--enforce")
     with Service(tmp_path, *arguments, env=ray.cluster.env, **QUICK) as watch:
@@ -113,12 +117,14 @@ def test_watch_sees_the_failover_and_the_waiting_actor_starts(ray, tmp_path):
     assert ray.cluster.env["RAY_AUTH_TOKEN"] not in watch.output
 
 
+@pytest.mark.long
 def test_cpus_only_and_with_auth_off():
     with ray_cluster({"gpus": 0}, env={"RAY_AUTH_MODE": "disabled"}) as ray:
         reaps(ray, leak(ray, options="num_gpus=0, num_cpus=2"), {"CPU": 2})
         ray.until_started("B")
 
 
+@pytest.mark.long
 def test_in_a_placement_group_and_with_mutual_tls(tmp_path):
     with ray_cluster(env=tls_environment(tmp_path / "ours")) as ray:
         ray.driver.run(
@@ -152,6 +158,7 @@ def test_a_frozen_orphan_is_held_until_opted_in(ray):
     ray.until_started("B")
 
 
+@pytest.mark.long
 def test_an_orphan_that_froze_before_its_raylet_had_connected_to_it_is_reaped(ray):
     """The first orphan's worker was there to be told of the failover. The second's is new."""
     first = leak(ray, "B", "C")
@@ -176,6 +183,7 @@ def test_an_actor_whose_constructor_ran_across_the_failover_becomes_a_zombie(ray
     reaps_a_zombie(ray, zombie)
 
 
+@pytest.mark.long
 def test_a_zombie_actor_on_ray_2_52():
     with old_ray_cluster("2.52.1") as ray:
         zombie = ray.occupy("A", "lifetime='detached'")

@@ -130,6 +130,7 @@ class TestOnOneNode:
         assert running.killed_pids() == []
 
 
+@pytest.mark.long
 def test_alone_it_reaps_a_stale_lease_from_the_file_and_follows_a_new_raylet(ray, sidecar):
     orphan = leak(ray)
     agent = process_named(ray.node, "DashboardAgent")
