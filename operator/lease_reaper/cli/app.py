@@ -4,15 +4,16 @@ import gc
 import os
 import re
 import sys
+import traceback
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from lease_reaper.cli import streams
 from lease_reaper.model.errors import ReaperError, UsageError
 from lease_reaper.model.names import RayName
 from lease_reaper.model.policy import Mode
+from lease_reaper.runtime import streams
 from lease_reaper.settings import Settings
 
 if TYPE_CHECKING:
@@ -298,13 +299,17 @@ def main(name: str = "lease-reaper") -> None:
         app(prog_name=name)
     except ReaperError as error:
         _fail(str(error))
+    except Exception:
+        # Python's own exit code for a bug is 1, which would mean that a leak is left.
+        traceback.print_exc()
+        _fail("This is a bug. Please report it, with the lines above.")
     finally:
         # Or Python would search every object for cycles once more, on its way out.
         gc.freeze()
         sys.stdout.flush()
         # A reader that has stopped reading, as `head` does, has had all that it wanted.
-        if stdout.error and not isinstance(stdout.error, BrokenPipeError):
-            _fail(f"The output cannot be written: {stdout.error.strerror}.")
+        if stdout.first_error and not isinstance(stdout.first_error, BrokenPipeError):
+            _fail(f"The output cannot be written: {stdout.first_error.strerror}.")
 
 
 def _fail(message: str) -> NoReturn:

@@ -15,6 +15,7 @@ from lease_reaper.raycluster.address import Address, gcs_address
 from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.reads.ports import Connect
+from lease_reaper.reporting import log
 from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.scanner.events import Listener
 from lease_reaper.settings import Settings
@@ -83,7 +84,8 @@ def scanner(way: Way, listener: Listener, *, once: bool = False) -> ClusterScann
             "LEASE_REAPER_MODE is off, so there is nothing to do. Use audit or enforce."
         )
     tuning = replace(way.tuning, nodes_in_turn=None) if once else way.tuning
-    return ClusterScanner(way.connect, remote_checks(), way.source, tuning, [listener])
+    journal = log.journal(listener)
+    return ClusterScanner(way.connect, remote_checks(), way.source, tuning, [listener], journal)
 
 
 def listen_address(settings: Settings, default: str) -> Address:

@@ -30,7 +30,7 @@ from lease_reaper.model.findings import PendingKill
 from lease_reaper.raycluster.client import RayClient
 from lease_reaper.reads.shared import SharedRead
 from lease_reaper.reporting.documents import total
-from lease_reaper.reporting.log import audit_trail
+from lease_reaper.reporting.log import audit_trail, journal
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner import events
 from lease_reaper.scanner.cluster import ClusterScanner
@@ -79,6 +79,7 @@ class RayClusterController:
         trail = audit_trail(
             {"namespace": cluster.namespace, "cluster": cluster.name, "owner": owner}
         )
+        self._write_to_the_log = journal(trail)
         self._scanner = ClusterScanner(
             self._head.connect,
             remote_checks(),
@@ -203,7 +204,9 @@ class RayClusterController:
     async def _write_ahead(self, kill: PendingKill) -> bool:
         """One write serves all the kills that are asked for at the same time."""
         written = await self._writes.fresh()
-        return written is not None and report.has_pending(written, kill)
+        if written is None or not report.has_pending(written, kill):
+            return False
+        return self._store.exists or await self._write_to_the_log(kill)
 
     async def _write(self) -> Body | None:
         """The status that is now stored, or None if it could not be."""

@@ -28,6 +28,11 @@ class LeaseReportStore:
         self._written = 0.0
         self._last_fault: str | None = None
 
+    @property
+    def exists(self) -> bool:
+        """Whether the latest read or write found a report. Without the CRD there is never one."""
+        return self._body is not None
+
     async def load(self) -> Body:
         """The stored status, or nothing."""
         self._body = await self._api.get(REPORTS, *self._cluster.place)
@@ -39,7 +44,7 @@ class LeaseReportStore:
         return stored
 
     async def write(self, status: Body) -> bool:
-        """Whether it is stored. Without the CRD the log is the only record, and that must do."""
+        """Whether it is stored. Also true without the CRD, where there is nothing to store."""
         # These two move all the time, and ride along with other changes.
         quiet = {**status["totals"], "leakedSeconds": None}
         gist = json.dumps({**status, "lastScanTime": "lastScanTime" in status, "totals": quiet})

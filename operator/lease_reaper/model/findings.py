@@ -138,8 +138,8 @@ _EXPLANATIONS = {
     Hold.BUDGET_SPENT: "The reaps of this minute are used up. It goes on by itself.",
     Hold.NOT_LEADER: "This replica is not the leader.",
     Hold.POLICY_UNKNOWN: "The mode could not be read just before the kill. It goes on once it can.",
-    Hold.NOT_RECORDED: "A kill is written to the LeaseReport before it is sent, and that failed. "
-    "The operator's log has the cause.",
+    Hold.NOT_RECORDED: "A kill is recorded before it is sent, and the record could not be written. "
+    "The log has the cause, unless the log itself cannot be written, as on a full disk.",
     Hold.HANDED_OVER: "The operator inspects this node again, and takes the leak over.",
     Hold.SHUTTING_DOWN: "The reaper is shutting down.",
 }

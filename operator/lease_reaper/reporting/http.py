@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from lease_reaper.model.errors import UsageError
 from lease_reaper.reporting.documents import findings_document
+from lease_reaper.reporting.log import why_not_writable
 from lease_reaper.reporting.metrics import Metrics
 
 # Says what is wrong, or None.
@@ -47,7 +48,7 @@ def application(
 
 def _probe(probe: Probe) -> Handler:
     async def answer(_: web.Request) -> web.Response:
-        fault = probe()
+        fault = why_not_writable() or probe()
         return web.Response(status=503 if fault else 200, text=f"{fault or 'ok'}\n")
 
     return answer

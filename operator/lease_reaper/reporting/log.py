@@ -7,17 +7,20 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 
-from lease_reaper.model.findings import Outcome
+from lease_reaper.model.findings import Outcome, PendingKill
 from lease_reaper.model.limits import Harm
 from lease_reaper.reporting.documents import Document, finding_document, timestamp, total
 from lease_reaper.reporting.sentences import sentence
+from lease_reaper.runtime import streams
 from lease_reaper.scanner import events
+from lease_reaper.scanner.reap import Journal
 
 _audit = logging.getLogger("lease_reaper.audit")
 _NAMES = {
     events.FindingChanged: "finding",
     events.FindingCleared: "cleared",
     events.FindingUnwatched: "unwatched",
+    events.KillPending: "kill-pending",
     events.KillSent: "kill",
     events.KillRefused: "kill-refused",
     events.KillUnverified: "kill-unverified",
@@ -73,6 +76,24 @@ def audit_trail(
     return write
 
 
+def journal(write_to_stderr: events.Listener) -> Journal:
+    """The journal of a reaper whose only record is stderr: no line written, no kill."""
+
+    async def record(kill: PendingKill) -> bool:
+        write_to_stderr(events.KillPending(kill.finding))
+        return streams.stderr_fault() is None
+
+    return record
+
+
+def why_not_writable() -> str | None:
+    """For the probes. Only a write can show that a full disk has room again, so this tries one."""
+    if streams.stderr_fault():
+        _audit.warning("The log could not be written for a while, so some lines are missing.")
+    fault = streams.stderr_fault()
+    return f"The log cannot be written: {fault}." if fault else None
+
+
 def is_warning(event: events.Event) -> bool:
     if isinstance(event, events.FindingChanged):
         return event.finding.outcome.is_leaking or event.finding.outcome is Outcome.ADVICE
@@ -85,7 +106,7 @@ def _details(event: events.Event) -> Document:
     match event:
         case events.FindingChanged(finding, previous):
             return {"previous_outcome": previous, "finding": finding_document(finding)}
-        case events.FindingCleared() | events.FindingUnwatched():
+        case events.FindingCleared() | events.FindingUnwatched() | events.KillPending():
             return {"finding": finding_document(event.finding)}
         case events.KillSent() | events.KillRefused() | events.KillUnverified():
             return {"finding": finding_document(event.finding)}

@@ -58,6 +58,8 @@ def _sentence(event: events.Event) -> str:
         case events.FindingUnwatched(finding, handed_over):
             why = "Another reaper has taken it over." if handed_over else "It may still be there."
             return f"No longer watching {_subject(finding)}. {why}"
+        case events.KillPending(finding):
+            return f"Checking {_subject(finding)} one last time, to reap it."
         case events.KillSent(finding):
             return f"{_deed(finding.evidence.remedy)} {_subject(finding)}."
         case events.KillRefused(finding, why):

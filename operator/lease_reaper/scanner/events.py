@@ -33,6 +33,13 @@ class FindingUnwatched:
 
 
 @dataclass(frozen=True)
+class KillPending:
+    """The last check before a kill is about to be made. Only a journal writes this event."""
+
+    finding: Finding
+
+
+@dataclass(frozen=True)
 class KillSent:
     """Told just before the kill, with the evidence of the last check."""
 
@@ -96,6 +103,7 @@ Event = (
     FindingChanged
     | FindingCleared
     | FindingUnwatched
+    | KillPending
     | KillSent
     | KillRefused
     | KillUnverified

@@ -22,6 +22,7 @@ from lease_reaper.raycluster.client import Hosts, RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.gcs import SHUTDOWN_VARIABLE, shutdown_seconds
 from lease_reaper.reads.ports import Ray
+from lease_reaper.reporting.log import journal
 from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.scanner.events import Listener
 from lease_reaper.settings import Settings
@@ -65,8 +66,8 @@ def sidecar_scanner(
         async with RayClient(target) as ray:
             yield ray
 
-    checks = sidecar_checks(processes)
-    return ClusterScanner(connect, checks, source, sidecar_tuning(settings), [listener])
+    checks, tuning = sidecar_checks(processes), sidecar_tuning(settings)
+    return ClusterScanner(connect, checks, source, tuning, [listener], journal(listener))
 
 
 def sidecar_tuning(settings: Settings) -> Tuning:
