@@ -21,6 +21,7 @@ from tests.support.recipes import (
     reserve_again,
     until_dump,
 )
+from tests.support.setup_failures import setting_up
 from tests.support.waiting import until
 
 DROP = {"req_failure_prob": 100, "resp_failure_prob": 0, "in_flight_failure_prob": 0}
@@ -47,7 +48,9 @@ def test_a_dead_owners_tasks_are_named_and_then_ended_and_nothing_else_is():
         tasks.let_go("ended")
         ray.end("holder")
         known = {holder, healthy, ended, endless, child, starting}
-        dump = until_dump(ray, lambda dump: {x.pid for x in dump.leases} - known, "the grant")
+        with setting_up():
+            # If the raylet has heard of the death after all, it has dropped the queued request.
+            dump = until_dump(ray, lambda dump: {x.pid for x in dump.leases} - known, "the grant")
         [granted_later] = {lease.pid for lease in dump.leases} - known
         orphans = {ended, endless, granted_later}
         tasks.submit("other", "waiting")

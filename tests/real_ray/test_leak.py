@@ -18,6 +18,7 @@ from tests.support.local_ray import (
 )
 from tests.support.product import Service, outcomes, scan
 from tests.support.recipes import next_lease, until_the_raylet_gives_up_on_a_worker
+from tests.support.setup_failures import setting_up
 from tests.support.waiting import until
 
 REAPED = ("stale-lease", "reaped")
@@ -62,11 +63,12 @@ def reaps_a_zombie(ray, zombie):
 
 
 def test_an_audit_finds_it_and_changes_nothing_and_enforce_frees_the_gpu(ray):
-    ray.occupy("A")
-    ray.queue("B")
-    ray.fail_over()
-    ray.give_up("B")
-    orphan = ray.release("A")
+    with setting_up():
+        ray.occupy("A")
+        ray.queue("B")
+        ray.fail_over()
+        ray.give_up("B")
+        orphan = ray.release("A")
     # The polls show that the GCS hears of a grant only because both are on one connection.
     assert connections_from_the_gcs(ray) == 1
 
@@ -174,12 +176,13 @@ def test_an_orphan_that_froze_before_its_raylet_had_connected_to_it_is_reaped(ra
 
 def test_an_actor_whose_constructor_ran_across_the_failover_becomes_a_zombie(ray, tmp_path):
     gate = tmp_path / "gate"
-    ray.driver.run(SLOW_CONSTRUCTOR.format(gate=gate))
-    until(gate.with_suffix(".reached").exists, "the constructor")
-    ray.fail_over()
-    gate.touch()
-    zombie = ray.until_started("A")
-    ray.driver.run("ray.kill(actors['A'])")
+    with setting_up():
+        ray.driver.run(SLOW_CONSTRUCTOR.format(gate=gate))
+        until(gate.with_suffix(".reached").exists, "the constructor")
+        ray.fail_over()
+        gate.touch()
+        zombie = ray.until_started("A")
+        ray.driver.run("ray.kill(actors['A'])")
     reaps_a_zombie(ray, zombie)
 
 

@@ -10,6 +10,7 @@ import trustme
 
 from lease_reaper.demo.cluster import LocalCluster, free_port, is_running
 from lease_reaper.demo.scenario import Scenario
+from tests.support.setup_failures import setting_up
 from tests.support.tiers import program, unavailable
 from tests.support.waiting import until
 
@@ -41,6 +42,11 @@ class LeanCluster(LocalCluster):
         python, _, _, *arguments = super()._command(node)
         return [python, "-c", LEAN_START, *arguments, *LEAN_FLAGS]
 
+    @setting_up()
+    def restart(self, node):
+        """Every start of a node comes through here, also that of a new head in a failover."""
+        super().restart(node)
+
 
 @contextlib.contextmanager
 def ray_cluster(node=None, system_config=None, kind=LeanCluster, **options):
@@ -49,7 +55,10 @@ def ray_cluster(node=None, system_config=None, kind=LeanCluster, **options):
         unavailable(TIER, "it needs Linux")
     with kind(system_config=QUICK_DUMPS | (system_config or {}), **options) as cluster:
         cluster.start_head()
-        yield Scenario(cluster, cluster.add_node(**node or {}))
+        scenario = Scenario(cluster, cluster.add_node(**node or {}))
+        with setting_up():
+            scenario.driver.run("ray.is_initialized()")
+        yield scenario
 
 
 @contextlib.contextmanager
@@ -67,6 +76,7 @@ def old_ray_cluster(version, *arguments, env=None, **options):
             server.kill()
 
 
+@setting_up()
 def leak(ray, *waiting, options=""):
     """A holds the resources, others wait, the head fails over and A ends. Returns the orphan."""
     ray.occupy("A", options)
@@ -81,6 +91,7 @@ class Leaks:
     So a test sees only the leak that it releases, of one GPU, and no GPU is ever idle.
     """
 
+    @setting_up()
     def __init__(self, ray, slots):
         self.ray, self._unused = ray, list(slots)
         for slot in slots:

@@ -7,6 +7,7 @@ from pathlib import Path
 from lease_reaper.raycluster.client import RayClient
 from lease_reaper.raycluster.dump import TornDump, parse_dump
 from tests.support.local_ray import QUICK, process_named
+from tests.support.setup_failures import setting_up
 from tests.support.tiers import ROOT
 from tests.support.waiting import until
 
@@ -91,6 +92,7 @@ class Tasks:
     def let_go(self, name):
         Path(f"{self._gate}.{name}.go").touch()
 
+    @setting_up()
     def kill_in_a_failover(self, owner_pid, just_before=lambda: None):
         """The node's raylet is frozen until the new GCS has published the death."""
         ray = self.ray

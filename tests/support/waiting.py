@@ -4,12 +4,16 @@ import contextlib
 import time
 
 
+class TimedOut(AssertionError):
+    """A condition did not come true in time."""
+
+
 def until(condition, what, timeout=120, interval=0.25):
     """Return the first true value of `condition()`. The timeout only ends a failing test."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         if time.monotonic() > deadline:
-            raise AssertionError(f"timed out after {timeout} s waiting for {what}")
+            raise TimedOut(f"timed out after {timeout} s waiting for {what}")
         time.sleep(interval)
     return value
 
