@@ -189,8 +189,8 @@ class TestAfterOneFailover:
             about = ("--field-selector=involvedObject.kind=RayService,reason=LeakReaped",)
             [event] = until(lambda: site.plane.list("events", site.namespace, *about), "its Event")
             assert event["involvedObject"]["uid"] == service["metadata"]["uid"]
-            assert "serve-old" not in operator.get("/metrics")[1]
-            assert ray.cluster.port not in operator.peer_ports()
+            until(lambda: "serve-old" not in operator.get("/metrics")[1], "its metrics to go")
+            until(lambda: ray.cluster.port not in operator.peer_ports(), "its connection to close")
             assert new.cluster.port in operator.peer_ports()
 
     def test_a_pause_stops_the_sidecar_too_and_each_leak_has_one_reaper(

@@ -52,5 +52,8 @@ def test_its_report_carries_on_and_its_sidecar_works_with_this_operator(
         assert (operator.killed_pids(), sidecar.killed_pids()) == ([orphan], [hung])
     reaps = {each["seenBy"]: each for each in after["recentReaps"]}
     assert (reaps["operator"]["firstSeen"], reaps["sidecar"]["pid"]) == (held["firstSeen"], hung)
-    row = until(lambda: ray.read(lambda client, _: client.worker_row(held["workerID"])), "its row")
-    assert row.reaped_by
+
+    async def reaper_on_record(client, _):
+        return (await client.worker_row(held["workerID"])).reaped_by
+
+    until(lambda: ray.read(reaper_on_record), "the GCS to record who ended the worker")

@@ -5,6 +5,7 @@ import pytest
 from tests.support import product
 from tests.support.local_ray import alive
 from tests.support.product import outcomes, scan
+from tests.support.recipes import until_dump
 from tests.support.waiting import until
 
 ODD_NAME = "=a\"b'$(id)\n\x1b[31m[bold]|<i>"
@@ -23,11 +24,18 @@ def seen_by_the_gcs(ray, condition):
     until(lambda: (seen := ray.read(load)) and condition(seen), "the GCS to hear of it")
 
 
+def until_a_group_waits(ray):
+    async def waiting_groups(client, _):
+        return (await client.loads()).waiting_groups
+
+    until(lambda: ray.read(waiting_groups), "the group to wait")
+
+
 @pytest.mark.long
 def test_a_starved_gpu_and_its_healthy_counterparts(ray):
     pids = [ray.occupy(name, "num_gpus=0") for name in ("first", ODD_NAME)]
     seen_by_the_gcs(ray, lambda load: not load.available.get("CPU"))
-    until(lambda: len(ray.dump().leases) == 2, "a dump with both")
+    until_dump(ray, lambda dump: len(dump.leases) == 2, "a dump with both")
     assert advice(ray) == [], "a free GPU that nobody wants"
 
     ray.queue("trainer")
@@ -42,7 +50,7 @@ def test_a_starved_gpu_and_its_healthy_counterparts(ray):
 
     ray.give_up("trainer")
     ray.driver.run("group = ray.util.placement_group([{'GPU': 1, 'CPU': 1}], name='gang')")
-    until(lambda: ray.read(lambda client, _: client.loads()).waiting_groups, "the group to wait")
+    until_a_group_waits(ray)
     seen_by_the_gcs(ray, lambda load: not load.queued)
     [finding] = advice(ray)
     assert (finding["kind"], finding["blocks"][0]["name"]) == ("starved-gpu", "gang")

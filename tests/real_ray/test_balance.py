@@ -103,7 +103,7 @@ def test_a_removed_groups_bundle_is_released_once_it_is_empty_and_a_live_group_s
         code, result = scan(ray.cluster, **SHORT)
         assert (code, outcomes(result["findings"])) == (1, [("leaked-bundle", "would-reap")])
         assert ray.driver.run("removed.id.hex()") in result["findings"][0]["reason"]
-        assert len(Balance.of(ray.dump()).reservations) == 2
+        assert len(Balance.of(until(ray.dump, "a dump")).reservations) == 2
 
         code, result = scan(ray.cluster, "--enforce", **SHORT)
         assert (code, outcomes(result["findings"])) == (0, [("leaked-bundle", "reaped")])
@@ -134,7 +134,8 @@ def test_on_a_node_past_its_cap_no_leak_is_clean_and_with_an_empty_pool_all_are_
         )
         until((tmp_path / "gate.reached").exists, "the constructor to run")
         code, result = scan(cluster, **SHORT)
-        assert (code, result["findings"], len(ray.dump().leases) < 2) == (0, [], True)
+        assert (code, result["findings"]) == (0, [])
+        assert len(until(ray.dump, "a dump").leases) < 2
 
         ray.queue("waiting", "waiting too", options="num_cpus=0")
         cluster.system_config["worker_max_resource_analysis_iteration"] = 10_000
@@ -149,7 +150,9 @@ def test_on_a_node_past_its_cap_no_leak_is_clean_and_with_an_empty_pool_all_are_
         code, result = scan(cluster, **SHORT)
         kinds = {each["kind"] for each in result["findings"]}
         assert (code, leaked_gpus(result)) == (1, 3)
-        assert kinds >= {"zombie-actor", "unaccounted-resources"}
+        # Which worker the dump lists, and whether one is idle, decides if a stale lease has a name.
+        assert kinds - {"stale-lease", "unaccounted-resources"} == {"zombie-actor"}
+        assert healthy not in {each["pid"] for each in result["findings"]}
 
         ray.driver.run("del owned")
         until_dump(ray, lambda dump: not dump.idle_workers, "the pool to empty")

@@ -23,6 +23,7 @@ from lease_reaper.reads.look import Look
 from lease_reaper.reads.session import Session
 from tests.support import product
 from tests.support.local_ray import LeanCluster, alive, process_named, ray_cluster
+from tests.support.recipes import until_dump
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.xdist_group("one healthy cluster")
@@ -32,7 +33,7 @@ pytestmark = pytest.mark.xdist_group("one healthy cluster")
 def ray():
     with ray_cluster(dashboard=True) as scenario:
         scenario.pid = scenario.occupy("A")
-        [scenario.lease] = until(lambda: scenario.dump().leases, "the lease")
+        [scenario.lease] = until_dump(scenario, lambda dump: dump.leases, "the lease").leases
         yield scenario
 
 
@@ -76,7 +77,8 @@ def test_rays_kill_spares_a_worker_that_is_another_actor(ray, through_raylet, in
 def test_a_kill_names_the_reaper_in_rays_own_record_of_the_death(ray, through_raylet):
     # One that asks for nothing may be placed on the head.
     pid = ray.occupy(f"victim-{through_raylet}", "num_gpus=0, num_cpus=0.1")
-    [lease] = until(lambda: [x for x in ray.dump().leases if x.pid == pid], "its lease")
+    dump = until_dump(ray, lambda dump: pid in (x.pid for x in dump.leases), "its lease")
+    [lease] = [x for x in dump.leases if x.pid == pid]
     cause = death_cause("host/1f2e", "zombie-actor", "It was a test.")
 
     async def kill(client, node):
@@ -94,7 +96,7 @@ def test_a_kill_names_the_reaper_in_rays_own_record_of_the_death(ray, through_ra
     dashboard = with_client(ray, lambda client, _: client._gcs.dashboard())
     listed = f"ray.util.state.get_worker({lease.worker_id!r}, 'http://{dashboard}').exit_detail"
     assert cause in ray.driver.until(f"import ray.util.state\n{listed}", "the State API")
-    until(lambda: ray.dump().leases == (ray.lease,), "the lease to be released")
+    until_dump(ray, lambda dump: dump.leases == (ray.lease,), "the lease to be released")
 
 
 def test_the_dead_workers_nearest_to_a_moment_are_kept_and_none_is_among_the_living(ray):
@@ -112,7 +114,7 @@ def test_the_dead_workers_nearest_to_a_moment_are_kept_and_none_is_among_the_liv
     living = {row.id for row in with_client(ray, lambda client, _: client.live_workers())}
     assert ray.lease.worker_id in living
     assert living.isdisjoint(row.id for row in everyone)
-    until(lambda: ray.dump().leases == (ray.lease,), "the leases to be released")
+    until_dump(ray, lambda dump: dump.leases == (ray.lease,), "the leases to be released")
 
 
 def test_a_kill_that_the_raylet_refuses_says_why(ray):

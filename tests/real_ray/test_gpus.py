@@ -10,7 +10,7 @@ import pytest
 
 from lease_reaper.demo.driver import Driver
 from lease_reaper.model.resources import shape
-from tests.real_ray.test_advice import ODD_NAME, advice, seen_by_the_gcs
+from tests.real_ray.test_advice import ODD_NAME, advice, seen_by_the_gcs, until_a_group_waits
 from tests.support import product
 from tests.support.local_ray import ray_cluster
 from tests.support.recipes import until_dump
@@ -35,6 +35,10 @@ def until_task_events(ray, running=(), waiting=()):
         return all(Counter(names) <= listed[state] for state, names in wanted.items())
 
     until(lambda: ray.read(have_come), f"the task events of {running} and {waiting}")
+
+
+async def has_a_finished_job(client, _):
+    return any((await client.finished_jobs()).values())
 
 
 def gpus(ray, *flags):
@@ -87,7 +91,7 @@ def test_eight_of_eight_are_explained_and_each_cure_can_be_pasted():
         assert advice(ray) == [], "a cluster that is merely full"
 
         notebook.run("ray.shutdown()")
-        until(lambda: any(ray.read(lambda client, _: client.finished_jobs()).values()), "its end")
+        until(lambda: ray.read(has_a_finished_job), "the notebook's job to end")
         node, [urgent] = account(ray)
         holders = {each["name"]: each for each in node["holders"]}
         assert brief(node["holders"]) == [
@@ -134,7 +138,7 @@ def test_tasks_fractions_requests_that_fit_nowhere_and_a_leak_before_and_after_i
             "group = ray.util.placement_group([{'GPU': 0.1, 'CPU': 64}], name='huge')\n"
             "whole = nap.options(num_gpus=1, name='whole').remote()"
         )
-        until(lambda: ray.read(lambda c, _: c.loads()).waiting_groups, "the group to wait")
+        until_a_group_waits(ray)
         seen_by_the_gcs(ray, lambda load: len(load.queued) == 3)
         until_task_events(ray, waiting=["nap", "whole"])
         findings = {each["blocks"][0]["name"]: each for each in advice(ray)}

@@ -75,7 +75,7 @@ def test_an_audit_finds_it_and_changes_nothing_and_enforce_frees_the_gpu(ray):
     code, result = scan(ray.cluster, **QUICK)
     assert (code, result["schema"], result["complete"], result["reclaimed"]) == (1, 1, True, {})
     [finding] = result["findings"]
-    [lease] = ray.dump().leases
+    [lease] = until(ray.dump, "a dump").leases
     assert outcomes([finding]) == [("stale-lease", "would-reap")]
     assert (finding["pid"], finding["worker_id"]) == (orphan, lease.worker_id)
     assert finding["resources"] == {"GPU": 1, "CPU": 1}
@@ -109,7 +109,12 @@ def test_watch_sees_the_failover_and_the_waiting_actor_starts(ray, tmp_path):
         watch.until_inspected(2)
         assert watch.get("/readyz")[0] == 200
         assert watch.metric("reclaimed_resources_total", resource="GPU") == 0
-        orphan = leak(ray)
+        ray.occupy("A")
+        ray.queue("B")
+        ray.fail_over()
+        # The orphan may be reaped before this test has read a dump that lists it.
+        ray.end("A")
+        orphan = watch.finding(outcome="reaped")["pid"]
         assert ray.until_started("B") != orphan
         until(lambda: watch.metric("reclaimed_resources_total", resource="GPU"), "the count")
         assert watch.finding(outcome="reaped")["evidence"]["grace_seconds"] == 2
