@@ -1,6 +1,6 @@
 """Lists what this release offers to programs, a line for each name.
 
-`a28f81f.txt` is the same list for that release. To pin another, write it there too:
+Each `COMMIT.txt` is the same list for a release. To pin another, run this on that commit's code:
 
     python -m tests.interface.surface > tests/interface/COMMIT.txt
 """
@@ -25,6 +25,8 @@ from lease_reaper.model.policy import Mode
 from lease_reaper.reporting import audit_report, documents, log
 from lease_reaper.reporting.metrics import SidecarMetrics
 from lease_reaper.settings import Settings
+from tests.interface.event_reasons import posted_for, reasons_in_the_source
+from tests.interface.gpus_json import gpus_documents
 from tests.simulation.platform import on_virtual_time
 from tests.support.chart import CHART
 from tests.support.model import World
@@ -32,7 +34,7 @@ from tests.support.tiers import ROOT
 
 
 def surface():
-    parts = (_commands(), _settings(), _chart(), _words(), on_virtual_time(_outputs))
+    parts = (_commands(), _settings(), _chart(), _words(), *map(on_virtual_time, (_outputs, _gpus)))
     return sorted({line for part in parts for line in part})
 
 
@@ -83,9 +85,18 @@ def _words():
     for words in (Kind, Outcome, Hold, Cause, Mode):
         yield from (f"{words.__name__.lower()} {word}" for word in words)
     yield from (f"annotation {annotations.PREFIX}{name}" for name in annotations._KNOWN)
+    yield from (f"event-reason {reason}" for reason in reasons_in_the_source())
     for name, value in vars(sidecar_contract).items():
         if name.isupper():
             yield f"sidecar {name} = {value}"
+
+
+async def _gpus():
+    documents = json.loads(json.dumps(await gpus_documents()))
+    lines = [line for document in documents for line in paths(document, "gpus ")]
+    # These words are fixed, and programs compare them.
+    values = (line for document in documents for line in paths(document, "gpus ", json.dumps))
+    return lines + [line for line in values if ".type " in line or ".schema " in line]
 
 
 async def _outputs():
@@ -123,6 +134,8 @@ async def _outputs():
     found = []
     for line in map(json.loads, lines.getvalue().splitlines()):
         found += paths(line, f"log {line['event']} ")
+    for body in await posted_for(world.events):
+        found.append(f"event {body['reason']} {body['type']} from {body['source']['component']}")
     for each in (status, locked_out):
         found += paths(documents.status_document(each), "scan ")
         found += paths(documents.findings_document({("team", "ray"): each}), "/findings ")

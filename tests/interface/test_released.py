@@ -24,7 +24,7 @@ RELEASES = sorted(Path(__file__).parent.glob("*.txt"))
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
-def test_flags_settings_json_log_events_metrics_alerts_helm_values_and_the_crd(release):
+def test_every_name_that_a_release_offered_is_still_offered(release):
     offered = set(surface())
     assert [line for line in release.read_text().splitlines() if line not in offered] == []
 
