@@ -13,8 +13,10 @@ _GROUPED = re.compile(r"(?P<name>.+?)_group_(?:(?P<index>\d+)_)?(?P<id>[0-9a-f]{
 BUNDLE_MARKER = "bundle"
 # These are in bytes, and the object store's free amount does not follow from leases.
 _MEMORY = ("memory", "object_store_memory")
-# Ray gives these out device by device.
-ACCELERATORS = frozenset({"GPU", "TPU", "NPU", "HPU", "RBLN", "neuron_cores"})
+# Ray gives these out device by device: GPU, and its default `custom_unit_instance_resources`.
+ACCELERATORS = frozenset(
+    {"GPU", "TPU", "NPU", "HPU", "RBLN", "neuron_cores", "FURIOSA", "TTNPU", "MBLT", "MLU"}
+)
 
 
 class Name(NamedTuple):
