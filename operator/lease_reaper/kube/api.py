@@ -13,7 +13,6 @@ from urllib.parse import quote
 
 import aiohttp
 from kubernetes.aio import client, config
-from kubernetes.aio.stream.ws_client import WsApiClient
 
 from lease_reaper.model.errors import ReaperError, UsageError
 
@@ -21,6 +20,7 @@ Body = dict[str, Any]
 
 _TIMEOUT = 10
 _PAGE = 100
+_STREAM_PROTOCOL = "v4.channel.k8s.io"
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -128,7 +128,7 @@ class Api:
 
     def __init__(self, login: Login | None = None) -> None:
         self._login = login or Login()
-        self._streams: Any = None
+        self._streams: aiohttp.ClientSession | None = None
 
     async def __aenter__(self) -> Self:
         self._client: Any = await self._log_in()
@@ -178,17 +178,22 @@ class Api:
         self, namespace: str, pod: str, port: int
     ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
         """One connection to a pod's port, as `kubectl port-forward` makes them."""
+        # The library's own WebSocket client ignores a kubeconfig's proxy-url and tls-server-name.
         if self._streams is None:
-            configuration = await self._login.configuration()
-            # The default of 100 would be used up by the connections that stay open.
-            configuration.connection_pool_maxsize = 0
-            self._streams = self._streams or WsApiClient(configuration, heartbeat=_TIMEOUT)  # type: ignore[no-untyped-call]
+            # The default limit of 100 would be used up by the connections that stay open.
+            connector = aiohttp.TCPConnector(limit=0, ssl=self._client.rest_client.ssl_context)
+            self._streams = aiohttp.ClientSession(connector=connector, trust_env=True)
         path = f"{PODS.path(namespace, pod)}/portforward"
-        method, url, headers, *_ = await self._serialize("GET", path, None, {"ports": port})
+        _, url, headers, *_ = await self._serialize("GET", path, None, {"ports": port})
         headers["Accept"] = "*/*"
         try:
-            opening = await self._streams.request(
-                method, url, None, headers, _preload_content=False
+            opening = self._streams.ws_connect(
+                url,
+                headers=headers,
+                protocols=[_STREAM_PROTOCOL],
+                heartbeat=_TIMEOUT,
+                proxy=self._client.configuration.proxy,
+                server_hostname=self._client.configuration.tls_server_name,
             )
             stream = await asyncio.wait_for(opening, _TIMEOUT)
         except aiohttp.WSServerHandshakeError as error:

@@ -75,6 +75,7 @@ async def log_in(**_: Any) -> kopf.ConnectionInfo:
     header = (await configuration.auth_settings()).get("BearerToken", {}).get("value")
     return kopf.ConnectionInfo(
         server=configuration.host,
+        proxy_url=configuration.proxy,
         ca_path=configuration.ssl_ca_cert,
         insecure=not configuration.verify_ssl,
         certificate_path=configuration.cert_file,
