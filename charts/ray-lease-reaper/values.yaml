@@ -47,6 +47,9 @@ serviceAccount:
 # leasereaper.dev/inject: enabled. See docs/sidecar.md.
 webhook:
   enabled: false
+  # The port of the operator's pod. A private GKE cluster lets its control plane reach only 443 and
+  # 10250. Choose another where the pod shares an address with a kubelet, as on EKS Fargate.
+  port: 10250
   sidecar:
     # Default: the operator's. Every labelled namespace must be able to pull it.
     image: ""

@@ -62,6 +62,7 @@ def test_the_dashboard_is_shipped_as_it_is():
         ({"metrics": {"serviceMonitor": {"enable": True}}}, "enable"),
         ({"webhook": {"sidecar": {"memory": "192m"}}}, "memory"),
         ({"webhook": {"sidecar": {"settings": {"processSeconds": 1}}}}, "processSeconds"),
+        ({"webhook": {"port": 8080}}, "port"),
         ({"image": {"digest": "abc"}}, "digest"),
         ({"image": {"repository": "example.com:5000/reaper:1.0"}}, "image.tag"),
         ({"replicas": 2, "leaderElectionEnabled": False}, "leaderElectionEnabled"),
@@ -133,7 +134,7 @@ def test_under_cert_manager_the_certificate_is_the_one_that_is_mounted_and_trust
         "dnsNames": [f"{NAME}.ray-system.svc"],
         "issuerRef": {"name": issuer["metadata"]["name"]},
     }
-    [source] = configuration["metadata"]["annotations"].values()
+    source = configuration["metadata"]["annotations"]["cert-manager.io/inject-ca-from"]
     assert source == f"ray-system/{certificate['metadata']['name']}"
 
 
@@ -147,6 +148,22 @@ def test_the_webhooks_values_reach_the_operator(monkeypatch):
     settings = settings_from(values, monkeypatch)
     assert (settings.sidecar_cpu, settings.webhook_ray_uid) == ("0.5", 1000680000)
     assert (settings.webhook_worker_cap, settings.webhook_pull_secrets) == (0, ("a", "b"))
+
+
+@pytest.mark.parametrize(("values", "port"), [({}, 10250), ({"port": 9443}, 9443)])
+def test_the_webhooks_port_is_one_that_private_gke_reaches_unless_another_is_set(values, port):
+    excluded = "traffic.sidecar.istio.io/excludeInboundPorts"
+    objects = render(EVERYTHING | {"webhook": ON | values, "annotations": {excluded: "9443"}})
+    [deployment], [service] = of_kind(objects, "Deployment"), of_kind(objects, "Service")
+    pod = deployment["spec"]["template"]
+    ports = {x["name"]: x["containerPort"] for x in pod["spec"]["containers"][0]["ports"]}
+    [target] = [each["targetPort"] for each in service["spec"]["ports"] if each["port"] == 443]
+    assert ports[target] == port
+    assert operator_environment(objects)["LEASE_REAPER_WEBHOOK_LISTEN"] == f":{port}"
+    assert {"ports": [{"port": target}]} in of_kind(objects, "NetworkPolicy")[0]["spec"]["ingress"]
+    assert set(pod["metadata"]["annotations"][excluded].split(",")) == {"9443", str(port)}
+    # The kubelet listens on 10250 of the node's own address.
+    assert "hostNetwork" not in pod["spec"]
 
 
 def test_what_platform_teams_set():

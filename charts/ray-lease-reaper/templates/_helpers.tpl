@@ -54,6 +54,24 @@ http://{{ include "ray-lease-reaper.fullname" . }}.{{ .Release.Namespace }}.svc:
 {{- if ((.Values.webhook).certManager).enabled }}yes{{ end }}
 {{- end }}
 
+{{- define "ray-lease-reaper.webhookPort" -}}
+{{- .Values.webhook.port | default 10250 | int }}
+{{- end }}
+
+{{/*
+The annotations of the operator's pods. Where they keep ports out of Istio's mesh, the webhook's
+port is added to those, because the API server is never in the mesh.
+*/}}
+{{- define "ray-lease-reaper.podAnnotations" -}}
+{{- $annotations := deepCopy .Values.annotations }}
+{{- $key := "traffic.sidecar.istio.io/excludeInboundPorts" }}
+{{- if and (include "ray-lease-reaper.webhook" .) (get $annotations $key) }}
+{{- $ports := get $annotations $key | nospace | splitList "," }}
+{{- $_ := set $annotations $key (append $ports (include "ray-lease-reaper.webhookPort" .) | uniq | join ",") }}
+{{- end }}
+{{- toYaml $annotations }}
+{{- end }}
+
 {{/* The operator's settings for the webhook, as JSON. One that is missing keeps its default. */}}
 {{- define "ray-lease-reaper.webhookSettings" -}}
 {{- $sidecar := .Values.webhook.sidecar | default dict }}
@@ -66,7 +84,7 @@ http://{{ include "ray-lease-reaper.fullname" . }}.{{ .Release.Namespace }}.svc:
   "operatorUrl" (include "ray-lease-reaper.url" .)
   "sidecarCpu" $sidecar.cpu
   "sidecarMemory" $sidecar.memory
-  "webhookListen" ":9443"
+  "webhookListen" (printf ":%s" (include "ray-lease-reaper.webhookPort" .))
   "webhookName" (include "ray-lease-reaper.fullname" .)
   "webhookMakesCertificates" (not (include "ray-lease-reaper.certManager" .))
   "webhookPullSecrets" (join " " $secrets)

@@ -21,9 +21,9 @@ spec:
     metadata:
       labels:
         {{- merge (include "ray-lease-reaper.selectorLabels" . | fromYaml) .Values.labels (include "ray-lease-reaper.labels" . | fromYaml) | toYaml | nindent 8 }}
-      {{- with .Values.annotations }}
+      {{- if .Values.annotations }}
       annotations:
-        {{- toYaml . | nindent 8 }}
+        {{- include "ray-lease-reaper.podAnnotations" . | nindent 8 }}
       {{- end }}
     spec:
       serviceAccountName: {{ include "ray-lease-reaper.serviceAccountName" . }}
@@ -94,7 +94,7 @@ spec:
               containerPort: 8080
             {{- if $webhook }}
             - name: webhook
-              containerPort: 9443
+              containerPort: {{ include "ray-lease-reaper.webhookPort" . }}
             {{- end }}
           {{- if or $webhook .Values.extraVolumeMounts }}
           volumeMounts:

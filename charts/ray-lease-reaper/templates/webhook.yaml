@@ -11,22 +11,48 @@
 {{- $notOff := dict "key" $label "operator" "NotIn" "values" (list "disabled" "false") }}
 {{- /* Selectors have no "or", so there is one entry for each place of the label. */}}
 {{- $entries := dict "namespace" (list $on $notOff) "pod" (list $notOn $on) }}
+{{- $installed := lookup "admissionregistration.k8s.io/v1" "MutatingWebhookConfiguration" "" $name }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   {{- include "ray-lease-reaper.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
-  {{- if $certManager }}
   annotations:
+    # Or AKS adds to each namespaceSelector, and Helm 4 and GitOps tools then see a conflict.
+    admissions.enforcer/disabled: "true"
+    {{- if $certManager }}
     cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}-webhook
-  {{- end }}
+    {{- end }}
 webhooks:
   {{- range $place, $selectors := $entries }}
-  - name: {{ $place }}.sidecar.leasereaper.dev
+  {{- $entry := printf "%s.sidecar.leasereaper.dev" $place }}
+  {{- $namespaces := list (first $selectors) }}
+  {{- with include "ray-lease-reaper.namespaces" $ }}
+  {{- $namespaces = append $namespaces (dict "key" "kubernetes.io/metadata.name" "operator" "In" "values" (splitList " " .)) }}
+  {{- end }}
+  {{- /*
+  A platform that has added its own exclusions owns the whole selector, and Helm 4 may then apply
+  only the same value. So the installed selector stays, unless our part of it has changed.
+  */}}
+  {{- range $installed.webhooks }}
+  {{- if eq .name $entry }}
+  {{- $present := dig "namespaceSelector" "matchExpressions" list . }}
+  {{- $ours := list }}
+  {{- range $present }}
+  {{- if or (eq .key $label) (and (eq .key "kubernetes.io/metadata.name") (eq .operator "In")) }}
+  {{- $ours = append $ours . }}
+  {{- end }}
+  {{- end }}
+  {{- if eq (toJson $ours) (toJson $namespaces) }}{{ $namespaces = $present }}{{ end }}
+  {{- end }}
+  {{- end }}
+  - name: {{ $entry }}
     admissionReviewVersions: [v1]
     sideEffects: None
     # A Ray pod must start whatever has become of the operator.
     failurePolicy: Ignore
     timeoutSeconds: 3
+    # A later webhook may change Ray's user, and the sidecar must then follow.
+    reinvocationPolicy: IfNeeded
     clientConfig:
       service:
         name: {{ $name }}
@@ -41,9 +67,8 @@ webhooks:
         scope: Namespaced
     namespaceSelector:
       matchExpressions:
-        - {{ first $selectors | toJson }}
-        {{- with include "ray-lease-reaper.namespaces" $ }}
-        - {key: kubernetes.io/metadata.name, operator: In, values: {{ splitList " " . | toJson }}}
+        {{- range $namespaces }}
+        - {{ toJson . }}
         {{- end }}
     objectSelector:
       matchExpressions:
