@@ -49,20 +49,21 @@ spec:
               requests:
                 cpu: "200m"
                 memory: "192Mi"
+                ephemeral-storage: "0"
               limits:
                 cpu: "200m"
                 memory: "192Mi"
             securityContext:
+              allowPrivilegeEscalation: false
+              readOnlyRootFilesystem: true
+              seccompProfile:
+                type: RuntimeDefault
               runAsUser: 1000
               runAsGroup: 100
               runAsNonRoot: true
-              allowPrivilegeEscalation: false
-              readOnlyRootFilesystem: true
               capabilities:
                 drop:
                   - ALL
-              seccompProfile:
-                type: RuntimeDefault
         shareProcessNamespace: true
       metadata:
         labels:
@@ -106,20 +107,23 @@ spec:
                 requests:
                   cpu: "200m"
                   memory: "192Mi"
+                  ephemeral-storage: "0"
+                  nvidia.com/gpu: "0"
                 limits:
                   cpu: "200m"
                   memory: "192Mi"
+                  nvidia.com/gpu: "0"
               securityContext:
+                allowPrivilegeEscalation: false
+                readOnlyRootFilesystem: true
+                seccompProfile:
+                  type: RuntimeDefault
                 runAsUser: 1000
                 runAsGroup: 100
                 runAsNonRoot: true
-                allowPrivilegeEscalation: false
-                readOnlyRootFilesystem: true
                 capabilities:
                   drop:
                     - ALL
-                seccompProfile:
-                  type: RuntimeDefault
           shareProcessNamespace: true
         metadata:
           labels:

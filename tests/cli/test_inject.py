@@ -78,7 +78,7 @@ def test_each_pod_template_gets_a_native_sidecar(kind, path):
         assert sidecar["securityContext"]["runAsUser"] == 1000
         assert sidecar["securityContext"]["capabilities"] == {"drop": ["ALL"]}
         assert not [field for field in sidecar if field.endswith("Probe")]
-        assert sidecar["resources"]["requests"] == sidecar["resources"]["limits"]
+        assert sidecar["resources"]["requests"].items() >= sidecar["resources"]["limits"].items()
         assert new["spec"].get("volumes") == old["spec"].get("volumes")
         assert new["spec"]["shareProcessNamespace"] is True
 
@@ -124,7 +124,72 @@ def test_it_takes_no_mount_that_would_hide_its_own_program():
 def test_its_resources_can_be_set():
     [sidecar] = head_after("--sidecar-cpu=0.5", "--sidecar-memory=1Gi")["initContainers"]
     amounts = {"cpu": "0.5", "memory": "1Gi"}
-    assert sidecar["resources"] == {"requests": amounts, "limits": amounts}
+    requests = amounts | {"ephemeral-storage": "0"}
+    assert sidecar["resources"] == {"requests": requests, "limits": amounts}
+
+
+def test_storage_is_limited_only_in_a_pod_that_has_a_limit_already():
+    """The kubelet would hold the whole pod to the sidecar's limit, and evict Ray."""
+
+    def storage(**resources):
+        [sidecar] = head_after(ray={"resources": resources})["initContainers"]
+        return [sidecar["resources"][x].get("ephemeral-storage") for x in ("requests", "limits")]
+
+    assert storage(requests={"ephemeral-storage": "50Gi"}) == ["512Mi", None]
+    assert storage(limits={"ephemeral-storage": "50Gi"}) == ["512Mi", "512Mi"]
+
+
+def notices(text, *flags):
+    done = product.run("inject", *flags, stdin=text, image="reaper:1")
+    assert done.returncode == 0
+    return done.stderr.splitlines()
+
+
+def test_a_ray_resource_inside_another_kind_is_named():
+    wrapper = {"apiVersion": "workload.codeflare.dev/v1beta2", "kind": "AppWrapper"}
+    wrapper |= {
+        "metadata": {"name": "batch"},
+        "spec": {"components": [{"template": load(CLUSTER)}]},
+    }
+    owners = [{"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": "owner"}]
+    config = {"kind": "ConfigMap", "metadata": {"name": "files", "ownerReferences": owners}}
+    config["data"] = {"service.yaml": SERVICE}
+    others = f"---\n{json.dumps(wrapper)}\n---\n{json.dumps({'kind': 'List', 'items': [config]})}\n"
+    assert [line.partition(" got no sidecar")[0] for line in notices(CLUSTER + others)] == [
+        "lease-reaper: RayCluster/example inside AppWrapper/batch",
+        "lease-reaper: a RayService inside ConfigMap/files",
+    ]
+    assert inject(CLUSTER + others) == inject(CLUSTER) + others
+
+
+@pytest.mark.parametrize(
+    ("image", "flags", "is_guessed"),
+    [
+        ("rayproject/ray:", [], False),
+        ("mirror.example:5000/rayproject/ray-ml:", [], False),
+        ("team/ray:", [], True),
+        ("team/ray:", ["--uid=0"], False),
+        ("team/ray:", ["--assigned-uid"], False),
+        ("team/ray:", ["--gid=5"], True),
+    ],
+)
+def test_a_guessed_uid_gets_a_notice_for_each_image(image, flags, is_guessed):
+    said = notices(CLUSTER.replace("rayproject/ray:", image), *flags)
+    assert len(said) == (2 if is_guessed else 0)
+    assert all(image in line and "assumes uid 1000" in line for line in said)
+
+
+def test_a_uid_in_the_pod_is_no_guess():
+    named = "team/ray:1\n            securityContext: {runAsUser: 7}\n"
+    [said] = notices(CLUSTER.replace("rayproject/ray:2.61.0\n", named).replace("rayproject", "x"))
+    assert "x/ray:2.61.0-gpu" in said
+
+
+def test_injecting_again_confines_the_sidecar_of_a_ray_that_is_no_longer_privileged():
+    line = "            securityContext: {privileged: true}\n"
+    once = inject(CLUSTER.replace("ray:2.61.0\n", f"ray:2.61.0\n{line}"))
+    assert "lease-reaper: unconfined" in once
+    assert "unconfined" not in inject(once.replace(line, ""))
 
 
 @pytest.mark.parametrize(
@@ -178,6 +243,19 @@ def test_in_kubernetes_token_mode_it_gets_the_pods_own_token():
 )
 def test_a_broken_manifest_gets_its_line(text, named):
     assert named in refusal("inject", stdin=text, image="reaper:1")
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("shareProcessNamespace: false", "The pod sets shareProcessNamespace to false"),
+        ("os: {name: windows}", "The sidecar needs Linux"),
+        ("initContainers: [{name: a, ports: [{containerPort: 8091}]}]", "The pod uses the sidecar"),
+    ],
+)
+def test_a_pod_that_cannot_take_the_sidecar_is_refused(line, named):
+    text = CLUSTER.replace("  containers:", f"  {line}\n        containers:", 1)
+    assert f"line 20: {named}" in refusal("inject", stdin=text, image="reaper:1")
 
 
 @pytest.mark.parametrize(

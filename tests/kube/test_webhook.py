@@ -3,11 +3,15 @@
 import asyncio
 import base64
 import contextlib
+import http.server
+import json
 import signal
 import ssl
+import threading
 from datetime import UTC, datetime
 
 import pytest
+import trustme
 
 from lease_reaper.demo.cluster import free_port
 from lease_reaper.kube.webhook import certificates, server
@@ -15,6 +19,7 @@ from lease_reaper.kube.webhook.admission import Admission
 from lease_reaper.settings import Settings
 from lease_reaper.sidecar_contract import SKIPPED_ANNOTATION
 from tests.kube.site import CONTAINER, Site, cluster_spec
+from tests.pods.release import injected
 from tests.support import chart, kuberay
 from tests.support.waiting import until
 
@@ -22,6 +27,7 @@ LABEL = "leasereaper.dev/inject"
 CAP, PERIOD = "RAY_worker_max_resource_analysis_iteration", "RAY_debug_dump_period_milliseconds"
 ONE = {"cpu": "1", "memory": "1Gi"}
 GUARANTEED = {"resources": {"requests": ONE, "limits": ONE}}
+GPU, PAGES, STORAGE = "nvidia.com/gpu", "hugepages-2Mi", "ephemeral-storage"
 UNDECIDED = "It is not known whether a sidecar fits."
 CONFIGURATION = f"mutatingwebhookconfiguration/{chart.NAME}"
 
@@ -83,6 +89,18 @@ class Team(Site):
         metadata = {"labels": labels or {}, "annotations": annotations or {}}
         template = {"metadata": metadata, "spec": {"containers": [CONTAINER | (ray or {})], **spec}}
         return self.plane.apply(kuberay.pod_of(self.cluster, node_type, template))[0]
+
+    def start_injected(self):
+        """A pod of a template that `inject` has changed. The webhook must have seen it."""
+        body = injected(kuberay.ray_object("RayCluster", "ray", cluster_spec()))
+        pod = kuberay.pod_of(self.cluster, "head", body["spec"]["headGroupSpec"]["template"])
+        dry_run = ("create", "--dry-run=server", "--output=json", "--filename=-")
+
+        def admitted():
+            done = self.kubectl(*dry_run, stdin=json.dumps(pod), check=False)
+            return done.stdout and variables(made := json.loads(done.stdout)) and made
+
+        return until(admitted, "the webhook to admit the pod", interval=0.5)
 
     def limit(self, kind, spec):
         metadata = {"name": "team", "namespace": self.namespace}
@@ -165,6 +183,141 @@ def test_a_heads_sidecar_does_not_take_the_room_of_a_worker_that_is_still_to_com
 def test_a_limitrange(team, rule):
     team.limit("LimitRange", {"limits": [rule]})
     assert "LimitRange team" in skipped(team.start(ray=GUARANTEED))
+
+
+@pytest.mark.parametrize("field", ["max", "default"])
+@pytest.mark.parametrize("start", [Team.start, Team.start_injected])
+def test_a_limitrange_gives_the_sidecar_none_of_its_large_defaults(team, start, field):
+    large = {GPU: "8", "example.com/nic": "2", PAGES: "4Gi", STORAGE: "500Gi", **ONE}
+    team.limit("LimitRange", {"limits": [{"type": "Container", field: large}]})
+    pod = start(team)
+    small = {GPU: "0", "example.com/nic": "0", PAGES: "0", STORAGE: "512Mi"}
+    small |= {"cpu": "200m", "memory": "192Mi"}
+    assert sidecar(pod)["resources"] == {"requests": small, "limits": small}
+    assert pod["spec"]["containers"][0]["resources"]["limits"] == large
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"min": {GPU: "1"}, "max": {GPU: "8"}},
+        {"maxLimitRequestRatio": {GPU: "1"}, "max": {GPU: "8"}},
+        {"min": {STORAGE: "10Gi"}},
+    ],
+)
+def test_where_a_limitrange_insists_on_a_large_amount_the_pod_starts_without(team, rule):
+    team.limit("LimitRange", {"limits": [{"type": "Container", **rule}]})
+    [resource] = next(iter(rule.values()))
+    reason = f"The LimitRange team rules out the sidecar's {resource}."
+    assert skipped(team.start()) == reason
+    from_a_template = team.start_injected()
+    assert skipped(from_a_template) == reason
+    assert "leasereaper.dev/sidecar" not in from_a_template["metadata"]["labels"]
+    until(lambda: reason in str(team.report()), "the report to say why")
+
+
+def test_the_sidecar_does_not_take_a_quotas_last_storage(team):
+    team.limit("ResourceQuota", {"hard": {f"requests.{STORAGE}": "10Gi"}})
+    assert sidecar(team.start())
+    assert STORAGE in skipped(team.start(ray={"resources": {"requests": {STORAGE: "10Gi"}}}))
+
+
+def test_rays_container_is_found_behind_a_meshs_proxy(team):
+    proxy = {"name": "linkerd-proxy", "image": "proxy", "securityContext": {"runAsUser": 2102}}
+    env = {"KUBERAY_GEN_RAY_START_CMD": "ray start", "RAY_ENABLE_K8S_TOKEN_AUTH": "true"}
+    ray = CONTAINER | {"env": [{"name": name, "value": value} for name, value in env.items()]}
+    ray["securityContext"] = {"runAsUser": 7}
+    pod = team.start(containers=[proxy, ray], serviceAccountName="default")
+    assert sidecar(pod)["securityContext"]["runAsUser"] == 7
+    assert "RAY_ENABLE_K8S_TOKEN_AUTH" in str(sidecar(pod)["env"])
+    assert [CAP in str(each) for each in pod["spec"]["containers"]] == [False, True]
+
+
+UNCONFINED, LOCAL = {"type": "Unconfined"}, {"type": "Localhost", "localhostProfile": "ray"}
+PRIVILEGED = {"privileged": True}
+
+
+@pytest.mark.parametrize(
+    ("pods", "rays", "annotated", "profile"),
+    [
+        ({}, {}, None, None),
+        ({}, PRIVILEGED, None, UNCONFINED),
+        ({"appArmorProfile": {"type": "RuntimeDefault"}}, PRIVILEGED, None, UNCONFINED),
+        ({}, PRIVILEGED, "runtime/default", UNCONFINED),
+        ({}, PRIVILEGED | {"appArmorProfile": LOCAL}, None, LOCAL),
+        ({}, {"appArmorProfile": UNCONFINED}, None, UNCONFINED),
+        ({}, {}, "localhost/ray", LOCAL),
+    ],
+)
+def test_the_sidecar_runs_under_rays_apparmor_profile(team, pods, rays, annotated, profile):
+    key = "container.apparmor.security.beta.kubernetes.io/ray"
+    annotations = {key: annotated} if annotated else {}
+    pod = team.start(ray={"securityContext": rays}, securityContext=pods, annotations=annotations)
+    assert sidecar(pod)["securityContext"].get("appArmorProfile") == profile
+
+
+def test_the_sidecar_has_rays_selinux_label(team):
+    context = {"seLinuxOptions": {"level": "s0:c1,c2"}}
+    assert sidecar(team.start(ray={"securityContext": context}))["securityContext"].items() >= (
+        context.items()
+    )
+
+
+@contextlib.contextmanager
+def later_webhook(team, patch):
+    """Applies a JSON patch to each new pod of the team. Its name puts it after the chart's."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            response = {"uid": review.pop("request")["uid"], "allowed": True}
+            response |= {"patchType": "JSONPatch", "patch": encoded(json.dumps(patch).encode())}
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(review | {"response": response}).encode())
+
+    def encoded(content):
+        return base64.b64encode(content).decode()
+
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listener:
+        listener.socket = context.wrap_socket(listener.socket, server_side=True)
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        url = f"https://127.0.0.1:{listener.server_port}"
+        pods = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
+        entry = {
+            "name": "policy.example.com",
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "clientConfig": {"url": url, "caBundle": encoded(authority.cert_pem.bytes())},
+            "rules": [pods | {"operations": ["CREATE"]}],
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": team.namespace}},
+        }
+        kind = {"apiVersion": "admissionregistration.k8s.io/v1"}
+        kind["kind"] = "MutatingWebhookConfiguration"
+        team.plane.apply(kind | {"metadata": {"name": "z-policy"}, "webhooks": [entry]})
+        try:
+            yield
+        finally:
+            team.kubectl("delete", "mutatingwebhookconfiguration/z-policy")
+            listener.shutdown()
+
+
+def test_the_sidecar_follows_a_uid_that_a_later_webhook_gives_the_pod(team):
+    patch = [
+        {"op": "add", "path": "/spec/securityContext/runAsUser", "value": 5000},
+        {"op": "add", "path": "/spec/initContainers/0/image", "value": "mirror/reaper"},
+    ]
+
+    def followed():
+        context = sidecar(pod := team.start())["securityContext"]
+        return (context["runAsUser"], context["runAsGroup"]) == (5000, 0) and pod
+
+    with later_webhook(team, patch):
+        pod = until(followed, "the sidecar to have Ray's new uid", interval=0.5)
+    assert sidecar(pod)["image"] == "mirror/reaper", "what the other webhook did must stay"
 
 
 def test_a_pod_that_cannot_take_it_starts_without_and_the_report_says_why(team):

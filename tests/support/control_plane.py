@@ -174,6 +174,7 @@ class ControlPlane:
             "--tls-private-key-file=server.pem",
             "--token-auth-file=tokens.csv",
             "--authorization-mode=RBAC",
+            "--allow-privileged",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-account-key-file=signing.key",
             "--service-account-signing-key-file=signing.key",

@@ -16,10 +16,11 @@ def run(file: str, options: Options, *, allow_recreate: bool) -> None:
         content = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
     except OSError as error:
         raise UsageError(f"{source} cannot be read: {error.strerror}.") from None
-    change = partial(inject, options=options, allow_recreate=allow_recreate)
+    notices: list[str] = []
+    change = partial(inject, options=options, allow_recreate=allow_recreate, notify=notices.append)
     text, templates = rewrite(content, source, change)
     sys.stdout.buffer.write(text.encode())
     if not templates:
-        print(
-            f"lease-reaper: {source} defines no Ray cluster, so nothing was added.", file=sys.stderr
-        )
+        notices.append(f"{source} defines no Ray cluster at its top level, so nothing was added.")
+    for notice in dict.fromkeys(notices):
+        print(f"lease-reaper: {notice}", file=sys.stderr)

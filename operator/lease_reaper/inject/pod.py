@@ -1,18 +1,16 @@
 """Builds the sidecar for one Ray pod, or for the template of one."""
 
 import copy
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from lease_reaper.inject import fields
+from lease_reaper.inject import fields, identity
+from lease_reaper.inject.amounts import sidecar_amounts
 from lease_reaper.inject.fields import ManifestError, Tree
 from lease_reaper.sidecar_contract import SIDECAR_LABEL, SIDECAR_NAME, SIDECAR_PORT
 
-# On a pod that names no user, and whose image does not run Ray as Ray's own images do.
-USER_ANNOTATION = "leasereaper.dev/ray-user"
-_RAY_UID, _RAY_GID = 1000, 100
+NAME_IS_TAKEN = f"The pod has a container named {SIDECAR_NAME} already"
 # The first release mounted this at /tmp/ray, which hid Ray's logs from KubeRay's own containers.
 _TEMP_VOLUME = "lease-reaper-ray-tmp"
 _TOKEN_VOLUME = "lease-reaper-ray-token"
@@ -47,16 +45,19 @@ class Options:
     # More of the sidecar's own variables.
     env: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def default_user(self) -> identity.DefaultUser:
+        return identity.DefaultUser(self.uid, self.gid, self.assigned_uid)
 
-def add_sidecar(pod: Tree, options: Options, *, kubernetes_tokens: bool = False) -> None:
-    """Change a pod, or a pod template, in place. A sidecar that it has already is replaced."""
-    spec = fields.required(pod, "spec")
-    if not (containers := fields.items(spec, "containers")):
-        raise ManifestError("A pod template has no containers", spec)
-    if spec.get("hostPID"):
-        message = "The sidecar needs shareProcessNamespace, which hostPID rules out"
-        raise ManifestError(message, spec, "hostPID")
-    ray = containers[0]
+
+def add_sidecar(pod: Tree, ray: Tree, options: Options, *, kubernetes_tokens: bool = False) -> None:
+    """Change a pod, or a pod template, in place. `ray` is its container that runs Ray.
+
+    A sidecar that the pod has already is replaced.
+    """
+    spec = pod["spec"]
+    containers = fields.items(spec, "containers")
+    _refuse_a_pod_that_cannot_take_it(spec)
     fields.remove(ray, "volumeMounts", _TEMP_VOLUME)
     if not any(_mounts(container, _TEMP_VOLUME) for container in containers):
         fields.remove(spec, "volumes", _TEMP_VOLUME)
@@ -72,8 +73,6 @@ def add_sidecar(pod: Tree, options: Options, *, kubernetes_tokens: bool = False)
         mounts[_TOKEN_FOLDER] = {"name": _TOKEN_VOLUME, "mountPath": _TOKEN_FOLDER}
         env.append({"name": "RAY_ENABLE_K8S_TOKEN_AUTH", "value": "true"})
 
-    # Equal, or the pod would no longer be Guaranteed, and Ray would lose its pinned cores.
-    amounts = {"cpu": options.cpu, "memory": options.memory}
     port = {"name": SIDECAR_NAME, "containerPort": SIDECAR_PORT}
     # A native sidecar: it restarts whatever the pod's policy, and Ray stays container 0. It has no
     # probes, so it can neither hold up Ray's start nor make the pod unready.
@@ -84,13 +83,44 @@ def add_sidecar(pod: Tree, options: Options, *, kubernetes_tokens: bool = False)
         "restartPolicy": "Always",
         "env": env,
         "ports": [] if spec.get("hostNetwork") else [port],
-        "resources": {"requests": amounts, "limits": dict(amounts)},
-        "securityContext": _security(pod, ray, options),
+        "resources": sidecar_amounts(spec, options.cpu, options.memory),
+        "securityContext": identity.hardening(pod, ray),
         "volumeMounts": [{**mount, "readOnly": True} for mount in mounts.values()],
     }
+    identity.match_ray(pod, ray, sidecar, options.default_user)
     fields.put(spec, "initContainers", copy.deepcopy({k: v for k, v in sidecar.items() if v}))
     spec["shareProcessNamespace"] = True
     fields.ensured(fields.ensured(pod, "metadata"), "labels")[SIDECAR_LABEL] = "true"
+
+
+def sidecar_of(spec: Tree) -> Tree | None:
+    containers = fields.items(spec, "initContainers")
+    return next((each for each in containers if each.get("name") == SIDECAR_NAME), None)
+
+
+def _refuse_a_pod_that_cannot_take_it(spec: Tree) -> None:
+    if spec.get("hostPID"):
+        message = "The sidecar needs shareProcessNamespace, which hostPID rules out"
+        raise ManifestError(message, spec, "hostPID")
+    if spec.get("shareProcessNamespace") is False:
+        message = (
+            "The pod sets shareProcessNamespace to false, so a sidecar could not see Ray. "
+            "Remove that line if the pod's containers may see each other's processes"
+        )
+        raise ManifestError(message, spec, "shareProcessNamespace")
+    for key, name in (("nodeSelector", "kubernetes.io/os"), ("os", "name")):
+        if fields.optional(spec, key).get(name) == "windows":
+            raise ManifestError("The sidecar needs Linux", spec, key)
+    earlier = sidecar_of(spec)
+    for container in (*fields.items(spec, "containers"), *fields.items(spec, "initContainers")):
+        if container is earlier:
+            continue
+        if container.get("name") == SIDECAR_NAME:
+            raise ManifestError(NAME_IS_TAKEN, container, "name")
+        for port in fields.items(container, "ports"):
+            if port.get("containerPort") == SIDECAR_PORT or port.get("name") == SIDECAR_NAME:
+                message = f"The pod uses the sidecar's port, {SIDECAR_PORT}, or its name"
+                raise ManifestError(message, port)
 
 
 def _own_settings(options: Options) -> list[Tree]:
@@ -136,54 +166,3 @@ def _mount_of(container: Tree, path: str) -> Tree | None:
 
 def _mounts(container: Tree, volume: str) -> bool:
     return any(each.get("name") == volume for each in fields.items(container, "volumeMounts"))
-
-
-def _security(pod: Tree, ray: Tree, options: Options) -> Tree:
-    """To look into a process and signal it takes its uid, its gid and all its capabilities."""
-    own = fields.optional(ray, "securityContext")
-    given = {**fields.optional(pod["spec"], "securityContext"), **own}
-    annotations = fields.optional(fields.optional(pod, "metadata"), "annotations")
-    user = _user(annotations, given, options)
-    is_root = user.get("runAsUser") == 0
-    capabilities = _capabilities_beside_root(own) if is_root else {"drop": ["ALL"]}
-    # OpenShift gives a pod a profile wherever its SecurityContextConstraints allow one.
-    forbids_seccomp = "openshift.io/scc" in annotations and "seccompProfile" not in given
-    return {
-        **user,
-        "runAsNonRoot": not is_root,
-        "allowPrivilegeEscalation": False,
-        "readOnlyRootFilesystem": True,
-        **({"capabilities": capabilities} if capabilities else {}),
-        **({} if forbids_seccomp else {"seccompProfile": {"type": "RuntimeDefault"}}),
-    }
-
-
-def _user(annotations: Tree, given: Tree, options: Options) -> Tree:
-    uid, gid = options.uid, options.gid
-    if USER_ANNOTATION in annotations:
-        if not (
-            ids := re.fullmatch(
-                r"\s*(\d{1,9})(?::(\d{1,9}))?\s*", str(annotations[USER_ANNOTATION])
-            )
-        ):
-            message = f'{USER_ANNOTATION} must be "UID" or "UID:GID", in numbers'
-            raise ManifestError(message, annotations, USER_ANNOTATION)
-        uid, gid = int(ids[1]), int(ids[2]) if ids[2] else None
-    if uid == 0 and given.get("runAsNonRoot"):
-        uid = gid = None
-    uid, gid = given.get("runAsUser", uid), given.get("runAsGroup", gid)
-    if uid is None and options.assigned_uid:
-        return {} if gid is None else {"runAsGroup": gid}
-    uid = _RAY_UID if uid is None else uid
-    # A runtime gives a uid that the image does not know the group 0.
-    usual_gid = _RAY_GID if uid == _RAY_UID else 0
-    return {"runAsUser": uid, "runAsGroup": usual_gid if gid is None else gid}
-
-
-def _capabilities_beside_root(context: Tree) -> Tree:
-    """Ray's own, so that any policy that admits Ray admits the sidecar. No other uid has any."""
-    capabilities = fields.optional(context, "capabilities")
-    if context.get("privileged") or "SYS_ADMIN" in str(capabilities.get("add")):
-        # This one stands in for all that Ray has.
-        return {"drop": ["ALL"], "add": ["SYS_PTRACE"]}
-    return capabilities

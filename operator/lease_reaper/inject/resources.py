@@ -1,39 +1,101 @@
 """Finds the pod templates of a RayCluster, RayService, RayJob or RayCronJob."""
 
 import copy
+import re
+from collections.abc import Callable, Iterator
 
-from lease_reaper.inject import fields
+from lease_reaper.inject import fields, identity
 from lease_reaper.inject.fields import ManifestError, Tree
 from lease_reaper.inject.pod import Options, add_sidecar
+from lease_reaper.model.text import printable
 
 _KINDS = ("RayCluster", "RayService", "RayJob", "RayCronJob")
+# A Ray manifest inside a string, as a ConfigMap or an Argo Workflow holds one.
+_KIND_IN_TEXT = re.compile(rf"""\bkind["']?\s*:\s*["']?({"|".join(_KINDS)})\b""")
 _RECREATES = (
     "With upgradeStrategy Recreate, KubeRay deletes every pod of this cluster, the head too, when "
     "the change is applied. Give --allow-recreate if you accept that, or use the webhook"
 )
 
 
-def inject(document: object, options: Options, *, allow_recreate: bool = False) -> int:
-    """Change a parsed manifest in place. Returns how many pod templates it has."""
-    if not isinstance(document, dict):
+def inject(
+    document: object,
+    options: Options,
+    *,
+    allow_recreate: bool = False,
+    notify: Callable[[str], None] = lambda _: None,
+) -> int:
+    """Change a parsed manifest in place. Returns how many pod templates it has.
+
+    `notify` is given a sentence for each thing that was left out or guessed.
+    """
+    if isinstance(document, dict) and str(document.get("kind")).endswith("List"):
+        return sum(
+            inject(each, options, allow_recreate=allow_recreate, notify=notify)
+            for each in fields.items(document, "items")
+        )
+    if not (isinstance(document, dict) and _is_a_ray_resource(document)):
+        for name in _ray_resources_in(document):
+            notify(
+                f"{name} inside {_name(document)} got no sidecar. "
+                "Inject it as a document of its own, or use the webhook."
+            )
         return 0
-    kind = str(document.get("kind"))
-    if kind.endswith("List"):
-        listed = fields.items(document, "items")
-        return sum(inject(each, options, allow_recreate=allow_recreate) for each in listed)
-    if kind not in _KINDS or not str(document.get("apiVersion")).startswith("ray.io/"):
-        return 0
+    kind = document["kind"]
     if not (cluster := _cluster_spec(kind, fields.required(document, "spec"))):
         return 0
     before = copy.deepcopy(cluster)
     groups = [fields.required(cluster, "headGroupSpec"), *fields.items(cluster, "workerGroupSpecs")]
     tokens = bool(fields.optional(cluster, "authOptions").get("enableK8sTokenAuth"))
     for group in groups:
-        add_sidecar(fields.required(group, "template"), options, kubernetes_tokens=tokens)
+        template = fields.required(group, "template")
+        ray = _ray_container(template)
+        add_sidecar(template, ray, options, kubernetes_tokens=tokens)
+        if identity.is_user_guessed(template, ray, options.default_user):
+            image = printable(str(ray.get("image")))
+            notify(
+                f"{_name(document)} names no runAsUser for the image {image}, so the sidecar "
+                f"assumes uid {identity.RAY_UID}, as in Ray's own images. If Ray runs as another "
+                "user, the sidecar will see nothing. Give --uid and --gid."
+            )
     recreates = fields.optional(cluster, "upgradeStrategy").get("type") == "Recreate"
     if recreates and cluster != before and not allow_recreate:
         raise ManifestError(_RECREATES, cluster, "upgradeStrategy")
     return len(groups)
+
+
+def _is_a_ray_resource(value: Tree) -> bool:
+    return value.get("kind") in _KINDS and str(value.get("apiVersion")).startswith("ray.io/")
+
+
+def _ray_resources_in(value: object) -> Iterator[str]:
+    """The names of the Ray resources that another kind wraps, at any depth."""
+    if isinstance(value, str):
+        if "headGroupSpec" in value:
+            yield from (f"a {kind}" for kind in _KIND_IN_TEXT.findall(value))
+    elif isinstance(value, dict) and _is_a_ray_resource(value):
+        # An ownerReference, or a RayJob for an existing cluster, has no pods of its own.
+        if "headGroupSpec" in str(value):
+            yield _name(value)
+    elif isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _ray_resources_in(child)
+
+
+def _name(resource: object) -> str:
+    if not isinstance(resource, dict) or "kind" not in resource:
+        return "a document with no kind"
+    metadata = resource.get("metadata")
+    name = metadata.get("name") if isinstance(metadata, dict) else None
+    return printable(f"{resource['kind']}/{name}" if name else f"a {resource['kind']}")
+
+
+def _ray_container(template: Tree) -> Tree:
+    """KubeRay runs Ray in the first container of a template."""
+    spec = fields.required(template, "spec")
+    if not (containers := fields.items(spec, "containers")):
+        raise ManifestError("A pod template has no containers", spec)
+    return containers[0]
 
 
 def _cluster_spec(kind: str, spec: Tree) -> Tree | None:

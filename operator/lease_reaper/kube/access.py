@@ -13,6 +13,7 @@ from lease_reaper.kube.annotations import PREFIX, Annotations
 from lease_reaper.kube.api import SECRETS, Api, ApiError, Body
 from lease_reaper.kube.objects import Pod
 from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.ray_container import ray_container
 from lease_reaper.raycluster.credentials import TLS_VARIABLES, Credentials, Tls, is_on, parse_token
 
 _NAME_THE_TOKEN = f"Name its Secret in the annotation {PREFIX}token-secret"
@@ -57,7 +58,7 @@ class HeadPod:
         self.pod = Pod.read(pod)
         self._api = api
         self._reader = reader
-        self._container = pod["spec"]["containers"][0]
+        self._container = ray_container(pod["spec"])
         self._volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes") or ()}
         self._env = {entry["name"]: entry for entry in self._container.get("env") or ()}
         self._secrets: dict[str, dict[str, bytes]] = {}

@@ -7,6 +7,7 @@ from typing import Self
 from lease_reaper.kube.annotations import ours, put_by_people, read_annotations
 from lease_reaper.kube.api import OWNERS, Body
 from lease_reaper.model.policy import Mode
+from lease_reaper.model.ray_container import ray_container
 from lease_reaper.raycluster.address import ip_of
 from lease_reaper.raycluster.gcs import SHUTDOWN_VARIABLE, shutdown_seconds
 from lease_reaper.sidecar_contract import SIDECAR_LABEL, SIDECAR_NAME, SKIPPED_ANNOTATION
@@ -111,7 +112,7 @@ class Pod:
     def read(cls, body: Body) -> Self:
         metadata, status = body["metadata"], body.get("status") or {}
         labels, owner = metadata.get("labels") or {}, _controller(metadata)
-        ray = body["spec"]["containers"][0]
+        ray = ray_container(body["spec"])
         env = {each["name"]: each.get("value", "") for each in ray.get("env") or ()}
         containers = {each["name"]: each for each in status.get("containerStatuses") or ()}
         ips = (ip_of(each["ip"]) for each in status.get("podIPs") or ())

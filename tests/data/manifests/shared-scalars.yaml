@@ -9,7 +9,8 @@ spec:
       metadata:
         labels: *labels
       spec:
-        shareProcessNamespace: no
+        hostPID: no
+        shareProcessNamespace: ~
         initContainers: &init
           - {name: wait, image: busybox, tty: on, args: [1:30, 2027-01-31, "on"], mode: 0644}
         containers: [{name: ray, image: ray}]

@@ -8,13 +8,15 @@ from collections import Counter
 
 from pydantic.alias_generators import to_snake
 
-from lease_reaper.inject import fields
+from lease_reaper.inject import fields, identity
+from lease_reaper.inject.amounts import other_amounts
 from lease_reaper.inject.fields import ManifestError
-from lease_reaper.inject.pod import Options, add_sidecar
+from lease_reaper.inject.pod import Options, add_sidecar, sidecar_of
 from lease_reaper.kube.api import CLUSTERS, LIMIT_RANGES, QUOTAS, Api, ApiError, Body, Resource
 from lease_reaper.kube.cache import Cache
 from lease_reaper.kube.webhook import obstacles, quotas
 from lease_reaper.model.errors import UsageError
+from lease_reaper.model.ray_container import ray_container
 from lease_reaper.raycluster.credentials import is_on
 from lease_reaper.runtime import clock
 from lease_reaper.settings import PREFIX, Settings
@@ -26,6 +28,8 @@ log = logging.getLogger(__name__)
 _READS = 1.5
 # How long a namespace gets no sidecars after a pod of it could not pull the image.
 _AFTER_A_FAILED_PULL = 3600
+# Tells a sidecar that this webhook has added from one that the pod's template has.
+_ADDED_ANNOTATION = "leasereaper.dev/sidecar-added-by-webhook"
 
 
 def _options(settings: Settings) -> Options:
@@ -42,8 +46,13 @@ def _options(settings: Settings) -> Options:
     return Options(settings.image, settings.operator_url, cpu, memory, uid=uid, env=env)
 
 
+def _record_skip(pod: Body, why: str) -> None:
+    log.info("A new pod in %s gets no sidecar. %s", pod["metadata"]["namespace"], why)
+    fields.ensured(pod["metadata"], "annotations")[SKIPPED_ANNOTATION] = why
+
+
 class Admission:
-    """It only reads, so a dry run needs no care."""
+    """Admits new Ray pods. It only reads from the API server, so a dry run needs no care."""
 
     def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
         self._api = api
@@ -53,15 +62,29 @@ class Admission:
         self._failed_pulls: dict[str, float] = {}
 
     async def admit(self, pod: Body) -> Body:
-        """The pod as it should be. Its fields are only added to, and none is taken away."""
+        """The pod as it should be, as a merge patch: a field that is None is removed.
+
+        The API server calls a second time if another webhook has changed the pod since the first.
+        """
         pod = copy.deepcopy(pod)
         labels = pod["metadata"].get("labels") or {}
+        annotations = pod["metadata"].get("annotations") or {}
         # The pod that cleans up Redis is a copy of the head.
         if labels.get("ray.io/node-type") not in ("head", "worker"):
             return pod
-        self._tune_the_raylet(pod["spec"]["containers"][0])
-        if SIDECAR_LABEL in labels:
+        ray, sidecar = ray_container(pod["spec"]), sidecar_of(pod["spec"])
+        self._tune_the_raylet(ray)
+        if SKIPPED_ANNOTATION in annotations:
             return pod
+        if SIDECAR_LABEL not in labels:
+            return await self._add_sidecar(pod)
+        if sidecar and _ADDED_ANNOTATION in annotations:
+            identity.match_ray(pod, ray, sidecar, self._options.default_user)
+        elif sidecar:
+            await self._fit_the_templates_sidecar(pod, sidecar)
+        return pod
+
+    async def _add_sidecar(self, pod: Body) -> Body:
         try:
             changed = self._with_sidecar(pod)
             why = self._obstacle_known(pod) or await self._obstacle_read(pod, changed)
@@ -69,9 +92,25 @@ class Admission:
             why = f"{error}."
         if not why:
             return changed
-        log.info("A new pod in %s gets no sidecar. %s", pod["metadata"]["namespace"], why)
-        fields.ensured(pod["metadata"], "annotations")[SKIPPED_ANNOTATION] = why
+        _record_skip(pod, why)
         return pod
+
+    async def _fit_the_templates_sidecar(self, pod: Body, sidecar: Body) -> None:
+        """Take back what a LimitRange has given a sidecar from `inject`, which reads no cluster."""
+        resources = fields.ensured(sidecar, "resources")
+        for bound, amounts in other_amounts(pod["spec"]).items():
+            fields.ensured(resources, bound).update(amounts)
+        try:
+            async with asyncio.timeout(_READS):
+                ranges = await self._listed(LIMIT_RANGES, pod)
+        except (ApiError, TimeoutError):
+            # At worst the API server refuses the pod, and KubeRay creates it again.
+            return
+        if why := next(quotas.in_limit_ranges(ranges, pod["spec"]), None):
+            pod["spec"]["initContainers"].remove(sidecar)
+            pod["metadata"]["labels"][SIDECAR_LABEL] = None
+            _record_skip(pod, why)
+            pod["metadata"]["annotations"][identity.SIDECAR_APPARMOR_ANNOTATION] = None
 
     async def follow_image_pulls(self) -> None:
         """It has to be remembered: a stuck pod is deleted before its replacement comes here."""
@@ -95,9 +134,11 @@ class Admission:
 
     def _with_sidecar(self, pod: Body) -> Body:
         changed = copy.deepcopy(pod)
-        env = {x["name"]: x.get("value") for x in pod["spec"]["containers"][0].get("env") or ()}
+        ray = ray_container(changed["spec"])
+        env = {each["name"]: each.get("value") for each in ray.get("env") or ()}
         tokens = is_on(env.get("RAY_ENABLE_K8S_TOKEN_AUTH"))
-        add_sidecar(changed, self._options, kubernetes_tokens=tokens)
+        add_sidecar(changed, ray, self._options, kubernetes_tokens=tokens)
+        fields.ensured(changed["metadata"], "annotations")[_ADDED_ANNOTATION] = "true"
         return changed
 
     def _obstacle_known(self, pod: Body) -> str | None:
@@ -108,16 +149,12 @@ class Admission:
 
     async def _obstacle_read(self, pod: Body, changed: Body) -> str | None:
         namespace, labels = pod["metadata"]["namespace"], pod["metadata"]["labels"]
-
-        async def listed(resource: Resource) -> list[Body]:
-            return [each async for each in self._api.list(resource, namespace)]
-
         try:
             async with asyncio.timeout(_READS):
                 cluster, ranges, limits = await asyncio.gather(
                     self._api.get(CLUSTERS, namespace, labels.get("ray.io/cluster") or "-"),
-                    listed(LIMIT_RANGES),
-                    listed(QUOTAS),
+                    self._listed(LIMIT_RANGES, pod),
+                    self._listed(QUOTAS, pod),
                 )
         except (ApiError, TimeoutError) as error:
             cause = str(error) or "The API server is slow."
@@ -129,6 +166,9 @@ class Admission:
             *quotas.in_quotas(limits, pod["spec"], changed["spec"], to_come),
         )
         return next(iter(found), None)
+
+    async def _listed(self, resource: Resource, pod: Body) -> list[Body]:
+        return [each async for each in self._api.list(resource, pod["metadata"]["namespace"])]
 
     def _groups(self, cluster: Body, pod: Body) -> Counter[str | None]:
         """How many pods each worker group has, this one included."""

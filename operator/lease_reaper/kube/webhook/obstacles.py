@@ -2,22 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from lease_reaper.inject.pod import NAME_IS_TAKEN, sidecar_of
 from lease_reaper.kube.api import Body
-from lease_reaper.sidecar_contract import SIDECAR_NAME, SIDECAR_PORT
 
 
 def in_pod(spec: Body, pull_secrets: Sequence[str]) -> Iterator[str]:
-    containers = [*spec["containers"], *(spec.get("initContainers") or ())]
-    ports = [port for each in containers for port in each.get("ports") or ()]
-    selected = (spec.get("nodeSelector") or {}).get("kubernetes.io/os")
-    if "windows" in (selected, (spec.get("os") or {}).get("name")):
-        yield "The sidecar needs Linux."
-    if spec.get("shareProcessNamespace") is False:
-        yield "The pod sets shareProcessNamespace to false."
-    if any(each["name"] == SIDECAR_NAME for each in containers):
-        yield f"The pod has a container named {SIDECAR_NAME} already."
-    if any(x["containerPort"] == SIDECAR_PORT or x.get("name") == SIDECAR_NAME for x in ports):
-        yield f"The pod uses the sidecar's port, {SIDECAR_PORT}, or its name."
+    """`add_sidecar` refuses more pods. These reasons are the webhook's alone."""
+    if sidecar_of(spec):
+        yield f"{NAME_IS_TAKEN}."
     if spec.get("resources"):
         yield "The pod's own resources may leave no room. Add the sidecar with lease-reaper inject."
     has = {each.get("name") for each in spec.get("imagePullSecrets") or ()}

@@ -6,11 +6,12 @@ from itertools import product
 
 from kubernetes.utils.quantity import parse_quantity
 
+from lease_reaper.inject.amounts import BOUNDS, STORAGE
+from lease_reaper.inject.pod import sidecar_of
 from lease_reaper.kube.api import Body
-from lease_reaper.sidecar_contract import SIDECAR_NAME
 
-_RESOURCES = ("cpu", "memory")
-_BOUNDS = ("requests", "limits")
+# These two decide a pod's quality of service.
+_COMPUTE = ("cpu", "memory")
 
 # A pod's spec, and how many such pods there are.
 Pods = tuple[Body, int]
@@ -18,42 +19,48 @@ Pods = tuple[Body, int]
 
 def in_limit_ranges(ranges: Sequence[Body], spec: Body) -> Iterator[str]:
     """`spec` has the sidecar."""
-    sidecar = next(each for each in spec["initContainers"] if each["name"] == SIDECAR_NAME)
     for each in ranges:
         name = each["metadata"]["name"]
-        for rule, resource in product(each["spec"].get("limits") or (), _RESOURCES):
-            amounts = {
-                "Container": _amount(sidecar, "limits", resource),
-                "Pod": _usage(spec, "limits", resource),
-            }
-            if (amount := amounts.get(rule["type"])) is None:
-                continue
-            least = _quantity((rule.get("min") or {}).get(resource, 0))
-            if not least <= amount <= _quantity((rule.get("max") or {}).get(resource, amount)):
+        for rule in each["spec"].get("limits") or ():
+            for resource in _ruled_out(rule, spec):
                 yield f"The LimitRange {name} rules out the sidecar's {resource}."
+
+
+def _ruled_out(rule: Body, spec: Body) -> Iterator[str]:
+    """The resources for which the sidecar, or the pod with it, breaks one rule of a LimitRange."""
+    if rule["type"] not in ("Container", "Pod"):
+        return
+    counted = spec if rule["type"] == "Pod" else {"containers": [sidecar_of(spec)]}
+    least, most, ratios = (rule.get(key) or {} for key in ("min", "max", "maxLimitRequestRatio"))
+    for resource in sorted({*least, *most, *ratios}):
+        request, limit = (_usage(counted, bound, resource) for bound in BOUNDS)
+        if (
+            request < _quantity(least.get(resource, 0))
+            or limit > _quantity(most.get(resource, limit))
+            # Kubernetes refuses an amount of zero wherever a ratio is set.
+            or (resource in ratios and not 0 < limit <= request * _quantity(ratios[resource]))
+        ):
+            yield resource
 
 
 def in_quotas(
     quotas: Sequence[Body], before: Body, after: Body, to_come: Sequence[Pods]
 ) -> Iterator[str]:
     """The sidecar must not take the room of this pod, nor of one that its cluster still lacks."""
-    is_best_effort = not any(_usage(before, "requests", resource) for resource in _RESOURCES)
+    is_best_effort = not any(_usage(before, "requests", resource) for resource in _COMPUTE)
     for quota in quotas:
         name, status = quota["metadata"]["name"], quota.get("status") or {}
         hard, used = quota["spec"].get("hard") or {}, status.get("used") or {}
         if is_best_effort and "NotBestEffort" in str(quota["spec"]):
             yield f"A sidecar would bring the pod under the ResourceQuota {name}."
-        for bound, resource in product(_BOUNDS, _RESOURCES):
+        for bound, resource in product(BOUNDS, (*_COMPUTE, STORAGE)):
+            alone, with_sidecar = _usage(before, bound, resource), _usage(after, bound, resource)
             spellings = {f"{bound}.{resource}", *([resource] if bound == "requests" else [])}
             for key in sorted(spellings & hard.keys()):
                 room = _quantity(hard[key]) - _quantity(used.get(key, 0))
                 others = sum(count * _usage(spec, bound, resource) for spec, count in to_come)
                 # One that the pod exceeds by itself refuses it anyway, or is not meant for it.
-                if (
-                    _usage(before, bound, resource)
-                    <= room
-                    < _usage(after, bound, resource) + others
-                ):
+                if alone < with_sidecar and alone <= room < with_sidecar + others:
                     yield f"The ResourceQuota {name} has too little {key} to spare."
 
 

@@ -1,0 +1,47 @@
+"""Chooses the sidecar's requests and limits, so that a LimitRange has nothing to fill in.
+
+A LimitRange gives its default to each container that does not name a resource, and its `max` is
+that default if it has no other. A sidecar that named no GPU would be given as many as allowed.
+
+The sidecar names only what the pod's other containers name. Even an amount of zero has effects:
+GKE and EKS let a pod that names a GPU onto tainted GPU nodes, and a second size of huge pages
+breaks a `HugePages` volume. The webhook sees a pod after its LimitRange defaults were filled in, so
+there the other containers name every resource that has a default.
+"""
+
+from lease_reaper.inject import fields
+from lease_reaper.inject.fields import Tree
+from lease_reaper.sidecar_contract import SIDECAR_NAME
+
+BOUNDS = ("requests", "limits")
+STORAGE = "ephemeral-storage"
+# The sidecar writes only its log. This is ten times what a kubelet keeps of a log by default,
+# because a container that passes its limit gets the whole pod evicted.
+_STORAGE_FOR_LOGS = "512Mi"
+
+
+def sidecar_amounts(pod_spec: Tree, cpu: str, memory: str) -> Tree:
+    """The `resources` of the sidecar's container."""
+    # Equal, or the pod would no longer be Guaranteed, and Ray would lose its pinned cores.
+    usual = {"cpu": cpu, "memory": memory}
+    return {bound: usual | others for bound, others in other_amounts(pod_spec).items()}
+
+
+def other_amounts(pod_spec: Tree) -> Tree:
+    """The sidecar's requests and limits for everything but CPU and memory."""
+    limited = _named(pod_spec, "limits")
+    requested = limited | _named(pod_spec, "requests")
+    # Storage gets a limit only where the pod has one already. The kubelet holds the whole pod to
+    # the sum of its containers' limits, so the sidecar's alone would get Ray evicted.
+    return {"requests": {STORAGE: "0"} | _least(requested), "limits": _least(limited)}
+
+
+def _least(resources: set[str]) -> dict[str, str]:
+    return {name: _STORAGE_FOR_LOGS if name == STORAGE else "0" for name in sorted(resources)}
+
+
+def _named(pod_spec: Tree, bound: str) -> set[str]:
+    containers = [*fields.items(pod_spec, "containers"), *fields.items(pod_spec, "initContainers")]
+    others = (each for each in containers if each.get("name") != SIDECAR_NAME)
+    given = (fields.optional(fields.optional(each, "resources"), bound) for each in others)
+    return {str(name) for amounts in given for name in amounts} - {"cpu", "memory"}
