@@ -5,7 +5,7 @@ export UV_NATIVE_TLS = 1
 # Runs a module in a network of its own.
 ISOLATED := unshare --net sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/python -m
 
-.PHONY: demo test test-all test-long lint quick simulate kuberay generate picture lock bench soak matrix tools clean
+.PHONY: demo test test-all test-long lint quick simulate kuberay generate picture lock bench soak matrix tools schemas record clean
 
 demo: .venv/installed ## Cause the leak on a real local Ray cluster, then find and reap it
 	@$(BIN)/lease-reaper demo
@@ -22,7 +22,7 @@ test-long: .venv/installed ## Only the tests that `make test` leaves out
 lint: .venv/installed
 	@scripts/check lint
 
-quick: .venv/installed ## The checks, and the tests that need neither Ray nor Kubernetes
+quick: .venv/installed schemas ## The checks, and the tests that need neither Ray nor Kubernetes
 	@scripts/check quick
 
 SEEDS ?= 2000
@@ -65,6 +65,12 @@ matrix: tools $(RAYS:%=.tools/ray-%/installed) .tools/ray-libraries/installed ##
 	$(ISOLATED) benchmarks.libraries
 	$(ISOLATED) benchmarks.harm
 
+RECORDED ?= $(patsubst tests/data/replies/%.json,%,$(wildcard tests/data/replies/*.json))
+schemas: $(RECORDED:%=.tools/schemas/%/installed)
+
+record: .venv/installed schemas $(RECORDED:%=.tools/ray-%/installed) ## Ray's replies, for tests/recorded. Needs root and Redis.
+	$(ISOLATED) tests.recorded.record $(RECORDED)
+
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 lock: $(BIN)/uv
 	$(COMPILE) pyproject.toml --output-file requirements/runtime.txt
@@ -73,7 +79,7 @@ lock: $(BIN)/uv
 	$(COMPILE) requirements/ray-2.52.1.in --output-file requirements/ray-2.52.1.txt
 	$(COMPILE) requirements/ray-libraries.in --output-file requirements/ray-libraries.txt
 
-tools: .venv/installed .tools/ray-2.52.1/installed
+tools: .venv/installed schemas .tools/ray-2.52.1/installed
 	scripts/install-tools
 
 clean:
@@ -87,6 +93,15 @@ $(BIN)/uv:
 .venv/installed: requirements/dev.txt pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode --requirement $<
 	$(BIN)/uv pip install --quiet --python .venv --no-deps --editable .
+	touch $@
+
+# Only the modules that Ray generates from its protos. They are read and never run, so one wheel
+# serves on every platform.
+.tools/schemas/%/installed: | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python .venv --python-version 3.11 --python-platform linux \
+		--no-deps --target $(@D)/wheel 'ray==$*'
+	cp $(@D)/wheel/ray/core/generated/*_pb2.py $(@D)
+	rm -rf $(@D)/wheel
 	touch $@
 
 .tools/ray-%/installed: requirements/ray-%.txt | $(BIN)/uv
