@@ -46,8 +46,8 @@ class Recorder:
     def __init__(self, version, cluster):
         self._version, self._calls = version, {}
         self._token = cluster.env["RAY_AUTH_TOKEN"].encode()
-        private = (cluster.folder, TOOLS.resolve(), ROOT, sys.base_prefix, socket.gethostname())
-        self._private = [str(each).encode() for each in private]
+        paths = (cluster.folder, TOOLS.resolve(), ROOT, sys.base_prefix)
+        self._private_paths = [str(path).encode() for path in paths]
 
     @contextlib.contextmanager
     def listening(self):
@@ -73,7 +73,7 @@ class Recorder:
     def _by_name(self, message_type, serialized):
         assert self._token not in serialized
         # A replacement of the same length leaves the message valid.
-        for text in self._private:
+        for text in self._private_paths:
             serialized = serialized.replace(text, b"x" * len(text))
         message = message_type.FromString(serialized)
         fields = MessageToDict(message, preserving_proto_field_name=True)
@@ -85,6 +85,7 @@ class Recorder:
         """A line for each call, which keeps the file short."""
         calls = ",\n".join(json.dumps(self._calls[key]) for key in sorted(self._calls))
         text = f'{{"facts": {json.dumps(facts, indent=1)},\n"calls": [\n{calls}\n]}}\n'
+        text = text.replace(json.dumps(socket.gethostname()), '"xx"')
         (RECORDINGS / f"{self._version}.json").write_text(text)
 
 
