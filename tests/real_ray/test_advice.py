@@ -73,7 +73,7 @@ def test_an_idle_placement_group_and_its_healthy_counterparts(ray):
     assert outcomes([finding]) == [("idle-placement-group", "advice")]
     assert finding["resources"] == {"GPU": 1}
     assert "forgotten" in finding["reason"]
-    assert "remove_placement_group" in finding["reason"]
+    assert "ask its owner" in finding["reason"]
 
     inside = "ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)"
     ray.occupy("A", f"num_gpus=0, num_cpus=0.5, scheduling_strategy={inside}")

@@ -1,10 +1,7 @@
 """`gpus`, and the advice on who is in whose way."""
 
 import json
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -63,14 +60,7 @@ def brief(holders):
     return sorted((each["type"], each["name"], each["amount"]) for each in holders)
 
 
-def paste_the_cure(ray, finding):
-    cure = finding["reason"][finding["reason"].index("python -c") :]
-    path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
-    env = {**ray.cluster.env, "PATH": path, "RAY_ADDRESS": ray.cluster.address}
-    subprocess.run(["sh", "-c", cure], env=env, check=True, timeout=120)
-
-
-def test_eight_of_eight_are_explained_and_each_cure_can_be_pasted():
+def test_eight_of_eight_are_explained_and_advice_names_each_holders_job():
     with ray_cluster({"cpus": 8, "gpus": 8}, env={"RAY_CLOUD_INSTANCE_ID": "gpu-pod"}) as ray:
         notebook = Driver.on(ray.cluster, ray.node)
         for name, count in (("notebook", 2), (ODD_NAME, 1)):
@@ -117,9 +107,7 @@ def test_eight_of_eight_are_explained_and_each_cure_can_be_pasted():
             ("idle-placement-group", "gpu-pod", 0)
         ]
         for finding in findings:
-            paste_the_cure(ray, finding)
-        ray.until_started("urgent")
-        ray.driver.until("free('GPU') == 2", "the group to go")
+            assert f"job {holders[finding['evidence']['name']]['job_id']}" in finding["reason"]
 
 
 @pytest.mark.long
@@ -145,9 +133,9 @@ def test_tasks_fractions_requests_that_fit_nowhere_and_a_leak_before_and_after_i
         assert {
             name: (x["kind"], x["reason"].partition("give: ")[2]) for name, x in findings.items()
         } == {
-            "half": ("unschedulable-request", ".options(num_cpus=1, num_gpus=0.4)"),
-            "nap": ("unschedulable-request", ".options(num_gpus=2)"),
-            "huge": ("unschedulable-request", "ray.util.placement_group([{'CPU': 4, 'GPU': 0.1}])"),
+            "half": ("unschedulable-request", "0.4 GPU, 1 CPU."),
+            "nap": ("unschedulable-request", "2 GPU."),
+            "huge": ("unschedulable-request", "0.1 GPU, 4 CPU."),
         }
 
         async def add_a_node(client, _):
@@ -208,4 +196,4 @@ def test_arguments_that_dead_leases_pin(ray):
     until_dump(ray, lambda dump: not dump.leases, "the leases to end")
     [finding] = advice(ray)
     assert (finding["kind"], finding["blocks"][0]["name"]) == ("pinned-arguments", "hold")
-    assert finding["node_id"] in finding["reason"].rpartition(": ")[2]
+    assert "Replacing the node ends every actor and task" in finding["reason"]

@@ -130,8 +130,7 @@ class TestStaleRequest:
         node.stale_requests.append(GPU)
         [finding] = await advice(world)
         assert (finding.evidence.kind, finding.evidence.resources) == (Kind.STALE_REQUEST, GPU)
-        assert finding.evidence.reason.endswith("--reason-message replace")
-        assert node.node.id in finding.evidence.reason
+        assert "ends every actor and task on it" in finding.evidence.reason
         world.calls.clear()
         await world.run(600)
         assert "worker_tasks" not in world.calls
@@ -170,9 +169,13 @@ class TestForgottenActor:
         wait(world, new_node, "urgent", {"GPU": 2})
         findings = await advice(world)
         assert named(findings) == [(Kind.FORGOTTEN_ACTOR, ["urgent"])] * 2
-        cures = [each.evidence.reason.partition("end it: ")[2] for each in findings]
-        assert 'get_actor("notebook", namespace="team")' in cures[0]
-        assert cures[1] == f"kill {findings[1].evidence.pid}  # on node {new_node.node.id}"
+        assert findings[0].evidence.reason.startswith("Detached actor notebook")
+        assert all("would lose its state" in each.evidence.reason for each in findings)
+
+    async def test_the_supervisor_of_a_submitted_job_is_never_forgotten(self, world, new_node):
+        self.detached(world, new_node, name="_ray_internal_job_actor_raysubmit_1")
+        wait(world, new_node, "urgent", {"GPU": 2})
+        assert await advice(world) == []
 
     async def test_not_one_of_a_running_job_or_of_serve(self, world, new_node):
         self.detached(world, new_node, name="SERVE_REPLICA::a#b#c", namespace="serve")
@@ -192,7 +195,7 @@ class TestUnschedulableRequest:
         world.end(full[0])
         [finding] = await advice(world)
         assert named([finding]) == [(Kind.UNSCHEDULABLE_REQUEST, ["wide"])]
-        assert finding.evidence.reason.endswith(".options(num_gpus=1)")
+        assert finding.evidence.reason.endswith("what one can give: 1 GPU.")
 
     @pytest.mark.parametrize(
         ("autoscaler", "count"),
@@ -218,7 +221,7 @@ async def test_a_group_that_has_lost_a_node_is_idle_too(world, new_node):
     wait(world, new_node, "urgent", {"GPU": 2})
     [finding] = await advice(world)
     assert named([finding]) == [(Kind.IDLE_PLACEMENT_GROUP, ["urgent"])]
-    assert finding.evidence.reason.endswith(f'from_hex("{group_id}")))\'')
+    assert f"{group_id} of job {group_id[-8:]}" in finding.evidence.reason
 
 
 @pytest.mark.parametrize("pinned_for", [None, "task", "constructor", "starting"])
@@ -232,6 +235,12 @@ async def test_pinned_arguments_need_a_node_with_no_lease_to_own_them(world, new
     elif pinned_for == "starting":
         new_node.starting.append(Grant("train", GPU))
     assert len(await advice(world)) == (pinned_for is None)
+
+
+async def test_advice_on_the_head_says_that_every_job_could_be_lost(world):
+    world.head.in_dumps |= {"waiting_for_memory": 1, "pinned_bytes": 60_000_000}
+    [finding] = await advice(world)
+    assert finding.evidence.reason.endswith("every job of the cluster.")
 
 
 @pytest.mark.parametrize("cap", [129, 0])

@@ -126,7 +126,10 @@ class TestAnUnknownLeak:
         assert (status.complete, status.leaked) == (False, {})
         status = await world.run(40)
         assert (world.outcomes, total(status.leaked), world.kills) == ([UNACCOUNTED], lost, [])
-        assert "Replace the node" in status.findings[0].evidence.reason
+        assert (
+            "only a new raylet frees it. Replacing the node ends"
+            in status.findings[0].evidence.reason
+        )
         node.lost.append(lost)
         assert total((await world.run(20)).leaked) == {name: 2 * x for name, x in lost.items()}
 

@@ -8,9 +8,8 @@ from lease_reaper.checks.check import Check
 from lease_reaper.checks.leases import known_leases
 from lease_reaper.checks.loads import ReadLoads, read_for, shared_loads
 from lease_reaper.checks.waiting import waiting_work
-from lease_reaper.model import cures
 from lease_reaper.model.dump import Lease
-from lease_reaper.model.facts import Actor, Node
+from lease_reaper.model.facts import Actor
 from lease_reaper.model.findings import Evidence, Kind
 from lease_reaper.model.resources import accelerators, added, describe, plain
 from lease_reaper.model.text import printable
@@ -21,6 +20,8 @@ from lease_reaper.reads.session import Session
 
 # The worker's id alone is the subject of the checks for leaks.
 _SUBJECT = "actor on "
+# Ray's own detached actors are named so. One of them supervises each submitted job.
+_RAYS_OWN_PREFIX = "_ray_internal_"
 
 
 class ForgottenActor(Check):
@@ -52,7 +53,7 @@ class ForgottenActor(Check):
             return Healthy()
         if not _blocked(look, lease, await waiting_work(look)):
             return Healthy()
-        return Leak(_evidence(actor, lease, look.node))
+        return Leak(_evidence(actor, lease))
 
     def blocks(self, look: Look, evidence: Evidence, waiting: WaitingWork) -> tuple[Waiting, ...]:
         lease = look.leases.get(evidence.worker_id or "")
@@ -65,7 +66,9 @@ class ForgottenActor(Check):
 
 
 def _may_be_forgotten(actor: Actor | None) -> bool:
-    return actor is not None and actor.detached and not actor.is_serves
+    if actor is None or not actor.detached:
+        return False
+    return not (actor.is_serves or actor.name.startswith(_RAYS_OWN_PREFIX))
 
 
 async def _read_jobs(session: Session) -> dict[str, bool]:
@@ -83,13 +86,14 @@ def _blocked(look: Look, lease: Lease, waiting: WaitingWork) -> tuple[Waiting, .
     return tuple(each for each in blocked if accelerators(each.resources))
 
 
-def _evidence(actor: Actor, lease: Lease, node: Node) -> Evidence:
+def _evidence(actor: Actor, lease: Lease) -> Evidence:
     return Evidence(
         kind=Kind.FORGOTTEN_ACTOR,
         subject=_SUBJECT + lease.subject,
         reason=f"Detached actor {printable(actor.name or actor.class_name, 60)} ({actor.id}) holds "
         f"{describe(lease.resources)} that other work waits for, and its job {actor.job_id} has "
-        f"finished. If nobody uses it, end it: {cures.end_actor(actor, node, lease.pid)}",
+        "finished. Another job may still call it, so ask its owner. Ending it would lose its state "
+        "and any call in progress.",
         grace=0,
         resources=plain(lease.resources),
         details={"actor_id": actor.id, "name": actor.name, "job_id": actor.job_id},

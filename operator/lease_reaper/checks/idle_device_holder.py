@@ -52,7 +52,7 @@ def prove(
     about = process_evidence(Kind.IDLE_DEVICE_HOLDER, process, worker.id, devices, graces.process)
     reason = (
         f"Pooled worker pid {process.pid} has no lease, yet holds {', '.join(devices)} open and "
-        "may hold its memory. Have the tasks that use the device end their workers: "
-        "@ray.remote(max_calls=1)"
+        "may hold its memory. It may also own objects that a job needs. Ray starts a fresh worker "
+        "for each task that has the option max_calls=1."
     )
     return Leak(replace(about, subject=f"{_SUBJECT}{process}", reason=reason))

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from lease_reaper.checks.check import Check
 from lease_reaper.checks.loads import ReadLoads, has_accelerators_to_give, read_for, shared_loads
-from lease_reaper.model import cures
 from lease_reaper.model.balance import reservations_in
 from lease_reaper.model.facts import Load, Loads, PlacementGroup
 from lease_reaper.model.findings import Evidence, Kind
@@ -77,9 +76,10 @@ def prove(group: PlacementGroup, loads: Loads, age: float, least_age: float) -> 
     evidence = Evidence(
         kind=Kind.IDLE_PLACEMENT_GROUP,
         subject=group.id,
-        reason=f"Placement group {name} reserves {describe(reserved)}, is "
-        f"{counted(round(age / 60), 'minute')} old and has no work inside. If it is no longer "
-        f"needed, remove it: {cures.remove_group(group.id)}",
+        reason=f"Placement group {name} of job {group.job_id} reserves {describe(reserved)}, is "
+        f"{counted(round(age / 60), 'minute')} old and has no work inside just now. Its job may "
+        "be between two tasks, so ask its owner. Removing the group would fail any work that is "
+        "sent to it later.",
         grace=0,
         resources=reserved,
         details={"placement_group_id": group.id, "name": group.name},

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from lease_reaper.checks.check import Check
 from lease_reaper.checks.leases import known_leases
-from lease_reaper.model import cures
+from lease_reaper.model import losses
 from lease_reaper.model.dump import Dump, Lease
 from lease_reaper.model.facts import Node
 from lease_reaper.model.findings import Evidence, Kind
@@ -48,7 +48,7 @@ def prove(dump: Dump, leases: Iterable[Lease], node: Node) -> Verdict:
         subject=Kind.PINNED_ARGUMENTS,
         reason=f"The raylet pins {dump.pinned_bytes / 1e6:.0f} MB of arguments for leases that no "
         f"longer exist, and that holds back {counted(dump.waiting_for_memory, 'request')}. Only a "
-        f"new raylet frees them. Once the node's work can be spared: {cures.replace_node(node)}",
+        f"new raylet frees them. {losses.of_replacing(node)}",
         grace=0,
         resources=accelerators(dump.free),
         details={"pinned_bytes": dump.pinned_bytes, "requests": dump.waiting_for_memory},

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from lease_reaper.checks import owners
 from lease_reaper.checks.check import Check
-from lease_reaper.model import cures
+from lease_reaper.model import losses
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node, Shape
 from lease_reaper.model.findings import Evidence, Kind
@@ -88,8 +88,8 @@ def prove(stale: Counter[Shape], node: Node) -> Verdict:
         subject=Kind.STALE_REQUEST,
         reason=f"The raylet queues {counted(stale.total(), 'request')} from before a failover that "
         f"no live actor or task accounts for: {'; '.join(named)}. Each will leak as it is granted, "
-        "and enforce then reaps it. To be rid of them now, replace the node once its work can be "
-        f"spared: {cures.replace_node(node)}",
+        "and enforce then reaps it. Only a new raylet drops them sooner. "
+        f"{losses.of_replacing(node)}",
         grace=0,
         resources=added(plain(dict(key)) for key in stale.elements()),
         details={"requests": stale.total()},

@@ -72,8 +72,8 @@ def prove(dump: Dump, load: Load, unmet: Sequence[Resources], actors: LiveActors
         subject=Kind.STARVED_GPU,
         reason=f"{number(load.available['GPU'])} GPU is free and a request for {describe(want)} "
         f"waits, but work that uses no GPU ({', '.join(listed)}{more}) leaves only "
-        f"{number(max(free, 0))} CPU. Give the GPU work num_cpus=0, or keep the other work off "
-        f'this node: .options(label_selector={{"ray.io/node-id": "!{dump.node_id}"}})',
+        f"{number(max(free, 0))} CPU. Give the GPU work num_cpus=0, or have the other work ask "
+        "for a custom resource that only nodes without GPUs have.",
         grace=0,
         resources={"GPU": load.available["GPU"]},
         details={"request": plain(want), "free_cpus": number(free), "in_the_way": listed},

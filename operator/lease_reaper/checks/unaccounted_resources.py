@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from lease_reaper.checks.check import Check
 from lease_reaper.checks.remainder import BALANCE, unaccounted
+from lease_reaper.model import losses
 from lease_reaper.model.census import Remainder
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.facts import WorkerStats
+from lease_reaper.model.facts import Node, WorkerStats
 from lease_reaper.model.findings import Evidence, Hold, Kind
 from lease_reaper.model.resources import describe
 from lease_reaper.model.text import counted
@@ -37,10 +38,10 @@ class UnaccountedResources(Check):
         if unlisted and subject in look.findings and (await look.node_stats()).silent:
             message = "Its balance does not close, and its raylet cannot reach one of its workers."
             return Unknown(ReadError(Cause.PARTIAL, f"{message} Check for a worker that has died."))
-        return prove(remainder, (await look.census()).quiet, look.graces.unaccounted)
+        return prove(remainder, (await look.census()).quiet, look.graces.unaccounted, look.node)
 
 
-def prove(remainder: Remainder, quiet: Sequence[WorkerStats], grace: float) -> Verdict:
+def prove(remainder: Remainder, quiet: Sequence[WorkerStats], grace: float, node: Node) -> Verdict:
     # A stale lease goes to a worker that has never run anything.
     pids = [x.pid for x in sorted(quiet, key=lambda each: (not each.pristine, each.pid))]
     held = (
@@ -51,15 +52,15 @@ def prove(remainder: Remainder, quiet: Sequence[WorkerStats], grace: float) -> V
         more = " and others" if len(pids) > _MOST_NAMED else ""
         reason += (
             " Its dump leaves some leases out, and any of these workers may hold it, or be idle: "
-            f"pid {', '.join(map(str, pids[:_MOST_NAMED]))}{more}. Replace the node. A raylet that "
+            f"pid {', '.join(map(str, pids[:_MOST_NAMED]))}{more}. A raylet that "
             "starts with a larger RAY_worker_max_resource_analysis_iteration lists every lease."
         )
     else:
-        reason += " No worker can be holding it, so only a new raylet frees it. Replace the node."
+        reason += " No worker can be holding it, so only a new raylet frees it."
     evidence = Evidence(
         kind=Kind.UNACCOUNTED_RESOURCES,
         subject=BALANCE,
-        reason=reason,
+        reason=f"{reason} {losses.of_replacing(node)}",
         grace=grace,
         hold=Hold.HOLDER_UNKNOWN,
         # The workers answer later than the dump, and some work may have ended in between.

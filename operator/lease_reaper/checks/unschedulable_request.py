@@ -21,20 +21,18 @@ from lease_reaper.model.resources import (
     common,
     describe,
     fits,
-    number,
     plain,
     shape,
 )
 from lease_reaper.model.text import printable
 from lease_reaper.model.verdicts import Healthy, Leak, Verdict
-from lease_reaper.model.waiting import Type, Waiting, WaitingWork, is_in_a_group
+from lease_reaper.model.waiting import Waiting, WaitingWork, is_in_a_group
 from lease_reaper.reads.look import Look
 from lease_reaper.reads.session import Session
 
 _MOST_SHAPES = 20
 # If more nodes have a fraction free in all, one of them is likely to have it on a single device.
 _MOST_DUMPS = 16
-_OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
 class _Misfit(NamedTuple):
@@ -131,19 +129,13 @@ def _subject(want: Resources) -> str:
 
 
 def _evidence(subject: str, misfit: _Misfit, free: Resources, first: Waiting) -> Evidence:
-    offer = {name: number(amount) for name, amount in misfit.offer.items() if amount > 0}
-    options = [f"{word}={offer.get(x, 0)}" for x, word in _OPTIONS.items() if x in misfit.want]
-    if misfit.want.keys() - _OPTIONS.keys():
-        options.append(f"resources={ {x: n for x, n in offer.items() if x not in _OPTIONS}!a}")
-    cure = f".options({', '.join(options)})"
-    if first.type is Type.PLACEMENT_GROUP:
-        cure = f"ray.util.placement_group([{offer!a}])"
+    offer = {name: amount for name, amount in misfit.offer.items() if amount > 0}
     return Evidence(
         kind=Kind.UNSCHEDULABLE_REQUEST,
         subject=subject,
         reason=f"{describe(free)} is free, and {first.type} {printable(first.name, 60)} "
         f"({first.id}) waits for {describe(misfit.want)}, but {misfit.why}. Add such a node, "
-        f"or ask for what one can give: {cure}",
+        f"or ask for what one can give: {describe(offer)}.",
         grace=0,
         resources=free,
         details={"request": plain(misfit.want)},

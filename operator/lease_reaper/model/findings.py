@@ -105,9 +105,9 @@ _EXPLANATIONS = {
     "see reapUnresponsiveWorkers and reapOrphanChildren.",
     Hold.NO_GCS_ROW: "The GCS has no row for it, and that proves nothing. Check it by hand.",
     Hold.DEAD_IN_GCS: "The worker is dead already, and its pid may be another's. "
-    "If the raylet does not release the lease, replace the node.",
+    "If the raylet keeps the lease, only a new raylet frees it, and that ends the node's work.",
     Hold.NO_RAYLET_KILL: "This Ray's raylet has no call that ends a silent worker. "
-    "End it by hand, or upgrade Ray.",
+    "A newer Ray has one. The worker may only be behind a firewall, and in use.",
     Hold.OTHER_LANGUAGE: "Only Python workers are reaped. Check the process by hand.",
     Hold.WORKER_IN_USE: "The worker has run tasks or owns objects that a job may still need. "
     "Check the process by hand.",
@@ -117,15 +117,16 @@ _EXPLANATIONS = {
     Hold.UNLISTED: "The dump no longer lists the lease, and its counts leave doubt. "
     "It goes on once they do not, as when no worker is idle.",
     Hold.NO_RECORDED_DEATH: "No death that the raylet may have missed explains it. "
-    "If its job has no use for the lease, end the worker by hand.",
+    "Its owner may be alive, so ask the job's team. Ending the worker would fail its task.",
     Hold.OWNER_SILENT: "A worker that may own the task does not answer, and may only be stopped "
     "or cut off. It goes on once that worker answers or has died.",
     Hold.DETACHED_ACTOR_STARTING: "A dead worker made a detached actor, which this Ray would end "
     "too. It goes on once that actor's worker says that its constructor has ended.",
     Hold.WORK_INSIDE: "Work still runs inside the bundle, and a release would kill it.",
     Hold.GROUP_NOT_REMOVED: "The group lives on elsewhere, and Ray's call would be for all of it. "
-    "Remove the group, or replace the node.",
-    Hold.UNSUPPORTED_CALL: "This Ray lacks the call that cures it. Replace the node.",
+    "The bundle is lost until the group or the node ends, and either would end work.",
+    Hold.UNSUPPORTED_CALL: "This Ray lacks the call that cures it. "
+    "Only a new raylet frees it, and that ends the node's work.",
     Hold.HOLDER_UNKNOWN: "Nothing is killed on the balance alone.",
     Hold.NODE_DRAINING: "The node is draining or shutting down, and the leak ends with it.",
     Hold.UNBOUNDED_SHUTDOWN: "The cluster lets a dead actor take for ever to shut down. "

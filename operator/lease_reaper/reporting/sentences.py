@@ -27,7 +27,7 @@ def place(node: Node) -> str:
 
 
 def explanation(finding: Finding) -> str:
-    """Its consequences come first, so that a piece of advice ends with its cure."""
+    """What the finding does to other work, and then its evidence."""
     document = finding_document(finding)
     blocks, failover = document["blocks"], document["failover"]
     is_over = finding.outcome is Outcome.REAPED
