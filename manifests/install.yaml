@@ -248,6 +248,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]
+  # A person's `scan --enforce` posts its results as Events, and the operator counts them.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
 ---
 # Source: ray-lease-reaper/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

@@ -13,6 +13,9 @@ RULES = [
     {"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"]},
     {"apiGroups": [""], "resources": ["pods/portforward"], "verbs": ["get", "create"]},
 ]
+# What --enforce needs besides, where the operator is installed.
+READ_REPORTS = {"apiGroups": ["leasereaper.dev"], "resources": ["leasereports"], "verbs": ["get"]}
+POST_EVENTS = {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]}
 
 
 def log_in(plane, namespace, name, rules=RULES):
@@ -64,4 +67,4 @@ def laptop(kube):
         """
         enter = ("nsenter", f"--target={holder.pid}", "--net")
         subprocess.run([*enter, "sh", "-ec", on_the_laptop], check=True)
-        yield Laptop(enter, log_in(kube, "default", "on-call"))
+        yield Laptop(enter, log_in(kube, "default", "on-call", [*RULES, READ_REPORTS, POST_EVENTS]))

@@ -83,7 +83,8 @@ def test_by_name_from_a_laptop_with_nothing_installed(kube, start_ray, tmp_path)
         kube.kubectl("annotate", "raycluster/chat-1", f"{PAUSE}-")
         assert me.run("scan", "raycluster/chat-1", "--enforce", **QUICK).returncode == 0
         assert ray.until_started("B") != orphan
-    assert {each["verb"] for each in kube.requests_by("default", "on-call")} == {"get", "list"}
+    writes = [x for x in kube.requests_by("default", "on-call") if x["verb"] not in ("get", "list")]
+    assert {each["objectRef"]["resource"] for each in writes} == {"events", "selfsubjectreviews"}
     kube.kubectl("delete", "rayservice/chat", "--ignore-not-found")
 
 

@@ -1,3 +1,10 @@
+{{- define "ray-lease-reaper.allRules" -}}
+{{ include "ray-lease-reaper.rules" . }}
+# A person's `scan --enforce` posts its results as Events, and the operator counts them.
+- apiGroups: [""]
+  resources: [events]
+  verbs: [list]
+{{- end }}
 {{- $name := include "ray-lease-reaper.fullname" . }}
 {{- if .Values.serviceAccount.create }}
 ---
@@ -36,7 +43,7 @@ kind: Role
 metadata:
   {{- include "ray-lease-reaper.metadata" (dict "root" $ "namespace" $namespace) | nindent 2 }}
 rules:
-  {{- include "ray-lease-reaper.rules" $ | nindent 2 }}
+  {{- include "ray-lease-reaper.allRules" $ | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -51,7 +58,7 @@ kind: ClusterRole
 metadata:
   {{- include "ray-lease-reaper.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
 rules:
-  {{- include "ray-lease-reaper.rules" . | nindent 2 }}
+  {{- include "ray-lease-reaper.allRules" . | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -51,6 +51,8 @@ async def _scan(settings: Settings, where: wiring.Where) -> tuple[Status, str | 
 
     async with wiring.way_to(settings, where) as way:
         cluster = wiring.scanner(way, show, once=True)
+        if notice := way.held_notice:
+            progress.print(notice, soft_wrap=True)
         interrupted = asyncio.create_task(StopSignal().wait())
         scanning = cluster.start(once=True, patience=_FOR_A_NEW_HEAD if where.name else 0)
         with progress.status("Comparing the raylets' leases with their owners"):

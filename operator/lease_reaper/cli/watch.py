@@ -34,6 +34,8 @@ async def _watch(settings: Settings, way: wiring.Way) -> None:
     async with http.serving(app, listen.host, listen.port):
         message = "Watching %s in %s mode. Metrics are at http://%s/metrics."
         logging.getLogger(__name__).info(message, place[1], settings.policy().mode, listen)
+        if notice := way.held_notice:
+            logging.getLogger(__name__).warning("%s", notice)
         cluster.start()
         await stopped.wait()
         await cluster.stop()

@@ -3,11 +3,12 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 
 from lease_reaper.checks.lists import remote_checks
 from lease_reaper.model.errors import UsageError
+from lease_reaper.model.findings import PendingKill
 from lease_reaper.model.names import RayName
 from lease_reaper.model.policy import Mode, PolicySource, StaticPolicy
 from lease_reaper.model.tuning import Tuning
@@ -18,6 +19,7 @@ from lease_reaper.reads.ports import Connect
 from lease_reaper.reporting import log
 from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.scanner.events import Listener
+from lease_reaper.scanner.reap import Journal
 from lease_reaper.settings import Settings
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
@@ -41,6 +43,17 @@ class Way:
     tuning: Tuning
     # Its namespace and name, for labels and the log.
     place: tuple[str, str]
+    # By name, each kill is also recorded in Kubernetes: before it is sent, and with its result.
+    announce: Journal | None = None
+    listeners: Sequence[Listener] = ()
+
+    @property
+    def held_notice(self) -> str | None:
+        """For a user who has asked for kills that will not be made."""
+        policy = self.source.policy
+        if policy.mode is Mode.ENFORCE and policy.hold:
+            return f"Kills are held ({policy.hold}). {policy.hold.explanation}"
+        return None
 
 
 @contextlib.asynccontextmanager
@@ -57,7 +70,7 @@ async def way_to(settings: Settings, where: Where) -> AsyncIterator[Way]:
         # Every connection is a request to the API server, so a slow node keeps its place.
         tuning = replace(settings.tuning(), slow_node=settings.call_timeout_seconds)
         place = named.namespace, settings.cluster or where.name.name
-        yield Way(named.connect, named, tuning, place)
+        yield Way(named.connect, named, tuning, place, named.announce, [named.record])
 
 
 def _by_address(settings: Settings) -> Way:
@@ -84,8 +97,13 @@ def scanner(way: Way, listener: Listener, *, once: bool = False) -> ClusterScann
             "LEASE_REAPER_MODE is off, so there is nothing to do. Use audit or enforce."
         )
     tuning = replace(way.tuning, nodes_in_turn=None) if once else way.tuning
-    journal = log.journal(listener)
-    return ClusterScanner(way.connect, remote_checks(), way.source, tuning, [listener], journal)
+    write_to_stderr = log.journal(listener)
+
+    async def journal(kill: PendingKill) -> bool:
+        return await write_to_stderr(kill) and (not way.announce or await way.announce(kill))
+
+    listeners = [listener, *way.listeners]
+    return ClusterScanner(way.connect, remote_checks(), way.source, tuning, listeners, journal)
 
 
 def listen_address(settings: Settings, default: str) -> Address:

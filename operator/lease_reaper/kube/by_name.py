@@ -1,9 +1,11 @@
 """Reaches a RayCluster by its name or its owner's, for `scan`, `watch` and `gpus` on a laptop.
 
-It finds the head, the token and the TLS files as the operator does, with the user's own rights. It
-only reads from Kubernetes, and each new connection looks the head up anew.
+It finds the head, the token and the TLS files as the operator does, with the user's own rights.
+Each new connection looks the head up anew. With --enforce it also obeys the stops that the operator
+obeys, and records each kill in Events. Otherwise it only reads from Kubernetes.
 """
 
+import asyncio
 import contextlib
 import os
 import re
@@ -13,25 +15,31 @@ from dataclasses import replace
 from lease_reaper.kube.access import LAPTOP, HeadPod
 from lease_reaper.kube.ancestors import Ancestors
 from lease_reaper.kube.annotations import Annotations
-from lease_reaper.kube.api import CLUSTERS, OWNERS, PODS, Api, ApiError, Body, Login
+from lease_reaper.kube.api import CLUSTERS, OWNERS, PODS, REPORTS, Api, ApiError, Body, Login
 from lease_reaper.kube.cache import RAY_PODS
+from lease_reaper.kube.conditions import MANUAL_HOLDS, MANUAL_REAPS_HELD, stop_in
 from lease_reaper.kube.head import read_head, target_of
 from lease_reaper.kube.hosts import PodHosts
+from lease_reaper.kube.manual_reaps import ManualReapRecorder
 from lease_reaper.kube.objects import Cluster, Owner, Pod
 from lease_reaper.kube.policy import ancestors_of, decision_for
 from lease_reaper.kube.tunnel import Tunnel
 from lease_reaper.model.errors import Cause, GcsError, ReadError, UsageError
 from lease_reaper.model.facts import Node
-from lease_reaper.model.findings import Hold
+from lease_reaper.model.findings import Hold, PendingKill
 from lease_reaper.model.names import RayName
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.reads.ports import Ray
-from lease_reaper.runtime import clock
+from lease_reaper.reads.shared import SharedRead
+from lease_reaper.runtime import tasks
+from lease_reaper.scanner.events import Event
 from lease_reaper.settings import Settings
 
 _OWN_CREDENTIALS = ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_USE_TLS")
+# How often a hold is read again, to see whether it has been lifted.
+_HOLD_POLL_SECONDS = 10
 
 
 class _ListedHosts(PodHosts):
@@ -74,7 +82,12 @@ class NamedCluster:
         self._hosts = _ListedHosts(api)
         self._ancestors = Ancestors()
         self._annotations = Annotations()
+        self._reads_every_annotation = False
+        # What the LeaseReport says, or else that it or the annotations could not be read.
         self._hold: Hold | None = None
+        self._has_report = False
+        self._refreshes = SharedRead(self._refresh)
+        self._recorder: ManualReapRecorder | None = None
         self._proxy: str | None = None
 
     @classmethod
@@ -83,9 +96,13 @@ class NamedCluster:
         cls, name: RayName, login: Login, settings: Settings
     ) -> AsyncIterator["NamedCluster"]:
         """A wrong name or a missing permission ends the command here, and is not retried."""
-        async with Api(login) as api:
+        async with Api(login) as api, contextlib.AsyncExitStack() as stack:
             named = cls(api, name, settings.namespace or login.namespace(), settings)
             await named._find()
+            if settings.policy().mode is Mode.ENFORCE:
+                await named._read_report()
+                named._recorder = await stack.enter_async_context(ManualReapRecorder.open(api))
+                stack.push_async_callback(tasks.cancel, asyncio.create_task(named._poll_holds()))
             await named._try_the_head()
             async with Tunnel(api, named._hosts).serve() as named._proxy:
                 yield named
@@ -97,18 +114,65 @@ class NamedCluster:
 
     @property
     def policy(self) -> Policy:
-        """The flags set the mode. A pause that the cluster's own team has set still holds."""
-        is_paused = clock.wall_time() < self._annotations.paused_until
-        # An annotation that cannot be read may have been meant as a pause.
-        hold = Hold.POLICY_UNKNOWN if self._annotations.faults else self._hold
-        return replace(self._settings.policy(), hold=Hold.PAUSED if is_paused else hold)
+        """The flags set the mode. The annotations and the operator can still hold every kill."""
+        return replace(self._settings.policy(), hold=stop_in(self._annotations) or self._hold)
 
     async def refresh(self) -> None:
+        await self._refreshes.fresh()
+
+    async def announce(self, kill: PendingKill) -> bool:
+        """Whether the kill may go ahead. Where there is a report, it must be able to reach that."""
+        if self._recorder and await self._recorder.announce(self.cluster, kill):
+            return True
+        # An operator may have been installed since the last read.
+        await self.refresh()
+        return not self._has_report
+
+    def record(self, event: Event) -> None:
+        if self._recorder:
+            self._recorder.record(self.cluster, event)
+
+    async def _refresh(self) -> None:
         try:
             await self._read_annotations(self.cluster.name)
-            self._hold = None
+            if self._recorder:
+                await self._read_report()
         except (ApiError, UsageError):
             self._hold = Hold.POLICY_UNKNOWN
+
+    async def _poll_holds(self) -> None:
+        while True:
+            await asyncio.sleep(_HOLD_POLL_SECONDS)
+            if self.policy.hold:
+                await self.refresh()
+
+    async def _read_report(self) -> None:
+        """With no CRD or no report, no operator watches this cluster, and none can object."""
+        report = None
+        try:
+            if await self._api.serves(REPORTS):
+                report = await self._api.get(REPORTS, *self.cluster.place)
+        except ApiError as error:
+            why = "--enforce reads the cluster's LeaseReport, to see if the operator forbids kills."
+            raise UsageError(f"{why} {error}") from None
+        status = (report or {}).get("status") or {}
+        self._has_report = report is not None and "goneSince" not in status
+        self._hold = self._hold_in(status) if self._has_report else None
+
+    def _hold_in(self, status: Body) -> Hold | None:
+        """It counts however old the report is: an operator that is down has lifted no stop."""
+        conditions = {each["type"]: each for each in status.get("conditions", ())}
+        if not (held := conditions.get(MANUAL_REAPS_HELD)):
+            raise UsageError(
+                f"The LeaseReport {self.cluster.name} does not say whether a person may reap. "
+                "Upgrade the operator. If it has been uninstalled, remove its reports."
+            )
+        if held["status"] == "False":
+            return None
+        hold = MANUAL_HOLDS.get(held.get("reason"), Hold.POLICY_UNKNOWN)
+        # The annotations themselves are newer than the report's word on them.
+        is_from_annotations = held.get("reason") in ("Paused", "InvalidAnnotation", "Off")
+        return None if is_from_annotations and self._reads_every_annotation else hold
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Ray]:
@@ -164,6 +228,8 @@ class NamedCluster:
             owner = Owner.read(await self._get(RayName(cluster.owner.kind, cluster.owner.name)))
         for ancestor in ancestors_of(cluster, owner):
             await self._ancestors.read(self._api, ancestor)
+        unread = map(self._ancestors.is_forbidden, ancestors_of(cluster, owner))
+        self._reads_every_annotation = not any(unread)
         self._annotations = decision_for(cluster, owner, self._ancestors, Mode.AUDIT).annotations
         return cluster
 

@@ -7,7 +7,7 @@ operator has seen every node, and every sidecar has said that it sees its own.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from lease_reaper.kube.annotations import PREFIX
+from lease_reaper.kube.annotations import PREFIX, Annotations
 from lease_reaper.kube.api import Body
 from lease_reaper.kube.precedence import Decision
 from lease_reaper.kube.report import cut
@@ -22,6 +22,15 @@ from lease_reaper.scanner.status import Status
 
 # The reasons of `Inspected` that say nothing yet of which nodes the operator can see.
 BETWEEN_SCANS = ("Starting", "NotScanned")
+# The condition that `scan --enforce` and `watch --enforce` obey, and the hold for each reason.
+MANUAL_REAPS_HELD = "ManualReapsHeld"
+MANUAL_HOLDS = {
+    "DryRun": Hold.DRY_RUN,
+    "BreakerOpen": Hold.BREAKER_OPEN,
+    "Paused": Hold.PAUSED,
+    "InvalidAnnotation": Hold.POLICY_UNKNOWN,
+    "Off": Hold.MODE_OFF,
+}
 _NO_WAY_IN = (Cause.NEEDS_SIDECAR, Cause.NO_CREDENTIALS, Cause.UNAUTHENTICATED)
 
 
@@ -36,12 +45,15 @@ def conditions(
     decision: Decision,
     blind_sidecars: Mapping[str, str | None],
     before: Sequence[Body],
+    *,
+    dry_run: bool,
 ) -> list[Body]:
     """`blind_sidecars` has each pod with a sidecar, and what keeps it from seeing, if anything."""
     states = {
         "Inspected": _inspected(status),
         "KillsHeld": _kills_held(status, decision),
         "NeedsSidecar": _needs_sidecar(status),
+        MANUAL_REAPS_HELD: _manual_reaps_held(status, decision, dry_run=dry_run),
     }
     if blind_sidecars:
         sidecars = states["SidecarsInspecting"] = _sidecars_inspecting(blind_sidecars)
@@ -100,6 +112,26 @@ def _kills_held(status: Status, decision: Decision) -> _Condition:
     if hold := next(filter(None, holds), None):
         return _Condition(True, _camel(hold), hold.explanation)
     return _Condition(False, "Enforcing", "Proven leaks are reaped.")
+
+
+def _manual_reaps_held(status: Status, decision: Decision, *, dry_run: bool) -> _Condition:
+    hold = stop_in(decision.annotations)
+    if dry_run or status.breaker_open:
+        hold = Hold.DRY_RUN if dry_run else Hold.BREAKER_OPEN
+    for reason, each in MANUAL_HOLDS.items():
+        if each is hold:
+            return _Condition(True, reason, each.explanation)
+    return _Condition(False, "Allowed", "A person may reap with scan --enforce.")
+
+
+def stop_in(annotations: Annotations) -> Hold | None:
+    """What holds a manual reap. The mode `audit` does not: that is what --enforce overrides."""
+    if clock.wall_time() < annotations.paused_until:
+        return Hold.PAUSED
+    if annotations.faults:
+        # An annotation that cannot be read may have been meant as a pause.
+        return Hold.POLICY_UNKNOWN
+    return Hold.MODE_OFF if annotations.mode is Mode.OFF else None
 
 
 def _needs_sidecar(status: Status) -> _Condition:

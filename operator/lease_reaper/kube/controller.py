@@ -20,6 +20,7 @@ from lease_reaper.kube.events import EventRecorder
 from lease_reaper.kube.head import HeadConnector, OpenRay
 from lease_reaper.kube.history import History
 from lease_reaper.kube.informer import Watch
+from lease_reaper.kube.manual_reaps import ManualReapReader
 from lease_reaper.kube.objects import Cluster, Pod
 from lease_reaper.kube.policy import AnnotationPolicy
 from lease_reaper.kube.policy_news import PolicyNews
@@ -30,7 +31,7 @@ from lease_reaper.model.findings import PendingKill
 from lease_reaper.raycluster.client import RayClient
 from lease_reaper.reads.shared import SharedRead
 from lease_reaper.reporting.documents import total
-from lease_reaper.reporting.log import audit_trail, journal
+from lease_reaper.reporting.log import audit_trail, journal, manual_reap
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner import events
 from lease_reaper.scanner.cluster import ClusterScanner
@@ -43,6 +44,8 @@ log = logging.getLogger(__name__)
 _REPORT_INTERVAL = 5
 _REPORT_PAUSE = 1
 _LAST_WRITE = 3
+# When a leak ends without our kill, a person's command may post its result within this time.
+_MANUAL_RESULT_SECONDS = 40
 
 
 @dataclass(frozen=True)
@@ -64,21 +67,24 @@ class RayClusterController:
         connections: Connections,
         cache: Cache,
         recorder: EventRecorder,
+        manual_reaps: ManualReapReader,
         settings: Settings,
         leads: Callable[[], bool],
     ) -> None:
         self.cluster = cluster
         self.leads = leads
         self._recorder = recorder
+        self._manual_reaps = manual_reaps
+        self._settings = settings
+        self._expects_manual_reap_until = 0.0
         api = connections.api
         self._source = AnnotationPolicy(cluster, api, cache, settings, leads)
         self._head = HeadConnector(cluster, api, connections.open_ray, self._source, settings)
         self._sidecars = Sidecars(connections.ask_sidecar, settings.sweep_interval_seconds)
         self._store = LeaseReportStore(api, cluster, leads)
         owner = cluster.owner and {"kind": cluster.owner.kind, "name": cluster.owner.name}
-        trail = audit_trail(
-            {"namespace": cluster.namespace, "cluster": cluster.name, "owner": owner}
-        )
+        self._log_fields = {"namespace": cluster.namespace, "cluster": cluster.name, "owner": owner}
+        trail = audit_trail(self._log_fields)
         self._write_to_the_log = journal(trail)
         self._scanner = ClusterScanner(
             self._head.connect,
@@ -104,6 +110,7 @@ class RayClusterController:
         self._tasks = [
             tasks.supervise(f"report of {name}", self._keep_report),
             tasks.supervise(f"sidecars of {name}", self._follow_sidecars),
+            tasks.supervise(f"manual reaps of {name}", self._count_manual_reaps),
         ]
 
     def update(self, cluster: Cluster, pods: Sequence[Pod]) -> None:
@@ -144,6 +151,8 @@ class RayClusterController:
     def _record(self, event: events.Event) -> None:
         self._history.record(event)
         self._recorder.record(self.cluster, event)
+        if isinstance(event, events.FindingCleared) and event.finding.outcome.is_leaking:
+            self._expects_manual_reap_until = clock.now() + _MANUAL_RESULT_SECONDS
         self._news.set()
 
     async def _keep_report(self) -> None:
@@ -212,7 +221,8 @@ class RayClusterController:
         """The status that is now stored, or None if it could not be."""
         status, breaker, sidecars = self.status(), self._scanner.breaker, self._sidecars
         decision, blind = self._source.decision, self.blind_sidecars()
-        self._conditions = conditions(status, decision, blind, self._conditions)
+        dry_run = self._settings.dry_run
+        self._conditions = conditions(status, decision, blind, self._conditions, dry_run=dry_run)
         fields = {
             **report.present_fields(status, sidecars.findings),
             **self._history.fields(total(status.tally.leaked_seconds)),
@@ -228,6 +238,18 @@ class RayClusterController:
         }
         fields["state"] = report.state_of(fields)
         return fields if await self._store.write(fields) else None
+
+    async def _count_manual_reaps(self) -> None:
+        """A list of Events is costly for the API server, so it is usually made once a scan."""
+        await self._loaded.wait()
+        while True:
+            is_expected = clock.now() < self._expects_manual_reap_until
+            max_age = _REPORT_INTERVAL if is_expected else self._settings.sweep_interval_seconds
+            posted = await self._manual_reaps.read(self.cluster, max_age)
+            for each in self._history.record_manual_reaps(posted):
+                manual_reap(self._log_fields, each.result.user, each.message)
+                self._news.set()
+            await asyncio.sleep(_REPORT_INTERVAL)
 
     async def _follow_sidecars(self) -> None:
         await self._loaded.wait()

@@ -23,6 +23,8 @@ from lease_reaper.scanner import events
 log = logging.getLogger(__name__)
 
 _COMPONENT = "ray-lease-reaper"
+# The label of an Event that the operator is to count, and the annotation that has its facts.
+MANUAL_REAP = "leasereaper.dev/manual-reap"
 # With this many waiting, those of one cluster and reason are merged whatever their messages.
 _BACKLOG = 100
 # About two minutes. The log and the report have the same news.
@@ -59,10 +61,11 @@ class _Waiting:
     first: float
     last: float
     count: int = 1
+    manual_reap: str | None = None
 
 
 class EventRecorder:
-    """One for the whole operator. `run` posts what `record` and `post` have queued."""
+    """One for the whole process. `run` posts what `record` and `post` have queued."""
 
     def __init__(self, api: Api) -> None:
         self._api = api
@@ -90,26 +93,51 @@ class EventRecorder:
         if reason:
             self.post(cluster, reason, sentence(event), warning=is_warning(event))
 
-    def post(self, cluster: Cluster, reason: str, message: str, *, warning: bool = True) -> None:
+    def post(
+        self,
+        cluster: Cluster,
+        reason: str,
+        message: str,
+        *,
+        warning: bool = True,
+        manual_reap: str | None = None,
+    ) -> None:
         """People know a RayService or RayJob by its own name, so it gets a copy."""
         itself = Reference("RayCluster", cluster.name, cluster.uid)
-        self._queue(cluster.namespace, itself, reason, message, warning)
+        self._queue(cluster.namespace, itself, reason, message, warning, manual_reap)
         if cluster.owner:
             copy = f"RayCluster {cluster.name}: {message}"
             self._queue(cluster.namespace, cluster.owner, reason, copy, warning)
 
+    async def post_now(self, cluster: Cluster, reason: str, message: str) -> None:
+        """Post one Event ahead of the queue, and raise ApiError if that fails."""
+        itself, now = Reference("RayCluster", cluster.name, cluster.uid), clock.wall_time()
+        event = _Waiting(cluster.namespace, itself, reason, message, False, now, now)
+        await self._api.create(EVENTS, _body(event))
+
     def _queue(
-        self, namespace: str, about: Reference, reason: str, message: str, warning: bool
+        self,
+        namespace: str,
+        about: Reference,
+        reason: str,
+        message: str,
+        warning: bool,
+        manual_reap: str | None = None,
     ) -> None:
         now = clock.wall_time()
         key: tuple[str, str, str | None] = about.uid, reason, message
-        if key not in self._waiting and len(self._waiting) >= _BACKLOG:
+        if manual_reap:
+            # Each is counted, so none may be merged with another.
+            key = about.uid, reason, manual_reap
+        elif key not in self._waiting and len(self._waiting) >= _BACKLOG:
             key = about.uid, reason, None
         if waiting := self._waiting.get(key):
             waiting.count, waiting.last = waiting.count + 1, now
             waiting.message = message if key[2] else f"(combined from similar events): {message}"
         else:
-            self._waiting[key] = _Waiting(namespace, about, reason, message, warning, now, now)
+            self._waiting[key] = _Waiting(
+                namespace, about, reason, message, warning, now, now, 1, manual_reap
+            )
         self._idle.clear()
         self._queued.set()
 
@@ -124,10 +152,10 @@ class EventRecorder:
             self._sending = None
 
     async def flush(self, seconds: float) -> None:
-        """Before the operator exits."""
+        """Before the process exits."""
         if not await clock.wait(self._idle, seconds):
             for body in filter(None, [self._sending, *map(_body, self._waiting.values())]):
-                _log_drop(body, "The operator is stopping.")
+                _log_drop(body, "The reaper is stopping.")
 
     async def _send(self, body: Body) -> None:
         backoff = tasks.Backoff(1, 15)
@@ -155,10 +183,14 @@ def _body(event: _Waiting) -> Body:
     about = event.about
     # Named here, so that a retry after a lost reply makes no second Event.
     name = f"{about.name[:200]}-{secrets.token_hex(8)}"
+    metadata: Body = {"namespace": event.namespace, "name": name}
+    if event.manual_reap:
+        metadata["labels"] = {MANUAL_REAP: "true"}
+        metadata["annotations"] = {MANUAL_REAP: event.manual_reap}
     return {
         "apiVersion": "v1",
         "kind": "Event",
-        "metadata": {"namespace": event.namespace, "name": name},
+        "metadata": metadata,
         "involvedObject": {
             "apiVersion": "ray.io/v1",
             "kind": about.kind,

@@ -17,6 +17,7 @@ from lease_reaper.kube.controller import Connections, RayClusterController
 from lease_reaper.kube.election import Election, SoleReplica
 from lease_reaper.kube.events import EventRecorder
 from lease_reaper.kube.informer import Informer
+from lease_reaper.kube.manual_reaps import ManualReapReader
 from lease_reaper.kube.objects import Cluster, Place
 from lease_reaper.kube.policy import AnnotationPolicy
 from lease_reaper.kube.policy_endpoint import PolicyEndpoint
@@ -48,6 +49,7 @@ class Operator:
         self._list_interval = 2 * settings.sweep_interval_seconds
         self._informer = Informer(api, connections.watch, self.cache, watched, self._list_interval)
         self._recorder = EventRecorder(api)
+        self._manual_reaps = ManualReapReader(api)
         self.policy_endpoint = PolicyEndpoint(api, self.cache, settings)
         self.election: Election | SoleReplica = SoleReplica()
         if settings.leader_election:
@@ -118,7 +120,13 @@ class Operator:
             # If another replica has led in between, this controller's state is out of date.
             leads = partial(self.election.leads, self.election.term)
             self._controllers[cluster.place] = RayClusterController(
-                cluster, self._connections, self.cache, self._recorder, self._settings, leads
+                cluster,
+                self._connections,
+                self.cache,
+                self._recorder,
+                self._manual_reaps,
+                self._settings,
+                leads,
             )
         return self._controllers[cluster.place]
 

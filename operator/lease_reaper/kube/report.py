@@ -28,6 +28,8 @@ _MOST_BLOCKED = 3
 _MOST_REASONS = 5
 _NO_IMAGE = "The sidecar's image cannot be pulled, so Ray does not start. Delete the pod."
 _LONGEST_EVIDENCE = 700
+# What reading JSON of the wrong shape can raise.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 _LEAKING = tuple(outcome.value for outcome in Outcome if outcome.is_leaking)
 
 
@@ -58,6 +60,20 @@ def entry(finding: Document, by: str = "operator") -> Body:
         "resources": summed(finding["resources"]),
         "evidence": evidence if len(json.dumps(evidence)) <= _LONGEST_EVIDENCE else {},
     }
+
+
+def fits_a_report(finding: Document) -> bool:
+    """For a finding that another process has sent: a sidecar, or a person's command."""
+    try:
+        Kind(finding["kind"])
+        Outcome(finding["outcome"])
+        entry({**finding, "resources": finding["inherited"]})
+        stored = entry(finding)
+        # The API server would refuse the whole report for a number that JSON does not have.
+        json.dumps(stored, allow_nan=False)
+        return isinstance(stored["evidence"], dict)
+    except MALFORMED:
+        return False
 
 
 def _blocked(waiting: Document) -> Body:

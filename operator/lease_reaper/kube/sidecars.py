@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from lease_reaper.kube.objects import Pod
-from lease_reaper.kube.report import entry
+from lease_reaper.kube.report import MALFORMED, fits_a_report
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.findings import Kind, Outcome
+from lease_reaper.model.findings import Outcome
 from lease_reaper.model.policy import Mode
 from lease_reaper.model.text import printable
 from lease_reaper.raycluster.address import Address
@@ -28,7 +28,6 @@ AskSidecar = Callable[[str], Awaitable[bytes]]
 _AT_ONCE = 32
 _LARGEST_REPLY = 4 << 20
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 async def ask_sidecar(host: str, port: int = SIDECAR_PORT) -> bytes:
@@ -102,7 +101,7 @@ class Sidecars:
             sidecar.findings, sidecar.blind_spot = _read(json.loads(await self._ask(host)))
         except ReadError as error:
             sidecar.blind_spot = f"does not answer: {error}."
-        except _MALFORMED:
+        except MALFORMED:
             sidecar.blind_spot = "gives an answer that cannot be read."
         if not sidecar.blind_spot:
             sidecar.retries.reset()
@@ -116,7 +115,7 @@ def _read(reply: Document) -> tuple[list[Document], str | None]:
     findings: list[Document] = []
     strange: list[Document] = []
     for finding in reply["findings"]:
-        (findings if _fits_a_report(finding) else strange).append(finding)
+        (findings if fits_a_report(finding) else strange).append(finding)
     if strange:
         kind = printable(str(strange[0]["kind"]), 60)
         return findings, f"has a finding ({kind}) that this operator cannot read. Upgrade it."
@@ -128,16 +127,3 @@ def _read(reply: Document) -> tuple[list[Document], str | None]:
         for error in filter(None, [cluster["error"], *cluster["nodes"]["uninspected"]]):
             return findings, f"cannot see: {printable(str(error['message']), 400)}"
     return findings, "has not finished looking."
-
-
-def _fits_a_report(finding: Document) -> bool:
-    try:
-        Kind(finding["kind"])
-        Outcome(finding["outcome"])
-        entry({**finding, "resources": finding["inherited"]})
-        stored = entry(finding)
-        # The API server would refuse the whole report for a number that JSON does not have.
-        json.dumps(stored, allow_nan=False)
-        return isinstance(stored["evidence"], dict)
-    except _MALFORMED:
-        return False

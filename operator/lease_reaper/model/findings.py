@@ -85,6 +85,8 @@ class Hold(StrEnum):
     UNBOUNDED_SHUTDOWN = "unbounded-shutdown"
     SURVIVED_SIGKILL = "survived-sigkill"
     PAUSED = "paused"
+    DRY_RUN = "dry-run"
+    MODE_OFF = "mode-off"
     BREAKER_OPEN = "breaker-open"
     BUDGET_SPENT = "budget-spent"
     NOT_LEADER = "not-leader"
@@ -134,6 +136,9 @@ _EXPLANATIONS = {
     Hold.SURVIVED_SIGKILL: "It outlived SIGKILL, so it is stuck in the kernel. "
     "The node may need a reboot.",
     Hold.PAUSED: "Kills are paused. Remove the annotation leasereaper.dev/paused-until to go on.",
+    Hold.DRY_RUN: "The operator has the Helm value dryRun, which forbids every kill. "
+    "Ask its administrator.",
+    Hold.MODE_OFF: "leasereaper.dev/mode is off, and --enforce overrides only audit.",
     Hold.BREAKER_OPEN: "Reaps in a row freed nothing, or one hit a live actor. "
     "Find out why, then reset the breaker.",
     Hold.BUDGET_SPENT: "The reaps of this minute are used up. It goes on by itself.",

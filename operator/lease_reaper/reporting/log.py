@@ -76,6 +76,11 @@ def audit_trail(
     return write
 
 
+def manual_reap(context: Mapping[str, object], user: str, message: str) -> None:
+    """The operator's line for a result that a person's own command has reported."""
+    _audit.info("%s", message, extra={"fields": {"event": "manual-reap", **context, "user": user}})
+
+
 def journal(write_to_stderr: events.Listener) -> Journal:
     """The journal of a reaper whose only record is stderr: no line written, no kill."""
 

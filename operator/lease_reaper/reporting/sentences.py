@@ -54,7 +54,7 @@ def _sentence(event: events.Event) -> str:
         case events.FindingChanged(finding):
             return _change(finding)
         case events.FindingCleared(finding):
-            return f"Cleared {_subject(finding)}: it has ended, or was no leak."
+            return f"Cleared {_subject(finding)}: it no longer shows."
         case events.FindingUnwatched(finding, handed_over):
             why = "Another reaper has taken it over." if handed_over else "It may still be there."
             return f"No longer watching {_subject(finding)}. {why}"

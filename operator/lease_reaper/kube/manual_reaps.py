@@ -1,0 +1,173 @@
+"""Carries a manual reap, made with `scan --enforce` or `watch --enforce` by name, to the report.
+
+Only the operator writes a LeaseReport, so no two writers can overwrite each other's counts. The
+command posts each result as an Event, with the facts as JSON in an annotation. The operator lists
+those Events, and counts each once.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from lease_reaper.kube.api import EVENTS, Api, ApiError, Body, Resource
+from lease_reaper.kube.events import MANUAL_REAP, EventRecorder
+from lease_reaper.kube.objects import Cluster
+from lease_reaper.kube.report import fits_a_report
+from lease_reaper.model.findings import Outcome, PendingKill
+from lease_reaper.reads.shared import SharedRead
+from lease_reaper.reporting.documents import Document, finding_document, total
+from lease_reaper.reporting.log import is_warning
+from lease_reaper.reporting.sentences import sentence
+from lease_reaper.runtime import tasks
+from lease_reaper.scanner import events
+
+log = logging.getLogger(__name__)
+
+_WHO_AM_I = Resource("authentication.k8s.io/v1", "selfsubjectreviews")
+_FLUSH_SECONDS = 30
+
+
+class Result(BaseModel):
+    """What an Event's annotation holds. Fields may be added, and never changed."""
+
+    user: str
+    # Events have their time in whole seconds. This orders those of one command.
+    serial: int
+    # A finding that is now `reaped` or `failed`.
+    finding: Document | None = None
+    reclaimed: dict[str, Annotated[float, Field(ge=0, le=1e18)]] = {}
+    # A kill was sent, and its result was not seen.
+    unverified: bool = False
+
+
+@dataclass(frozen=True)
+class Posted:
+    """A result as the API server has stored it."""
+
+    result: Result
+    event_uid: str
+    cluster_uid: str
+    created: str
+    message: str
+
+
+class ManualReapRecorder:
+    """The command's side: it posts an Event before each kill, and another with the result."""
+
+    def __init__(self, api: Api, user: str) -> None:
+        self._events = EventRecorder(api)
+        self._user = user
+        self._serials = itertools.count()
+        self._announced: set[tuple[str, str]] = set()
+        self._fault: str | None = None
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, api: Api) -> AsyncIterator["ManualReapRecorder"]:
+        recorder = cls(api, await _user_name(api))
+        posting = asyncio.create_task(recorder._events.run())
+        try:
+            yield recorder
+        finally:
+            await recorder._events.flush(_FLUSH_SECONDS)
+            await tasks.cancel(posting)
+
+    async def announce(self, cluster: Cluster, kill: PendingKill) -> bool:
+        """Whether an Event now says that this kill may follow. One Event serves every attempt."""
+        key = kill.finding.node.id, kill.finding.evidence.subject
+        if key not in self._announced:
+            message = self._signed(events.KillPending(kill.finding))
+            try:
+                await self._events.post_now(cluster, "ReapRequested", message)
+            except ApiError as error:
+                if str(error) != self._fault:
+                    log.warning("The reap cannot be recorded as an Event. %s", error)
+                self._fault = str(error)
+                return False
+            self._announced.add(key)
+        return True
+
+    def record(self, cluster: Cluster, event: events.Event) -> None:
+        """Post what has come of a kill. Findings themselves are the operator's to post."""
+        if self._fault and not self._announced:
+            # No Event could be posted, and the user has been told so.
+            return
+        result = Result(user=self._user, serial=next(self._serials))
+        match event:
+            case events.FindingChanged(finding) if finding.outcome is Outcome.REAPED:
+                reason, result.finding = "LeakReaped", finding_document(finding)
+            case events.FindingChanged(finding) if finding.outcome is Outcome.FAILED:
+                reason, result.finding = "ReapFailed", finding_document(finding)
+            case events.Reclaimed(resources):
+                reason, result.reclaimed = "ResourcesReclaimed", total(resources)
+            case events.KillUnverified():
+                reason, result.unverified = "ReapUnverified", True
+            case events.BreakerOpened():
+                reason = "BreakerOpened"
+            case _:
+                return
+        facts = json.dumps(result.model_dump(), default=str)
+        self._events.post(
+            cluster, reason, self._signed(event), warning=is_warning(event), manual_reap=facts
+        )
+
+    def _signed(self, event: events.Event) -> str:
+        return f"Manual reap by {self._user}: {sentence(event)}"
+
+
+async def _user_name(api: Api) -> str:
+    """Kubernetes before 1.28 does not say."""
+    review = {"apiVersion": _WHO_AM_I.api_version, "kind": "SelfSubjectReview"}
+    try:
+        answer = await api.create(_WHO_AM_I, {**review, "metadata": {"namespace": None}})
+        return str(answer["status"]["userInfo"]["username"])
+    except (ApiError, KeyError):
+        return "an unknown user"
+
+
+class ManualReapReader:
+    """The operator's side. One list of a namespace's Events serves all of its clusters."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._lists: dict[str, SharedRead[list[Posted]]] = {}
+        self._failing: set[str] = set()
+
+    async def read(self, cluster: Cluster, max_age: float) -> list[Posted]:
+        """Oldest first. If the Events cannot be listed there are none, until the next call."""
+        namespace = cluster.namespace
+        if namespace not in self._lists:
+            self._lists[namespace] = SharedRead(partial(self._list, namespace))
+        posted = await self._lists[namespace].recent(max_age)
+        return [each for each in posted if each.cluster_uid == cluster.uid]
+
+    async def _list(self, namespace: str) -> list[Posted]:
+        try:
+            found = [_parse(x) async for x in self._api.list(EVENTS, namespace, MANUAL_REAP)]
+        except ApiError as error:
+            if namespace not in self._failing:
+                log.warning("Manual reaps in %s cannot be counted just now. %s", namespace, error)
+            self._failing.add(namespace)
+            return []
+        self._failing.discard(namespace)
+        return sorted(filter(None, found), key=lambda each: (each.created, each.result.serial))
+
+
+def _parse(event: Body) -> Posted | None:
+    """Anyone who may create Events could have written it, so only what fits a report is kept."""
+    try:
+        metadata = event["metadata"]
+        result = Result.model_validate_json(metadata["annotations"][MANUAL_REAP])
+        ids = metadata["uid"], event["involvedObject"]["uid"]
+        posted = Posted(result, *ids, metadata["creationTimestamp"], event["message"])
+    except (KeyError, ValidationError):
+        return None
+    return posted if result.finding is None or fits_a_report(result.finding) else None

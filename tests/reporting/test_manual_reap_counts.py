@@ -1,0 +1,53 @@
+"""The operator and a person's command neither lose nor double each other's counts."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from lease_reaper.kube.history import History
+from lease_reaper.kube.manual_reaps import Posted, Result
+from lease_reaper.model.facts import Node
+from lease_reaper.model.findings import Evidence, Finding, Kind, Outcome
+from lease_reaper.reporting.documents import finding_document
+from lease_reaper.scanner import events
+
+EVIDENCE = Evidence(
+    kind=Kind.ORPHANED_TASK, subject="ab", reason="Its owner died.", grace=1, resources={"GPU": 2}
+)
+REAPED = Finding(EVIDENCE, Node("cd", "127.0.0.9"), Outcome.REAPED, None, 1e9, 1e9)
+OWN = [events.FindingChanged(REAPED, None), events.Reclaimed({(Kind.ORPHANED_TASK, "GPU"): 2})]
+
+
+def manual(finding):
+    results = [{"finding": finding_document(finding)}, {"reclaimed": {"GPU": 2}}]
+    return [
+        Posted(Result(user="me", serial=n, **each), f"uid-{n}", "ray", "2027-01-01T00:00:00Z", "")
+        for n, each in enumerate(results)
+    ]
+
+
+def totals_after(*steps):
+    history = History({})
+    for step in steps:
+        if isinstance(step, Posted):
+            history.record_manual_reaps([step])
+        else:
+            history.record(step)
+    fields = history.fields({})
+    return fields["totals"]["reaps"], fields["reclaimedGPUs"], fields["pastFindings"]
+
+
+@pytest.mark.parametrize("order", sorted(set(itertools.permutations("oomm"))), ids="".join)
+@pytest.mark.parametrize(("subject", "expected"), [("ab", (1, 2, [])), ("other", (2, 4, []))])
+def test_a_leak_that_both_reaped_counts_once_and_two_leaks_count_twice(order, subject, expected):
+    theirs = manual(replace(REAPED, evidence=replace(EVIDENCE, subject=subject)))
+    steps = {"o": iter(OWN), "m": iter(theirs)}
+    assert totals_after(*(next(steps[each]) for each in order)) == expected
+
+
+def test_a_manual_reap_is_not_also_a_leak_that_ended_without_one():
+    cleared = events.FindingCleared(replace(REAPED, outcome=Outcome.WOULD_REAP))
+    assert len(totals_after(cleared)[2]) == 1
+    assert totals_after(cleared, *manual(REAPED)) == (1, 2, [])
+    assert totals_after(*manual(REAPED), cleared) == (1, 2, [])
