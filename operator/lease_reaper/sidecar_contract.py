@@ -1,5 +1,7 @@
 """The injector, the sidecar and the operator must agree on these names, across releases too."""
 
+import hashlib
+
 SIDECAR_NAME = "lease-reaper"
 SIDECAR_LABEL = "leasereaper.dev/sidecar"
 # On a pod that has asked the webhook for a sidecar, and got none: the reason.
@@ -8,3 +10,8 @@ SKIPPED_ANNOTATION = "leasereaper.dev/sidecar-skipped"
 SIDECAR_PORT = 8091
 # On the operator: what a sidecar may do.
 POLICY_ROUTE = "/policy"
+
+
+def key_digest(key: str) -> str:
+    """What `/policy` tells a sidecar of the key to its `/findings`. Any pod may learn this."""
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()

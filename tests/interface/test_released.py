@@ -61,7 +61,8 @@ async def test_the_operators_routes_and_what_a_released_sidecar_needs_of_policy(
             while (await http.get("/readyz")).status != 200:
                 pass
             for route in ("/metrics", "/findings", "/healthz"):
-                assert (await http.get(route)).status == 200
+                # The findings of every team now need a login. CHANGELOG.md has the upgrade step.
+                assert (await http.get(route)).status == (401 if route == "/findings" else 200)
             answer = await (await http.get("/policy?namespace=team&cluster=ray&node=a")).json()
         assert b"lease_reaper_leader " in generate_latest(OperatorMetrics(replica.operator))
     released = {

@@ -247,7 +247,7 @@ class Platform(logging.Handler):
 
     # HTTP between the operator and the sidecars
 
-    async def ask_sidecar(self, host):
+    async def ask_sidecar(self, host, key):
         await self.weather.delay(2)
         sidecar = self.sidecars.get(host)
         if not (sidecar and sidecar.running) or self.weather.happens(0.05):

@@ -175,7 +175,7 @@ async def test_what_a_sidecar_cannot_tell_is_said_and_the_rest_is_kept(reply, ke
     app.router.add_get("/findings", answer)
     pods = [cached_pod("worker-1", "127.0.0.1", labels={"leasereaper.dev/sidecar": "true"})]
     async with TestServer(app, host="127.0.0.1") as server:
-        sidecars = Sidecars(lambda host: ask_sidecar(host, server.port), 60)
+        sidecars = Sidecars(lambda host, key: ask_sidecar(host, key, server.port), 60)
         assert sidecars.blind_spots(pods) == {"worker-1": "has not been asked yet."}
         await sidecars.poll(pods)
     assert len(sidecars.findings) == kept

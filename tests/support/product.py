@@ -6,6 +6,7 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -50,15 +51,20 @@ def outcomes(findings):
     return [(finding["kind"], finding["outcome"]) for finding in findings]
 
 
-def get(url):
+def get(url, token=None):
     """The status and the text. The status is None if nothing listens yet."""
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
-        with _DIRECT.open(url, timeout=30) as reply:
+        with _DIRECT.open(urllib.request.Request(url, headers=headers), timeout=30) as reply:
             return reply.status, reply.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
     except OSError:
         return None, ""
+
+
+def token_in(kubeconfig):
+    return json.loads(Path(kubeconfig).read_text())["users"][0]["user"]["token"]
 
 
 def total(exposition, name, **labels):
@@ -81,6 +87,7 @@ class Service:
     ):
         self.listen = listen or f"127.0.0.1:{free_port()}"
         self.url = f"http://{self.listen}"
+        self._kubeconfig = (env or {}).get("KUBECONFIG") if arguments[0] == "operator" else None
         self._log = folder / f"{arguments[0]}-{free_port()}.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -125,15 +132,17 @@ class Service:
         connections = psutil.Process(self.process.pid).net_connections()
         return {each.raddr.port for each in connections if each.raddr}
 
-    def get(self, route):
+    def get(self, route, token=None):
         assert self.process.poll() is None, self.output
-        return get(self.url + route)
+        return get(self.url + route, token)
 
     def metric(self, name, **labels):
         return total(self.get("/metrics")[1], name, **labels)
 
     def document(self):
-        return json.loads(self.get("/findings")[1])
+        """An operator is asked with its own login, which may read every report that it writes."""
+        token = self._kubeconfig and token_in(self._kubeconfig)
+        return json.loads(self.get("/findings", token)[1])
 
     def findings(self, **wanted):
         return [each for each in self.document()["findings"] if wanted.items() <= each.items()]

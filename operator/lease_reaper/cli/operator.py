@@ -12,6 +12,7 @@ from lease_reaper.cli import wiring
 from lease_reaper.kube import handlers
 from lease_reaper.kube.api import Api
 from lease_reaper.kube.controller import Connections
+from lease_reaper.kube.findings_endpoint import FindingsEndpoint
 from lease_reaper.kube.metrics import OperatorMetrics
 from lease_reaper.kube.operator import Operator
 from lease_reaper.model.errors import UsageError
@@ -66,7 +67,7 @@ def routes(operator: Operator) -> web.Application:
         Metrics(operator.statuses),
         live=operator.why_not_live,
         ready=operator.why_not_ready,
-        scanning=operator.why_not_scanning_all,
+        findings=FindingsEndpoint(operator).handle,
         collectors=[OperatorMetrics(operator)],
     )
     app.router.add_get(POLICY_ROUTE, operator.policy_endpoint.handle)

@@ -10,13 +10,14 @@ from functools import partial
 
 from lease_reaper.cli import wiring
 from lease_reaper.model.errors import UsageError
-from lease_reaper.raycluster.address import gcs_address
+from lease_reaper.raycluster.address import gcs_address, ip_of
 from lease_reaper.reporting import http, log, sentences
 from lease_reaper.reporting.metrics import SidecarMetrics
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.runtime.signals import StopSignal
 from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.settings import Settings
+from lease_reaper.sidecar.findings_endpoint import FindingsEndpoint
 from lease_reaper.sidecar.policy import RemotePolicy
 from lease_reaper.sidecar.scanner import sidecar_scanner
 from lease_reaper.sidecar_contract import SIDECAR_PORT
@@ -49,11 +50,13 @@ async def _run(settings: Settings) -> None:
     )
     scanner = sidecar_scanner(settings, gcs, source, trail)
     metrics = SidecarMetrics(lambda: {place: scanner.status()}, alone=not settings.operator_url)
+    ip = ip_of(listen.host)
+    is_private = ip.is_loopback if ip else listen.host == "localhost"
+    findings = FindingsEndpoint(metrics.statuses, source, is_private=is_private)
+    app = http.application(metrics, findings=findings.handle)
     async with contextlib.AsyncExitStack() as stack:
         try:
-            await stack.enter_async_context(
-                http.serving(http.application(metrics), listen.host, listen.port)
-            )
+            await stack.enter_async_context(http.serving(app, listen.host, listen.port))
         except UsageError as error:
             # Two pods on the host's network want the same port. Ray's pod must not suffer for it.
             _log.error("%s Going on without /metrics.", error)

@@ -215,7 +215,7 @@ class RayClusterController:
         written = await self._writes.fresh()
         if written is None or not report.has_pending(written, kill):
             return False
-        return self._store.exists or await self._write_to_the_log(kill)
+        return bool(self._store.uid) or await self._write_to_the_log(kill)
 
     async def _write(self) -> Body | None:
         """The status that is now stored, or None if it could not be."""
@@ -254,7 +254,8 @@ class RayClusterController:
     async def _follow_sidecars(self) -> None:
         await self._loaded.wait()
         while True:
-            if await self._sidecars.poll(() if self._head.dormant else self._head.pods):
+            pods = () if self._head.dormant else self._head.pods
+            if await self._sidecars.poll(pods, self._store.uid):
                 self._history.record_sidecars(self._sidecars.findings)
                 for node_id, subject in self._sidecars.taken_over():
                     self._scanner.hand_over(node_id, subject)

@@ -20,6 +20,7 @@ from lease_reaper.kube.report import NODE_DIGITS
 from lease_reaper.model.findings import Hold
 from lease_reaper.reads.shared import SharedRead
 from lease_reaper.settings import Settings
+from lease_reaper.sidecar_contract import key_digest
 
 # For the routine question. The one before a kill is answered from reads of its own.
 _GOOD_FOR = 5
@@ -66,7 +67,8 @@ class PolicyEndpoint:
             "reap_orphan_children": policy.reap_orphan_children,
             "graceful_shutdown_seconds": None if math.isinf(shutdown) else shutdown,
             "kinds": sorted(REMOTE_KINDS),
-            "operator_inspects_node": _inspects(report, query.get("node", "")),
+            "operator_inspects_node": _inspects(report.get("status") or {}, query.get("node", "")),
+            "findings_key_digest": key_digest(report["metadata"]["uid"]) if report else None,
         }
 
     def _reads_of(self, cluster: Cluster) -> _Reads:
@@ -83,7 +85,7 @@ class PolicyEndpoint:
                     return None
                 status: Body = (report or {}).get("status") or {}
                 source.remembered = status.get("annotatedAncestors", ())
-                return status
+                return report or {}
 
             self._reads[cluster.uid] = _Reads(source, SharedRead(read))
         return self._reads[cluster.uid]

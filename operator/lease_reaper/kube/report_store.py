@@ -29,9 +29,9 @@ class LeaseReportStore:
         self._last_fault: str | None = None
 
     @property
-    def exists(self) -> bool:
-        """Whether the latest read or write found a report. Without the CRD there is never one."""
-        return self._body is not None
+    def uid(self) -> str | None:
+        """None unless the latest read or write found a report. Without the CRD none does."""
+        return str(self._body["metadata"]["uid"]) if self._body else None
 
     async def load(self) -> Body:
         """The stored status, or nothing."""

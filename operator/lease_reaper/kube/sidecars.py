@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import aiohttp
 
@@ -22,20 +23,21 @@ from lease_reaper.reporting.documents import Document
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.sidecar_contract import SIDECAR_PORT
 
-# Gets `/findings` from the sidecar at a host.
-AskSidecar = Callable[[str], Awaitable[bytes]]
+# Gets `/findings` from the sidecar at a host. With the key, the answer includes names.
+AskSidecar = Callable[[str, str | None], Awaitable[bytes]]
 
 _AT_ONCE = 32
 _LARGEST_REPLY = 4 << 20
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
 
-async def ask_sidecar(host: str, port: int = SIDECAR_PORT) -> bytes:
+async def ask_sidecar(host: str, key: str | None, port: int = SIDECAR_PORT) -> bytes:
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     url = f"http://{Address(host, port)}/findings"
     try:
         async with (
             aiohttp.ClientSession(timeout=_TIMEOUT, auto_decompress=False) as http,
-            http.get(url, allow_redirects=False, raise_for_status=True) as reply,
+            http.get(url, headers=headers, allow_redirects=False, raise_for_status=True) as reply,
         ):
             if (reply.content_length or math.inf) > _LARGEST_REPLY:
                 raise ReadError(Cause.TOO_LARGE, "its reply is too large")
@@ -79,7 +81,7 @@ class Sidecars:
         unasked = _Sidecar(tasks.Backoff())
         return {pod.name: self._by_host.get(pod.ips[0], unasked).blind_spot for pod in asked}
 
-    async def poll(self, pods: Sequence[Pod]) -> bool:
+    async def poll(self, pods: Sequence[Pod], key: str | None = None) -> bool:
         """Ask those that are due. Returns whether any was."""
         hosts = sorted({pod.ips[0] for pod in pods if pod.has_sidecar and pod.ips})
         self._by_host = {
@@ -87,7 +89,7 @@ class Sidecars:
             for host in hosts
         }
         due = [host for host in hosts if self._by_host[host].due <= clock.now()]
-        await tasks.for_each(due, self._poll, _AT_ONCE)
+        await tasks.for_each(due, partial(self._poll, key=key), _AT_ONCE)
         # A sidecar of the first release does not name its pod.
         names = {pod.ips[0]: pod.name for pod in pods if pod.ips}
         for host in due:
@@ -95,10 +97,10 @@ class Sidecars:
                 finding["pod"] = finding.get("pod") or names[host]
         return bool(due)
 
-    async def _poll(self, host: str) -> None:
+    async def _poll(self, host: str, key: str | None) -> None:
         sidecar = self._by_host[host]
         try:
-            sidecar.findings, sidecar.blind_spot = _read(json.loads(await self._ask(host)))
+            sidecar.findings, sidecar.blind_spot = _read(json.loads(await self._ask(host, key)))
         except ReadError as error:
             sidecar.blind_spot = f"does not answer: {error}."
         except MALFORMED:

@@ -24,9 +24,10 @@ def application(
     *,
     live: Probe = lambda: None,
     ready: Probe = lambda: None,
-    scanning: Probe = lambda: None,
+    findings: Handler | None = None,
     collectors: Iterable[Collector] = (),
 ) -> web.Application:
+    """Without a handler for `findings`, whoever can connect sees all of them."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     for collector in (cluster_metrics, *collectors):
@@ -35,12 +36,12 @@ def application(
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": _TEXT_FORMAT})
 
-    async def findings(_: web.Request) -> web.Response:
-        return web.json_response(findings_document(cluster_metrics.statuses(), scanning()))
+    async def all_findings(_: web.Request) -> web.Response:
+        return web.json_response(findings_document(cluster_metrics.statuses()))
 
     app = web.Application()
     app.router.add_get("/metrics", metrics)
-    app.router.add_get("/findings", findings)
+    app.router.add_get("/findings", findings or all_findings)
     app.router.add_get("/healthz", _probe(live))
     app.router.add_get("/readyz", _probe(ready))
     return app

@@ -39,6 +39,8 @@ class _Answer(BaseModel, strict=True):
     # None for no limit.
     graceful_shutdown_seconds: float | None
     operator_inspects_node: bool
+    # None while the cluster has no LeaseReport.
+    findings_key_digest: str | None = None
     # The kinds that the operator looks for. The first release does not say.
     kinds: list[str] = [
         *(Kind.STALE_LEASE, Kind.ZOMBIE_ACTOR, Kind.UNRESPONSIVE_WORKER),
@@ -68,6 +70,7 @@ class RemotePolicy:
         self._misses = 0
         self._node_id = ""
         self.graceful_shutdown = 0.0
+        self.findings_key_digest: str | None = None
         unasked = Policy(audits_because="The operator has not answered yet.")
         self.policy = unasked if self._url else settings.policy()
 
@@ -113,6 +116,7 @@ class RemotePolicy:
     def _accept(self, answer: _Answer) -> None:
         settings, shutdown = self._settings, answer.graceful_shutdown_seconds
         self._misses = 0
+        self.findings_key_digest = answer.findings_key_digest
         self.graceful_shutdown = math.inf if shutdown is None else shutdown
         # A mode that is set here can only hold the operator's back.
         restrained = "mode" in settings.model_fields_set and answer.mode is Mode.ENFORCE

@@ -1,0 +1,82 @@
+"""A pod that has no key learns no name of anyone's work from a sidecar, or from any metrics."""
+
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+from aiohttp.test_utils import TestServer
+from prometheus_client import generate_latest
+
+from lease_reaper.kube.report import fits_a_report
+from lease_reaper.kube.sidecars import ask_sidecar
+from lease_reaper.model.policy import Policy
+from lease_reaper.reporting import http
+from lease_reaper.reporting.metrics import Metrics
+from lease_reaper.sidecar.findings_endpoint import FindingsEndpoint
+from lease_reaper.sidecar_contract import key_digest
+from tests.sidecar.test_policy import ENFORCE, told
+from tests.simulation.platform import on_virtual_time
+from tests.simulation.test_operator import Scenario, scenario
+from tests.support.model import GPU, World
+
+NAMES = ("SecretModel", "secret-waiter")
+
+
+@pytest.fixture(scope="module")
+def statuses():
+    async def leak_that_blocks_an_actor():
+        world = World()
+        world.policy, node = Policy(), world.add_node()
+        world.orphan(node, function=f"{NAMES[0]}.__init__")
+        waiter = world.waiting_actor(node, GPU)
+        world.actors[waiter] = replace(world.actors[waiter], name=NAMES[1])
+        node.live_requests.append(GPU)
+        status = await world.run(60)
+        await world.close()
+        return status
+
+    status = on_virtual_time(leak_that_blocks_an_actor)
+    return lambda: {("team", "ray"): status}
+
+
+@pytest.mark.parametrize(
+    ("digest", "key", "is_private", "has_names"),
+    [
+        (key_digest("uid"), "uid", False, True),
+        (key_digest("uid"), None, False, False),
+        (key_digest("uid"), "another", False, False),
+        (key_digest("uid"), key_digest("uid"), False, False),
+        (None, None, False, False),
+        (None, None, True, True),
+    ],
+    ids=["the key", "no key", "a wrong key", "the digest", "no report", "on loopback"],
+)
+async def test_names_need_the_key_and_the_leak_is_always_shown(
+    statuses, digest, key, is_private, has_names
+):
+    source = await told(ENFORCE | {"findings_key_digest": digest})
+    endpoint = FindingsEndpoint(statuses, source, is_private=is_private)
+    app = http.application(Metrics(statuses), findings=endpoint.handle)
+    async with TestServer(app, host="127.0.0.1") as server:
+        text = (await ask_sidecar("127.0.0.1", key, server.port)).decode()
+    assert [name in text for name in NAMES] == [has_names] * 2
+    [finding] = json.loads(text)["findings"]
+    assert (finding["outcome"], fits_a_report(finding)) == ("would-reap", True)
+
+
+def test_the_metrics_name_no_work(statuses):
+    text = generate_latest(Metrics(statuses)).decode()
+    assert 'ray_io_cluster="ray"' in text
+    assert [name for name in NAMES if name in text] == []
+
+
+class TestTheOperator(Scenario):
+    @scenario()
+    async def test_it_sends_a_sidecar_the_key_that_its_policy_describes(self):
+        keys, ask = [], self.platform.ask_sidecar
+        self.platform.ask_sidecar = lambda host, key: keys.append(key) or ask(host, key)
+        sidecar = self.platform.sidecars[self.platform.add_node(sidecar=True).node.address]
+        self.platform.start_replica()
+        await asyncio.sleep(200)
+        assert key_digest(keys[-1]) == sidecar.source.findings_key_digest
