@@ -60,8 +60,7 @@ class PodHosts(Hosts):
         pods = self.at(self.host_of(node) or "")
         draining = node.draining or any(pod.terminating for pod in pods)
         own = next((pod for pod in pods if len(pods) == 1 or pod.name == node.pod), None)
-        name, namespace = (own.name, own.namespace) if own else (node.pod, None)
-        return replace(node, draining=draining, pod=name, namespace=namespace)
+        return replace(node, draining=draining, pod=own.name if own else node.pod)
 
     async def look_up(self, name: str) -> Sequence[str]:
         loop = asyncio.get_running_loop()

@@ -57,8 +57,6 @@ class Node:
     is_head: bool = False
     draining: bool = False
     pod: str | None = None
-    # Set where the pod's name comes from the API server.
-    namespace: str | None = None
 
 
 class ActorState(StrEnum):
