@@ -162,11 +162,15 @@ class Settings(BaseSettings):
     def tuning(self) -> Tuning:
         # A grace that a user has set is waited out, whatever the evidence.
         is_set = "exposed_grace_seconds" in self.model_fields_set
+        undelivered_reply = Graces.undelivered_reply
+        if "stale_lease_grace_seconds" in self.model_fields_set:
+            undelivered_reply = max(undelivered_reply, self.stale_lease_grace_seconds)
         return Tuning(
             graces=Graces(
                 exposed=self.exposed_grace_seconds,
                 witnessed_live=self.exposed_grace_seconds if is_set else Graces.witnessed_live,
                 stale_lease=self.stale_lease_grace_seconds,
+                undelivered_reply=undelivered_reply,
                 zombie_actor=self.zombie_actor_grace_seconds,
                 unresponsive_worker=self.unresponsive_worker_grace_seconds,
                 orphaned_task=self.orphaned_task_grace_seconds,

@@ -55,12 +55,6 @@ def test_the_queues_and_the_drain_flag_are_read():
     assert parse_dump(changed("for_workers: 0", "for_workers: 1")).starting == 1
 
 
-@pytest.mark.parametrize("marker", ["GetWorkerFailureCause", "GetTaskFailureCause"])
-def test_a_call_for_the_load_that_came_with_a_marker_is_no_poll(marker):
-    marked = changed("grpc_server.GetNodeStats - 2 ", f"grpc_server.{marker} - 2 ")
-    assert (parse_dump(NEWEST).polls, parse_dump(marked).polls) == (46, 44)
-
-
 def test_the_prefix_of_an_old_dashboard_is_no_new_dump():
     assert parse_dump(b"1" + NEWEST) == parse_dump(NEWEST)
 

@@ -14,13 +14,7 @@ def test_an_empty_one_leaves_rays_defaults():
     assert configured(GCS, "") == configured(GCS, "{}") == GCS
 
 
-@pytest.mark.parametrize(
-    ("config", "seconds"),
-    [
-        ({"health_check_failure_threshold": 100}, 101 * 13),
-        ({"health_check_period_ms": 60_000}, 6 * 70),
-        ({"health_check_timeout_ms": "30000"}, 6 * 33),
-    ],
-)
-def test_patient_health_checks_are_added_up_with_the_defaults_of_the_rest(config, seconds):
-    assert configured(GCS, json.dumps(config)).health_check_patience == seconds
+@pytest.mark.parametrize("milliseconds", [45_000, "45000"])
+def test_the_keepalive_timeout_is_read(milliseconds):
+    config = json.dumps({"grpc_keepalive_timeout_ms": milliseconds})
+    assert configured(GCS, config).keepalive_timeout == 45

@@ -4,19 +4,20 @@ The model writes a dump every 10 s from its start, and each scene begins 1 s aft
 """
 
 import asyncio
-import contextlib
-import math
 from dataclasses import replace
 
 import pytest
 
 from lease_reaper.checks.live_grant import could_be_for
-from lease_reaper.model.dump import Grant, Lease
+from lease_reaper.model.dump import Lease
+from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.facts import Actor, ActorState
 from lease_reaper.model.findings import Hold, Outcome
 from lease_reaper.model.policy import Mode, Policy
+from lease_reaper.model.replies import Link
 from lease_reaper.runtime import clock
 from lease_reaper.settings import Settings
+from tests.support.gcs_link import Layout
 from tests.support.model import GPU
 
 pytestmark = pytest.mark.looptime
@@ -44,37 +45,37 @@ async def seconds_after_the_dump(world):
     return world.seconds_to_kill() - DUMP
 
 
-async def keep_starting_actors(world, node):
-    while True:
-        actor_id = world.waiting_actor(node, CPU)
-        node.ask(CPU)
-        await asyncio.sleep(0.7)
-        node.live_requests.remove(CPU)
-        process = world.orphan(node, CPU, actor_id=actor_id)
-        world.start_actor_on(process)
-        await asyncio.sleep(2)
-        world.bind(process, actor_id, ActorState.DEAD)
-        world.end(process)
-
-
-@contextlib.contextmanager
-def faked_polls(node):
-    async def poll():
-        while True:
-            node.load_calls += 1
-            await asyncio.sleep(1)
-
-    polling = asyncio.create_task(poll())
-    yield
-    polling.cancel()
-
-
 class TestAtTheFirstDump:
-    @pytest.mark.parametrize("waiter", [False, True])
-    async def test_on_a_quiet_node(self, world, node, waiter):
-        await begin(world, node, waiter=waiter)
+    async def test_with_no_pending_actor_the_counters_are_not_read(self, world, node):
+        await begin(world, node, waiter=False)
         world.grant(node, node.stale_requests)
         assert 0.5 <= await seconds_after_the_dump(world) < 1
+        assert "links" not in world.calls
+
+    @pytest.mark.parametrize(("layout", "polls"), [(Layout.NEW_RAY, 1), (Layout.OLD_RAY, 2)])
+    async def test_with_a_pending_actor_a_later_reply_is_awaited(self, world, node, layout, polls):
+        node.link.layout = layout
+        await begin(world, node)
+        world.grant(node, node.stale_requests)
+        assert polls <= await seconds_after_the_dump(world) < polls + 1.5
+        assert world.changes_to(Outcome.HELD) == []
+        assert world.changes_to(Outcome.REAPED)[0].evidence.details["no_grant_in_flight"]
+
+    async def test_under_tls_replies_on_the_connection_of_the_grants_count(self, world, node):
+        node.link.layout = Layout.NEW_RAY_WITH_TLS
+        await begin(world, node)
+        world.grant(node, node.stale_requests)
+        for seconds in (3, 6):
+            await at(world, DUMP + seconds)
+            node.link.health_check()
+        assert 6 < await seconds_after_the_dump(world) < 9
+
+    async def test_a_pending_actor_need_not_show_in_the_raylets_queue(self, world, node):
+        """Ray leaves a request with a node affinity out of the load."""
+        world.waiting_actor(node)
+        await begin(world, node, waiter=False)
+        world.grant(node, node.stale_requests)
+        assert await seconds_after_the_dump(world) < 3
 
     @pytest.mark.parametrize("other", [{"class_name": "Other"}, {"resources": CPU}])
     async def test_an_actor_of_another_class_or_shape_delays_nothing(self, world, node, other):
@@ -83,40 +84,19 @@ class TestAtTheFirstDump:
         world.grant(node, node.stale_requests)
         assert await seconds_after_the_dump(world) < 2
 
-    async def test_nor_does_one_that_came_after_the_lease_was_seen(self, world, node):
+    async def test_an_actor_that_came_after_the_lease_was_seen_delays_nothing(self, world, node):
         await begin(world, node, waiter=False)
         world.grant(node, node.stale_requests)
         await at(world, DUMP + 0.3)
         world.waiting_actor(node)
         assert await seconds_after_the_dump(world) < 2
 
-    async def test_on_a_busy_node_a_later_grant_shows_that_the_gcs_hears(self, world, node):
-        await begin(world, node)
-        world.churn = asyncio.create_task(keep_starting_actors(world, node))
-        world.grant(node, node.stale_requests)
-        await world.run(30)
-        world.churn.cancel()
-        assert [process.lease.resources for process, _ in world.kills] == [GPU]
-        assert DUMP + 3 < world.seconds_to_kill() < DUMP + 8
-
-    async def test_after_a_later_grant_the_gcs_gets_time_to_ask_again(self, world, node):
-        """It would, had the reply been lost with its connection. The grace is long over by then."""
-        later_grant = DUMP + 5.5
-        graces = Settings(exposed_grace_seconds=0.5).tuning().graces
-        await begin(world, node, graces=graces)
-        await at(world, DUMP - 1)
-        world.grant(node, node.stale_requests)
-        await at(world, later_grant)
-        world.healthy_actor(node, resources=CPU)
-        await world.run(LONG)
-        assert later_grant + 3 <= world.seconds_to_kill() < later_grant + 5
-
     async def test_five_stale_requests_take_five_dumps(self, world, node):
         node.stale_requests += [GPU] * 4
         await begin(world, node)
         world.grant(node, node.stale_requests)
         await world.run(LONG)
-        assert [math.ceil(when - world.began) for _, when in world.kills] == [31, 41, 51, 61, 71]
+        assert [int(when - world.began) // 10 for _, when in world.kills] == [3, 4, 5, 6, 7]
         assert world.reclaimed_gpus == 1
 
     async def test_a_raylet_that_dumps_every_second_is_followed_at_that_pace(self, world, node):
@@ -126,16 +106,6 @@ class TestAtTheFirstDump:
         world.grant(node, node.stale_requests)
         await world.run(LONG)
         assert world.seconds_to_kill() < 24.5 + 2
-
-    async def test_the_gcs_gets_a_poll_to_catch_up_with_the_queue(self, world, node):
-        await begin(world, node)
-        world.grant(node, node.stale_requests)
-        await at(world, DUMP + 0.4)
-        with node.cut_off():
-            node.ask()
-            await asyncio.sleep(0.9)
-        assert await seconds_after_the_dump(world) < 3
-        assert world.changes_to(Outcome.HELD) == []
 
 
 class TestAtTheNextDump:
@@ -163,12 +133,6 @@ class TestAtTheNextDump:
         world.grant(node, node.stale_requests)
         assert 10 <= await seconds_after_the_dump(world) < 30
 
-    async def test_the_worker_started_just_before_the_dump(self, world, node):
-        await begin(world, node)
-        await at(world, DUMP - 1)
-        world.grant(node, node.stale_requests)
-        assert 10 <= await seconds_after_the_dump(world) < 12
-
 
 class TestTheLongGrace:
     async def test_no_failover_explains_a_leak_on_a_node_younger_than_the_head(self, world):
@@ -176,216 +140,221 @@ class TestTheLongGrace:
         await world.run(LONG)
         assert 120 <= world.seconds_to_kill() < 135
 
-    async def test_nor_once_the_queue_has_been_seen_empty(self, world, node):
+    async def test_no_failover_explains_a_leak_once_the_queue_has_been_seen_empty(
+        self, world, node
+    ):
         await world.run(30)
         world.orphan(node)
         await world.run(LONG)
         assert world.seconds_to_kill() >= 30 + 120
 
-    async def test_a_waiting_actor_is_not_in_the_queue(self, world, node):
-        world.waiting_actor(node)
-        await begin(world, node, waiter=False)
-        world.grant(node, node.stale_requests)
-        assert 120 <= await seconds_after_the_dump(world) < 135
-
-    @pytest.mark.parametrize(("waiter", "seconds"), [(True, 120), (False, 0.5)])
-    async def test_under_tls_the_polls_do_not_speak_for_a_grant(self, world, node, waiter, seconds):
-        world.gcs = replace(world.gcs, uses_tls=True)
-        await begin(world, node, waiter=waiter)
-        world.grant(node, node.stale_requests)
-        assert seconds <= await seconds_after_the_dump(world) < seconds + 11
-
-    async def test_it_follows_patient_health_checks(self, world, node):
-        world.gcs = replace(world.gcs, health_check_patience=400)
-        world.waiting_actor(node)
-        world.orphan(node)
-        await world.run(LONG)
-        assert 400 <= world.seconds_to_kill() < 415
-
     async def test_a_suspect_shows_the_grace_that_applies_now(self, world, node):
         world.waiting_actor(node)
         world.orphan(node)
-        node.ask()
-        [before] = (await world.run(1)).findings
-        node.live_requests.clear()
-        [after] = (await world.run(30)).findings
+        with node.link.delaying():
+            [before] = (await world.run(1)).findings
+            [after] = (await world.run(30)).findings
         assert (before.evidence.grace, after.evidence.grace) == (10, 120)
+        assert not after.evidence.details["no_grant_in_flight"]
         assert len(world.events) == 1
 
-    async def test_a_short_grace_counts_only_from_when_it_applies(self, world, node):
-        world.orphan(node)
-        world.waiting_actor(node)
-        await world.run(55)
-        node.ask()
-        await world.run(LONG)
-        assert 55 + 0.5 <= world.seconds_to_kill() < 120
-
+    @pytest.mark.parametrize("waiter", [False, True])
     @pytest.mark.parametrize("seconds", [10, 45])
-    async def test_a_grace_that_a_user_has_set_is_waited_out(self, world, node, seconds):
+    async def test_a_grace_that_a_user_has_set_is_waited_out(self, world, node, seconds, waiter):
         graces = Settings(exposed_grace_seconds=seconds).tuning().graces
-        await begin(world, node, waiter=False, graces=graces)
+        await begin(world, node, waiter=waiter, graces=graces)
         world.grant(node, node.stale_requests)
         assert seconds <= await seconds_after_the_dump(world) < seconds + 1
 
 
+class TestWhereTheCountersCannotTell:
+    """Under TLS the polls have their own connection, and that of the grants may be quiet."""
+
+    @pytest.fixture(autouse=True)
+    def _tls(self, node):
+        node.link.layout = Layout.NEW_RAY_WITH_TLS
+
+    @pytest.mark.parametrize(
+        ("keepalive", "settings", "seconds"),
+        [
+            (20, {}, 60),
+            (5, {}, 60),
+            (30, {}, 90),
+            (20, {"stale_lease_grace_seconds": 5}, 60),
+            (20, {"stale_lease_grace_seconds": 300}, 300),
+        ],
+    )
+    async def test_the_kill_waits_until_ray_has_dropped_an_undelivered_reply(
+        self, world, node, keepalive, settings, seconds
+    ):
+        world.gcs = replace(world.gcs, keepalive_timeout=keepalive)
+        await begin(world, node, graces=Settings(**settings).tuning().graces)
+        world.grant(node, node.stale_requests)
+        assert seconds <= await seconds_after_the_dump(world) < seconds + 1
+        assert world.calls.count("links") < 60
+
+    async def test_a_new_connection_restarts_the_wait(self, world, node):
+        await begin(world, node)
+        world.grant(node, node.stale_requests)
+        await at(world, DUMP + 55)
+        node.link.reconnect()
+        assert 55 + 60 < await seconds_after_the_dump(world) < 140
+
+    async def test_calls_that_only_fail_hold_the_lease(self, world, node):
+        await begin(world, node)
+        with node.link.delaying(only_grants=True):
+            granted = world.grant(node, node.live_requests)
+            await at(world, DUMP + 15)
+            node.link.health_check()
+            await is_held_in_doubt(world, granted)
+
+    async def test_a_link_that_keeps_reconnecting_shows_the_lease_as_held(self, world, node):
+        await begin(world, node)
+        world.grant(node, node.stale_requests)
+        for _ in range(10):
+            await world.run(30)
+            node.link.reconnect()
+        assert (world.kills, leaks(world)) == ([], [(Outcome.HELD, Hold.GRANT_IN_DOUBT)])
+
+
+def leaks(world):
+    return [each for each in world.outcomes if each[0] is not Outcome.ADVICE]
+
+
+async def is_held_in_doubt(world, process):
+    await world.run(LONG)
+    assert (process.alive, world.kills) == (True, [])
+    assert leaks(world) == [(Outcome.HELD, Hold.GRANT_IN_DOUBT)]
+
+
+@pytest.mark.parametrize("layout", list(Layout))
 class TestBehindACutLink:
     """A stale request stands in for the live one in the queue, and the cut outlasts every grace."""
 
-    async def survives(self, world, process):
-        await world.run(LONG)
-        leaks = [each for each in world.outcomes if each[0] is not Outcome.ADVICE]
-        assert (process.alive, world.kills) == (True, [])
-        assert leaks == [(Outcome.HELD, Hold.GRANT_IN_DOUBT)]
+    @pytest.fixture(autouse=True)
+    def _layout(self, node, layout):
+        node.link.layout = layout
 
     @pytest.mark.parametrize("answers", [True, False])
     async def test_the_lease_is_held_until_the_link_is_back(self, world, node, answers):
         world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
         await begin(world, node)
         [actor_id] = world.actors
-        with node.cut_off():
+        with node.link.delaying():
             granted = world.grant(node, node.live_requests)
             granted.answers = answers
-            await self.survives(world, granted)
+            await is_held_in_doubt(world, granted)
         world.bind(granted, actor_id, ActorState.PENDING_CREATION)
         await world.run(LONG)
         assert (world.kills, world.scanner.status().leaked) == ([], {})
 
-    async def test_a_stale_lease_is_reaped_once_it_is_back(self, world, node):
+    async def test_a_stale_lease_is_reaped_once_the_link_is_back(self, world, node):
         await begin(world, node)
-        with node.cut_off():
+        with node.link.delaying():
             stale = world.grant(node, node.stale_requests)
-            await self.survives(world, stale)
+            await is_held_in_doubt(world, stale)
         await world.run(25)
         assert not stale.alive
-
-    async def test_the_queues_differ_though_others_fake_the_polls(self, world, node):
-        await begin(world, node)
-        with node.cut_off(), faked_polls(node):
-            await self.survives(world, world.grant(node, node.live_requests))
-
-    @pytest.mark.parametrize("dump_period", [1, 10])
-    @pytest.mark.parametrize("before_the_dump", [0.1, 0.9, 1.9, 3, 8])
-    async def test_it_left_the_queue_before_the_cut(
-        self, world, node, before_the_dump, dump_period
-    ):
-        world.dump_period = dump_period
-        await begin(world, node)
-        node.starting.append(Grant("Model.__init__", node.live_requests.pop()))
-        await at(world, DUMP - before_the_dump)
-        with node.cut_off():
-            await asyncio.sleep(0.05)
-            await self.survives(world, world.grant(node, [node.starting.pop().resources]))
-
-    @pytest.mark.parametrize("task_comes", [DUMP - 0.2, DUMP + 0.02])
-    async def test_a_task_takes_its_place_in_the_queue(self, world, node, task_comes):
-        await begin(world, node)
-        await at(world, DUMP - 0.5)
-        with node.cut_off():
-            prestarted = world.grant(node, node.live_requests)
-            prestarted.started -= LONG
-            await at(world, task_comes)
-            node.ask()
-            await self.survives(world, prestarted)
-
-    async def test_its_worker_was_started_in_advance_as_another_request_came(self, world, node):
-        await begin(world, node)
-        await at(world, DUMP - 0.5)
-        with node.cut_off():
-            prestarted = world.grant(node, node.live_requests)
-            prestarted.started -= 6
-            node.ask()
-            await self.survives(world, prestarted)
-
-    @pytest.mark.parametrize("polls_are_counted", [True, False])
-    async def test_its_request_is_in_no_load_as_with_node_affinity(
-        self, world, node, polls_are_counted
-    ):
-        node.in_dumps |= {} if polls_are_counted else {"polls": None}
-        world.waiting_actor(node)
-        await begin(world, node, waiter=False)
-        await at(world, DUMP - 0.5)
-        with node.cut_off():
-            prestarted = world.grant(node, [GPU])
-            prestarted.started -= LONG
-            await self.survives(world, prestarted)
-
-    @pytest.mark.parametrize(("first", "second"), [(3.9, 5), (8, 2), (15, 2)])
-    async def test_polls_that_were_held_up_do_not_hide_a_second_cut(
-        self, world, node, first, second
-    ):
-        """The cuts begin so many seconds before one dump, and after it."""
-        await begin(world, node)
-        node.starting.append(Grant("Model.__init__", node.live_requests.pop()))
-        await at(world, DUMP + 10 - first)
-        with node.cut_off():
-            await at(world, DUMP + 11)
-        await at(world, DUMP + 10 + second)
-        with node.cut_off():
-            await asyncio.sleep(0.2)
-            await self.survives(world, world.grant(node, [node.starting.pop().resources]))
-
-    async def test_nor_do_they_speak_for_a_grant_from_the_first(self, world, node):
-        """Each direction has its own back-off, so in a short gap polls may pass and no reply."""
-        graces = Settings(exposed_grace_seconds=0.5).tuning().graces
-        await begin(world, node, graces=graces)
-        await at(world, DUMP - 0.5)
-        with node.cut_off():
-            granted = world.grant(node, node.live_requests)
-            granted.started -= LONG
-            node.ask()
-            await at(world, DUMP + 21)
-        await at(world, DUMP + 21.5)
-        with node.cut_off():
-            await self.survives(world, granted)
-
-    async def test_on_a_ray_without_the_marker_the_polls_may_be_any_reapers(self, world, node):
-        world.is_old = True
-        await begin(world, node)
-        with node.cut_off(), faked_polls(node):
-            granted = world.grant(node, node.live_requests)
-            node.ask()
-            await self.survives(world, granted)
 
     async def test_a_short_grace_that_a_user_has_set_does_not_end_before_the_proof(
         self, world, node
     ):
         world.dump_period = 1
-        await begin(world, node, graces=Settings(exposed_grace_seconds=0.5).tuning().graces)
-        with node.cut_off():
-            granted = world.grant(node, node.live_requests)
-            node.ask()
-            await self.survives(world, granted)
-
-    async def test_an_actor_that_died_unheard_is_no_later_grant(self, world, node):
-        holder = world.healthy_actor(node)
-        await begin(world, node)
-        await at(world, DUMP - 0.5)
-        with node.cut_off():
-            del node.processes[holder.id]
-            granted = world.grant(node, node.live_requests)
-            node.ask()
-            await self.survives(world, granted)
-
-    async def test_the_actors_are_read_again_after_the_gcs_was_seen_to_hear(self, world, node):
-        """The link comes back in the last check, between its read of the actors and the queues."""
-
-        async def mend():
-            world.bind(granted, actor_id, ActorState.PENDING_CREATION)
-
-        await begin(world, node)
-        [actor_id] = world.actors
-        granted = world.grant(node, node.live_requests)
-        world.in_the_last_check("loads", mend)
-        await world.run(LONG)
-        assert world.kills == []
+        short = Settings(exposed_grace_seconds=0.5, stale_lease_grace_seconds=1)
+        await begin(world, node, graces=short.tuning().graces)
+        with node.link.delaying():
+            await is_held_in_doubt(world, world.grant(node, node.live_requests))
 
     async def test_a_lease_that_the_dump_leaves_out_may_be_any_waiting_actors(self, world, node):
         node.cap = 0
         world.waiting_actor(node, class_name="Other")
         node.ask()
         await begin(world, node, waiter=False)
-        with node.cut_off():
-            await self.survives(world, world.grant(node, node.live_requests))
+        with node.link.delaying():
+            await is_held_in_doubt(world, world.grant(node, node.live_requests))
+
+    async def test_late_replies_to_calls_from_before_the_grant_prove_nothing(self, world, node):
+        await begin(world, node)
+        [actor_id] = world.actors
+        with node.link.delaying(15):
+            await at(world, DUMP + 9.9)
+            granted = world.grant(node, node.live_requests)
+            await asyncio.sleep(15)
+        world.bind(granted, actor_id, ActorState.PENDING_CREATION)
+        await world.run(LONG)
+        assert world.kills == []
+
+    @pytest.mark.parametrize("back_after", [-0.5, 9.5, 19.5])
+    async def test_the_gcs_gets_time_to_repeat_a_request_whose_reply_was_lost(
+        self, world, node, back_after
+    ):
+        """Until it has, it has no open call, and that would pass for having every reply."""
+        await begin(world, node)
+        with node.link.delaying():
+            granted = world.grant(node, node.live_requests)
+            await at(world, DUMP + back_after)
+        node.link.reconnect()
+        await asyncio.sleep(1)
+        with node.link.delaying():
+            await is_held_in_doubt(world, granted)
+
+
+class TestInTheLastCheck:
+    async def test_the_actors_are_read_after_the_counters(self, world, node):
+        """The reply arrives between the last check's first read of the actors and the counters."""
+        await begin(world, node)
+        [actor_id] = world.actors
+        granted = world.grant(node, node.live_requests)
+        world.in_the_last_check(
+            "links", lambda: world.bind(granted, actor_id, ActorState.PENDING_CREATION)
+        )
+        await world.run(LONG)
+        assert world.kills == []
+
+    async def test_a_new_connection_starts_the_proof_again(self, world, node):
+        await begin(world, node)
+        world.grant(node, node.stale_requests)
+        world.in_the_last_check("links", node.link.reconnect)
+        assert 1 + 3 + 1 < await seconds_after_the_dump(world) < 10
+
+    async def test_the_gcs_gets_a_moment_to_handle_a_reply_that_it_has_counted(self, world, node):
+        def bind_soon():
+            bound = granted, actor_id, ActorState.PENDING_CREATION
+            asyncio.get_running_loop().call_later(0.3, world.bind, *bound)
+
+        await begin(world, node)
+        [actor_id] = world.actors
+        with node.link.delaying():
+            granted = world.grant(node, node.live_requests)
+            await at(world, DUMP + 2)
+        world.before["links"].append(bind_soon)
+        await world.run(LONG)
+        assert world.kills == []
+
+
+class TestWithoutCounters:
+    async def test_a_gcs_that_shows_no_channel_to_the_raylet_proves_nothing(self, world, node):
+        node.link.counters = lambda _: Link()
+        await begin(world, node)
+        await is_held_in_doubt(world, world.grant(node, node.stale_requests))
+
+    async def test_a_failed_read_of_the_counters_is_a_blind_spot(self, world, node):
+        def fail(_):
+            raise GcsError(Cause.UNREACHABLE, "The GCS did not answer in time.")
+
+        node.link.counters = fail
+        await begin(world, node)
+        world.grant(node, node.stale_requests)
+        assert not (await world.run(LONG)).complete
+        assert world.kills == []
+
+    async def test_a_new_gcs_starts_the_watch_again_though_its_ids_are_the_same(self, world, node):
+        node.link.layout = Layout.NEW_RAY_WITH_TLS
+        await begin(world, node)
+        world.grant(node, node.stale_requests)
+        await at(world, DUMP + 50)
+        world.restart_gcs(pid="2")
+        assert await seconds_after_the_dump(world) > 50 + 60
 
 
 @pytest.mark.parametrize(

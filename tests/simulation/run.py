@@ -8,6 +8,7 @@ from lease_reaper.runtime import clock, tasks
 from tests.simulation.faults import Faults
 from tests.simulation.invariants import Invariants
 from tests.simulation.platform import Platform, on_virtual_time
+from tests.support.gcs_link import Layout
 from tests.support.model import GPU
 
 STORM = 400
@@ -43,6 +44,9 @@ async def _play(seed):
         for node in nodes[:2]:
             # It is never granted, so the node stays exposed, and is the same shape as live ones.
             node.live_requests.append(GPU)
+        layout = chance.choice(list(Layout))
+        for node in nodes:
+            node.link.layout = layout
         # As good as a node of hundreds of workers.
         chance.choice(nodes).cap = chance.choice([0, 2, 129])
         for _ in range(2):

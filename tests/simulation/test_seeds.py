@@ -4,8 +4,8 @@ import logging
 
 import pytest
 
-from lease_reaper.checks import live_grant
 from lease_reaper.kube import operator, report
+from lease_reaper.model.replies import ReplyWatch
 from lease_reaper.model.tracked_finding import TrackedFinding
 from lease_reaper.model.verdicts import Healthy, Unknown
 from tests.simulation.run import simulate
@@ -48,13 +48,10 @@ def lose_the_pending_kills(patch):
     patch(report, "stored_leaks", lambda status: stored_leaks(status | {"pendingKills": []}))
 
 
-def trust_the_queue_alone(patch):
-    """A stale request or a task could then stand in for a live grant behind a cut link."""
-
-    async def heard(*_):
-        return live_grant.Hearing.POLLS
-
-    patch(live_grant, "_hearing", heard)
+def take_any_reply_for_proof(patch):
+    """A reply to a call from before the grant would then speak for the grant's own reply."""
+    any_reply = property(lambda watch: watch.latest.successes > watch.first.successes)
+    patch(ReplyWatch, "earlier_replies_have_arrived", any_reply)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +60,7 @@ def trust_the_queue_alone(patch):
         (reconcile_only_on_a_change, "a leader scans nothing", 9),
         (take_unknown_for_healthy, "reads as complete, and hides", 0),
         (lose_the_pending_kills, "the totals have", 4),
-        (trust_the_queue_alone, "a healthy worker is killed", 15),
+        (take_any_reply_for_proof, "a healthy worker is killed", 0),
     ],
 )
 def test_it_finds_a_fault_that_is_put_back(monkeypatch, put_back, violation, likely_seed):

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 from lease_reaper.model.deaths import nearest
 from lease_reaper.model.errors import Cause, GcsError, ReadError
-from lease_reaper.model.facts import ActorState, Loads, Node, NodeStats, NodeTable, WorkerTasks
+from lease_reaper.model.facts import (
+    ActorState,
+    LiveActors,
+    Loads,
+    Node,
+    NodeStats,
+    NodeTable,
+    WorkerTasks,
+)
 from lease_reaper.raycluster.rpc import id_of
 from lease_reaper.runtime import clock
 
@@ -145,12 +153,23 @@ class Connection:
 
     async def loads(self):
         def read():
-            nodes = {key: raylet.load_seen_by_gcs for key, raylet in self.cluster.raylets.items()}
+            nodes = {key: raylet.load for key, raylet in self.cluster.raylets.items()}
             return Loads(
                 nodes, [x for x in self.cluster.groups if x.state == "PENDING" and x.unplaced]
             )
 
         return await self._call("loads", read)
+
+    async def links(self):
+        def read():
+            # Each actor that waits for a node is one open call of the GCS's.
+            waiting = LiveActors(self.cluster.actors.values()).waiting
+            return {
+                each.node.raylet_address: each.link.counters({x.id for x in waiting.get(key, ())})
+                for key, each in self.cluster.raylets.items()
+            }
+
+        return await self._call("links", read)
 
     async def load(self, node):
         return await self._call("load", lambda: self.cluster.raylets[node.id].load, node)

@@ -5,7 +5,6 @@ scripted tests need.
 """
 
 import asyncio
-import contextlib
 import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
@@ -33,6 +32,7 @@ from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner import events
 from lease_reaper.scanner.cluster import ClusterScanner
 from tests.support.connection import ScriptedConnection
+from tests.support.gcs_link import GcsLink
 
 GPU = {"GPU": 1, "CPU": 1}
 JOB = "01000000"
@@ -106,13 +106,7 @@ class Raylet:
     # Requests of a dead GCS, each granted when a lease ends.
     stale_requests: list = field(default_factory=list)
     live_requests: list = field(default_factory=list)
-    # What its dumps count: the requests for a lease, and other programs' calls for its load.
-    lease_requests: int = 0
-    load_calls: int = 0
-    # While the GCS's connection to it is stalled: since when, and the load that it last heard.
-    stall: tuple | None = None
-    _cuts: int = 0
-    _mended: asyncio.Event = field(default_factory=asyncio.Event)
+    link: GcsLink = field(default_factory=GcsLink)
     kills: bool = True
     # Its resources, for advice: the `available` and `total` of its load.
     resources: dict = field(default_factory=dict)
@@ -151,29 +145,9 @@ class Raylet:
         queued = Counter(map(shape, self.stale_requests + self.live_requests))
         return Load(queued, **{"total": total, "available": free} | self.resources)
 
-    @property
-    def load_seen_by_gcs(self):
-        return replace(self.load, queued=self.stall[1].queued) if self.stall else self.load
-
-    @contextlib.contextmanager
-    def cut_off(self):
-        self.stall = self.stall or (clock.now(), self.load)
-        self._cuts += 1
-        self._mended.clear()
-        yield
-        self._cuts -= 1
-        if not self._cuts:
-            self.stall = None
-            self._mended.set()
-
-    async def until_heard(self):
-        if self.stall:
-            await self._mended.wait()
-
     def ask(self, resources=GPU):
         """A live request joins its queue."""
         self.live_requests.append(resources)
-        self.lease_requests += 1
 
     def has_pid(self, pid):
         return any(each.lease.pid == pid and each.exists for each in self.processes.values())
@@ -185,8 +159,6 @@ class Raylet:
         granted = (each.lease for each in workers if not (each.pooled or each.says.actor_id))
         grants = [Grant(lease.function, without_memory(lease.resources)) for lease in granted]
         total, free = self.amounts
-        # One more poll gets through after a stall.
-        polled_until = min(clock.now(), self.stall[0] + 1) if self.stall else clock.now()
         dump = Dump(
             self.node.id,
             str(clock.now()),
@@ -197,11 +169,8 @@ class Raylet:
             idle_workers=sum(each.pooled for each in workers),
             gcs_restarts=self.gcs_restarts,
             written=clock.now(),
-            stamp=clock.now(),
             period=period,
             next_due=clock.now() + period + 0.05,
-            polls=int(polled_until) + self.load_calls,
-            lease_requests=self.lease_requests,
             total=total,
             free=free,
             grants=[*grants, *self.starting, *self.overcounted],
@@ -256,12 +225,10 @@ class Cluster:
         lease = Lease(language, function, next(self._ids), self.new_id(), resources)
         process = Process(raylet, lease, WorkerStats(lease.worker_id, **says))
         raylet.processes[process.id] = self._workers[process.id] = process
-        raylet.lease_requests += 1
         return process
 
     def grant(self, raylet, queue):
         """The first request of that queue gets a worker."""
-        raylet.lease_requests -= 1
         return self.orphan(raylet, queue.pop(0))
 
     def healthy_actor(self, raylet, **options):
@@ -270,9 +237,6 @@ class Cluster:
         return process
 
     def start_actor_on(self, process):
-        if stall := process.raylet.stall:
-            # The GCS cannot hear of a grant just now, so this one must be from before.
-            process.started = min(process.started, stall[0])
         process.become(actor_id=process.says.actor_id or self.new_id(), tasks_run=1)
         self.bind(process, process.says.actor_id, ActorState.ALIVE)
 

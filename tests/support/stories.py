@@ -4,11 +4,13 @@ A story depends on its own chance alone, never on what a reaper does.
 """
 
 import asyncio
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from lease_reaper.model.dump import Grant
 from lease_reaper.model.facts import Actor, ActorState
 from lease_reaper.runtime import clock
+from tests.support.gcs_link import KEEPALIVE_TIMEOUT, SECONDS_TO_REPEAT_REQUESTS, Layout
 from tests.support.model import GPU, JOB
 
 # A cut link outlasts every grace. A shutdown is what the default graces are meant to outlast.
@@ -34,6 +36,7 @@ class Stories:
         self.cluster = cluster
         # When each worker that is truly leaked became so. Every other worker is healthy.
         self.leaked_at = {}
+        self._one_cut_at_a_time = defaultdict(asyncio.Lock)
         self.leaks = [self.stale_grant, self.zombie]
         # These need no kill: see `Loss`, and `Cluster.deliver_notices`.
         self.other_leaks = [self.orphaned_task, self.leaked_bundle, self.unknown_leak]
@@ -76,34 +79,61 @@ class Stories:
         self.cluster.bind(self.leak(process), process.says.actor_id, ActorState.DEAD)
 
     async def slow_grant(self, node, chance):
-        """The raylet grants a live request just after the GCS has stopped hearing it."""
+        """The raylet grants a live request, and its reply is held up on the way to the GCS."""
         actor_id = self.cluster.waiting_actor(node)
         node.ask()
         await asyncio.sleep(chance.uniform(0, 20))
-        # It may leave the queue while the GCS still hears that, and wait for its worker to start.
-        starting = [Grant("Model.__init__", GPU)] * chance.randint(0, 1)
-        if starting:
-            node.live_requests.pop()
-            node.starting += starting
-            await asyncio.sleep(chance.uniform(0, 20))
-        with node.cut_off():
-            await asyncio.sleep(chance.uniform(0, 2))
-            if starting:
-                node.starting.remove(*starting)
-                node.live_requests.append(GPU)
-            process = self._with_lowest_pid(self.cluster.grant(node, node.live_requests))
-            # A worker that was started in advance, and a task that takes its place in the queue.
-            process.started -= 0 if starting else chance.choice([0, 1000])
-            if has_a_stand_in := chance.random() < 0.5:
-                node.ask()
-            await asyncio.sleep(chance.choice([20, 100, LONGEST_CUT]) * chance.random())
-        await node.until_heard()
-        self.cluster.bind(process, actor_id, ActorState.PENDING_CREATION)
-        if has_a_stand_in:
-            node.live_requests.pop()
+        cuts = [self._replies_stop, self._replies_lag, self._reply_is_lost_and_sent_again]
+        if node.link.layout is Layout.NEW_RAY_WITH_TLS:
+            cuts.append(self._only_grants_stop)
+        async with self._one_cut_at_a_time[node]:
+            process = await chance.choice(cuts)(node, chance)
+            self.cluster.bind(process, actor_id, ActorState.PENDING_CREATION)
         await asyncio.sleep(chance.uniform(0, 200))
         process.become(actor_id=actor_id)
         self.cluster.start_actor_on(process)
+
+    # One-way cuts: the GCS's calls reach the raylet. Each returns the worker that the actor gets.
+
+    def _grant(self, node):
+        return self._with_lowest_pid(self.cluster.grant(node, node.live_requests))
+
+    async def _replies_stop(self, node, chance):
+        with node.link.delaying():
+            await asyncio.sleep(chance.uniform(0, 2))
+            process = self._grant(node)
+            await asyncio.sleep(chance.choice([20, 100, LONGEST_CUT]) * chance.random())
+        return process
+
+    async def _replies_lag(self, node, chance):
+        """Old replies keep arriving, while the grant's is still on its way."""
+        lag = chance.uniform(1, KEEPALIVE_TIMEOUT)
+        with node.link.delaying(lag):
+            await asyncio.sleep(lag)
+            process = self._grant(node)
+            await asyncio.sleep(lag)
+        return process
+
+    async def _reply_is_lost_and_sent_again(self, node, chance):
+        """A new connection works for a moment, and stops as the GCS repeats its request."""
+        process = await self._replies_stop(node, chance)
+        node.link.reconnect()
+        await asyncio.sleep(SECONDS_TO_REPEAT_REQUESTS)
+        with node.link.delaying():
+            await asyncio.sleep(chance.uniform(0, 100))
+        return process
+
+    async def _only_grants_stop(self, node, chance):
+        """The polls are answered. If the raylet drops the connection, the lease goes stale."""
+        with node.link.delaying(only_grants=True):
+            process = self._grant(node)
+            await asyncio.sleep(KEEPALIVE_TIMEOUT)
+            if chance.random() < 0.5:
+                return process
+            self.leak(process)
+            await asyncio.sleep(chance.uniform(0, 100))
+        node.link.reconnect()
+        return self.worker(node)
 
     async def slow_shutdown(self, node, chance):
         process = self.actor(node)

@@ -4,9 +4,7 @@ The request was a dead GCS's, so the raylet's reply went to nobody. Three ledger
 the raylet lists a constructor's lease, the worker says that it has never run anything, and the GCS
 has no live actor on that worker.
 
-A live grant whose reply is slow to reach the GCS looks just the same. `live_grant.py` rules that
-out: no actor of this class and shape waits for the node, or the GCS has heard from the raylet since
-the grant. The lease is held while the GCS does not hear the raylet.
+A live grant whose reply is slow to reach the GCS looks just the same. `live_grant.py` rules it out.
 """
 
 from dataclasses import replace
@@ -21,11 +19,11 @@ from lease_reaper.checks.leases import (
     lease_without_a_worker,
     unexplained_leases,
 )
-from lease_reaper.checks.live_grant import Hearing, LiveGrant
+from lease_reaper.checks.live_grant import LiveGrant
 from lease_reaper.model.balance import is_held_by_no_work
 from lease_reaper.model.dump import Lease, Listing
 from lease_reaper.model.errors import ReadError
-from lease_reaper.model.facts import Gcs, WorkerStats
+from lease_reaper.model.facts import WorkerStats
 from lease_reaper.model.findings import Hold, Kind
 from lease_reaper.model.graces import Graces
 from lease_reaper.model.remedies import KillWorker
@@ -42,7 +40,7 @@ class Awaits(Enum):
 
 
 class StaleLease(Check):
-    """It makes the reads. The proof itself is `prove`."""
+    """Finds workers that are leased for an actor that will never start on them."""
 
     kind = Kind.STALE_LEASE
 
@@ -69,30 +67,30 @@ class StaleLease(Check):
         if not worker.runs_tasks or worker.tasks_running:
             # A driver, an I/O worker, or one at work: a constructor that is unpickling, say.
             return Healthy()
-        # With no failover to explain it a leak gets the long grace, and one that has outlasted that
-        # has no use for a short one.
+        # The short grace period applies only after a failover. Skip its extra reads once the long
+        # period is over.
         may_hurry = look.exposed and subject not in look.past_every_grace
         in_live_balance = may_hurry and await _is_in_live_balance(look, lease)
         # The GCS is read after the worker, so that an actor that has just been placed shows in it.
         grant = await live_grant.examine(look, lease)
 
-        if not (may_hurry and grant.allows_a_short_grace):
+        if grant.hold or not may_hurry:
             awaits = Awaits.LONG_GRACE
-        elif in_live_balance and grant.hearing is not Hearing.NOT_YET:
+        elif in_live_balance:
             awaits = Awaits.LIVE_BALANCE
         else:
             awaits = Awaits.NEXT_DUMP
-        return prove(lease, worker, grant, awaits, _grace(awaits, grant, look.graces, look.ray.gcs))
+        return prove(lease, worker, grant, awaits, _grace(awaits, look.graces))
 
 
-def _grace(awaits: Awaits, grant: LiveGrant, graces: Graces, gcs: Gcs) -> float:
+def _grace(awaits: Awaits, graces: Graces) -> float:
     """By default 0.5 s, 10 s or 120 s."""
     match awaits:
         case Awaits.LIVE_BALANCE:
             return graces.witnessed_live
         case Awaits.NEXT_DUMP:
             return graces.exposed
-    return grant.long_grace(graces.stale_lease, gcs)
+    return graces.stale_lease
 
 
 def prove(
@@ -117,7 +115,7 @@ def prove(
         details={
             "worker": worker.details(),
             "gcs": {"bound_actor": None},
-            "no_grant_in_flight": awaits is not Awaits.LONG_GRACE,
+            "no_grant_in_flight": grant.is_ruled_out,
         },
     )
     return Leak(replace(grant.noted_in(evidence), witnessed_live=awaits is Awaits.LIVE_BALANCE))

@@ -87,7 +87,7 @@ def prove(
         Kind.UNRESPONSIVE_WORKER,
         lease,
         "the GCS has no live actor on that worker, and the worker does not answer",
-        grace=grant.long_grace(grace, gcs),
+        grace=grace,
         remedy=remedy,
         hold=(hold or grant.hold) if killable else Hold.NO_RAYLET_KILL,
         details={"worker": None, "gcs": {"bound_actor": None}},

@@ -95,16 +95,11 @@ class Dump:
     gcs_restarts: int = 0
     # When it was written, on the reader's clock.
     written: float = 0
-    # The same on the node's clock, unless it came through the dashboard.
-    stamp: float | None = None
     # The time from one of this raylet's dumps to the next, and when the next can be fetched.
     period: float = 10
     next_due: float = 0
-    # Since the raylet started: its dumps, the GCS's polls, and the requests for a lease.
-    # The first two are None if it keeps no statistics.
+    # How many dumps the raylet has written. None if it keeps no statistics.
     serial: int | None = None
-    polls: int | None = None
-    lease_requests: int = 0
     total: Resources = field(default_factory=dict)
     free: Resources = field(default_factory=dict)
     # Read only if a worker is starting or unlisted, or memory is short. None if in an unknown form.

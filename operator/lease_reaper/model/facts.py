@@ -37,11 +37,8 @@ class Gcs:
     dump_period: float = 10
     # How long a dead actor may take to shut down, where the cluster sets that.
     graceful_shutdown: float = 0
-    # How often it asks each raylet for its load.
-    poll_period: float = 1
-    # How long it takes to declare a silent node dead, where the cluster sets that.
-    health_check_patience: float = 0
-    uses_tls: bool = False
+    # A raylet drops a connection whose data has gone unacknowledged for this long.
+    keepalive_timeout: float = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +54,12 @@ class Node:
     is_head: bool = False
     draining: bool = False
     pod: str | None = None
+
+    @property
+    def raylet_address(self) -> str:
+        """Where the GCS calls the raylet, as `HOST:PORT`."""
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        return f"{host}:{self.raylet_port}"
 
 
 class ActorState(StrEnum):

@@ -9,6 +9,7 @@ from enum import StrEnum
 
 from lease_reaper.model.facts import Actor, Node
 from lease_reaper.model.remedies import NoRemedy, Remedy
+from lease_reaper.model.replies import ReplyWatch
 from lease_reaper.model.resources import Resources
 from lease_reaper.model.waiting import Waiting
 
@@ -113,9 +114,9 @@ _EXPLANATIONS = {
     Hold.OTHER_LANGUAGE: "Only Python workers are reaped. Check the process by hand.",
     Hold.WORKER_IN_USE: "The worker has run tasks or owns objects that a job may still need. "
     "Check the process by hand.",
-    Hold.GRANT_IN_DOUBT: "An actor of this class and shape waits for the node, and the GCS is "
-    "not seen to hear its raylet, so the lease may be that actor's. Check the link between them, "
-    "and that tasks' workers do not keep dying there.",
+    Hold.GRANT_IN_DOUBT: "A pending actor may own this lease, and the raylet's replies are not "
+    "seen to reach the GCS. Killing the worker could hang that actor. Check the network between "
+    "the head and this node, with large packets too.",
     Hold.UNLISTED: "The dump no longer lists the lease, and its counts leave doubt. "
     "It goes on once they do not, as when no worker is idle.",
     Hold.NO_RECORDED_DEATH: "No death that the raylet may have missed explains it. "
@@ -153,15 +154,18 @@ _EXPLANATIONS = {
 
 @dataclass(frozen=True, slots=True)
 class Grantees:
-    """Whom a constructor's lease might be for. `checks/live_grant.py` narrows it at each look."""
+    """The pending actors that might own a lease. `checks/live_grant.py` updates it at each look."""
 
     ids: frozenset[str]
     # Every actor that waits for the node, for the check after a kill.
     waiting: Sequence[Actor]
-    # When the first dump that showed the lease was written.
-    granted_by: float
-    # When the GCS was first seen to have had the reply to a later grant.
-    later_grant_seen: float | None = None
+    # Identifies the connection to the GCS under which the watch was started.
+    session_started: float
+    first_seen: float
+    # The GCS's counters of the raylet's replies, since the lease was seen.
+    watch: ReplyWatch | None = None
+    # When it was shown that none of these actors still waits for the reply to this grant.
+    ruled_out: float | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -182,8 +186,6 @@ class Evidence:
     tentative: bool = False
     # The raylet's live balance bears the dump out, and stands in for a second dump.
     witnessed_live: bool = False
-    # Part of the proof takes a later dump. Until then its grace runs, but cannot end.
-    premature: bool = False
     # However long its grace has run, it does not end before this time.
     not_before: float = 0
     # Set for a lease that might be a live grant.

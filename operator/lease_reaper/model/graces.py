@@ -14,14 +14,16 @@ _AFTER_SHUTDOWN = 15
 
 @dataclass(frozen=True)
 class Graces:
-    """In seconds. Each is a setting, but for `witnessed_live`."""
+    """In seconds. Each is a setting, but for `witnessed_live` and `undelivered_reply`."""
 
     # A stale lease on an exposed node, once a live grant is ruled out: one dump to the next.
     exposed: float = 10
     # The same where the raylet's live balance stands in for that next dump.
     witnessed_live: float = 0.5
-    # Otherwise long enough for the GCS to declare a node dead that it cannot hear.
+    # A stale lease that no failover explains, or one that may be a live grant.
     stale_lease: float = 120
+    # Where the GCS's counters cannot rule out a live grant, Ray has dropped its reply by then.
+    undelivered_reply: float = 60
     zombie_actor: float = 60
     unresponsive_worker: float = 120
     # An owner gives an unused lease back within a second.

@@ -175,8 +175,6 @@ class TrackedFinding:
 
     def remaining(self, dump: Dump, now: float) -> float | None:
         """Seconds until its grace is over, or None if that takes a later dump than this one."""
-        if self.evidence.premature:
-            return None
         live = self.evidence.witnessed_live
         waits = (clock.remaining(dump, now, witnessed_live=live) for clock in self._clocks)
         wait = min((wait for wait in waits if wait is not None), default=None)

@@ -28,8 +28,10 @@ from lease_reaper.model.facts import (
     WorkerRow,
     WorkerTasks,
 )
+from lease_reaper.model.replies import Link
 from lease_reaper.raycluster.address import Address, is_host
 from lease_reaper.raycluster.agent import DumpReader, Fetched, Route, download
+from lease_reaper.raycluster.channelz import read_links
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.dump_timing import DumpTiming
 from lease_reaper.raycluster.forwarded_port import refuse_a_forwarded_port
@@ -169,6 +171,9 @@ class RayClient:
 
     async def loads(self) -> Loads:
         return await self._gcs.loads()
+
+    async def links(self) -> dict[str, Link]:
+        return await read_links(self._gcs)
 
     async def load(self, node: Node) -> Load:
         return await self.raylet(node).load()

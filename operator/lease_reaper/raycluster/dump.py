@@ -7,7 +7,6 @@ import hashlib
 import math
 import re
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import zip_longest
@@ -15,7 +14,6 @@ from itertools import zip_longest
 from lease_reaper.model.dump import Devices, Dump, Grant, Lease
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.resources import ACCELERATORS, Name, Resources, without_memory
-from lease_reaper.reads.ports import MARKER_CALLS
 
 # A node of 1,000 workers writes under 1 MiB.
 LARGEST_DUMP = 16 << 20
@@ -53,11 +51,9 @@ _GRANT = re.compile(
 )
 _FUNCTION = re.compile(r", class_name=(.*), function_name=(.*), [a-z_]+=[^,]*", re.DOTALL)
 _WORKERS = re.compile(r"\n- num [A-Z]+ workers: (\d{1,9})\n")
-_MARKERS = [call.partition("/")[2] for call in MARKER_CALLS]
-_COUNTED = ["NotifyGCSRestart", "GetResourceLoad", "RequestWorkerLease", "debug_state_dump"]
 _CALLS = re.compile(
     r"\n\tNodeManager(?:Service\.grpc_server|\.deadline_timer)"
-    rf"\.({'|'.join(_COUNTED + _MARKERS)}) - (\d{{1,15}}) total"
+    r"\.(NotifyGCSRestart|debug_state_dump) - (\d{1,15}) total"
 )
 
 
@@ -100,8 +96,6 @@ def parse_dump(content: bytes, earlier: Dump | None = None) -> Dump:
         idle_workers=_count(r"\n- num idle workers", after),
         gcs_restarts=calls.get("NotifyGCSRestart", 0),
         serial=calls.get("debug_state_dump"),
-        polls=_polls(calls),
-        lease_requests=calls.get("RequestWorkerLease", 0),
         total=total,
         free=free,
         devices=devices,
@@ -110,13 +104,6 @@ def parse_dump(content: bytes, earlier: Dump | None = None) -> Dump:
     )
     needs_grants = dump.starting or dump.unlisted_workers or dump.waiting_for_memory
     return replace(dump, grants=_grants(after)) if needs_grants else dump
-
-
-def _polls(calls: Mapping[str, int]) -> int | None:
-    """The calls for the load, less those that came with the marker of `RayletClient.load`."""
-    if "GetResourceLoad" not in calls:
-        return None
-    return calls["GetResourceLoad"] - sum(calls.get(name, 0) for name in _MARKERS)
 
 
 def _digest(content: bytes) -> str:

@@ -42,7 +42,6 @@ class DumpTiming:
         return replace(
             dump,
             written=min(stamp + self._offset, now + _CLOCK_WOBBLE),
-            stamp=stamp,
             period=self.period,
             next_due=min(stamp + self._least_offset, now) + self.period + _TO_WRITE_A_DUMP,
         )

@@ -71,7 +71,7 @@ class GcsClient(RpcClient):
         name = "InternalKVGcsService/GetInternalConfig"
         if not await self.offers(name):
             name = "NodeInfoGcsService/GetInternalConfig"
-        gcs = Gcs(cluster_id, pid, uses_tls=self.caller.credentials.tls is not None)
+        gcs = Gcs(cluster_id, pid)
         return await self._read(name, lambda reply: configured(gcs, reply.config))
 
     async def until_broken(self, gcs: Gcs) -> NoReturn:
@@ -284,16 +284,11 @@ def configured(gcs: Gcs, system_config: str) -> Gcs:
     def seconds(name: str, default: float) -> float:
         return max(0, float(config.get(name, 0)) / 1000) or default
 
-    checks = float(config.get("health_check_failure_threshold", 5))
-    each_check = seconds("health_check_period_ms", 3) + seconds("health_check_timeout_ms", 10)
-    sets_health_checks = any(name.startswith("health_check_") for name in config)
     return replace(
         gcs,
         dump_period=seconds("debug_dump_period_milliseconds", 10),
         graceful_shutdown=shutdown_seconds(str(config.get(SHUTDOWN_VARIABLE.removeprefix("RAY_")))),
-        poll_period=seconds("gcs_pull_resource_loads_period_milliseconds", 1),
-        # The link may stall just after a check has passed.
-        health_check_patience=(checks + 1) * each_check if sets_health_checks else 0,
+        keepalive_timeout=seconds("grpc_keepalive_timeout_ms", gcs.keepalive_timeout),
     )
 
 

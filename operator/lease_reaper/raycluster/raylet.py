@@ -8,7 +8,6 @@ from lease_reaper.model.facts import Load, NodeStats, Shape
 from lease_reaper.model.resources import shape
 from lease_reaper.raycluster.rpc import RpcClient
 from lease_reaper.raycluster.worker import read_stats
-from lease_reaper.reads.ports import MARKER_CALLS
 
 
 class RayletClient(RpcClient):
@@ -17,13 +16,6 @@ class RayletClient(RpcClient):
     role = "The raylet"
 
     async def load(self) -> Load:
-        """The raylet counts this call among the GCS's polls, which prove that a link works.
-
-        So a marker goes first: a read about no lease, which Ray itself makes only when a task's
-        worker has failed. The dump counts that too, and any reaper can take our call off again.
-        """
-        if marker := await self.first_offered(*MARKER_CALLS):
-            await self.call(marker, lambda _: None)
         name = "NodeManagerService/GetResourceLoad"
         return await self.call(name, lambda reply: read_load(reply.resources))
 

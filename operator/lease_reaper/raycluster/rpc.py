@@ -135,7 +135,7 @@ class RpcClient:
         if method is None:
             raise self._unsupported(f"does not offer {name}")
         request = GetMessageClass(method.input_type)(**fields).SerializeToString()
-        stub: Any = self._channel.unary_unary(f"/ray.rpc.{name}")
+        stub: Any = self._channel.unary_unary(f"/{schema.full_name(name)}")
         seconds = self.caller.timeout * patience
         reply = await stub(request, metadata=self.caller.metadata, timeout=seconds)
         return GetMessageClass(method.output_type), reply

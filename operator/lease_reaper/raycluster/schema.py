@@ -22,11 +22,16 @@ class SchemaTooLarge(Exception):
     pass
 
 
+def full_name(name: str) -> str:
+    """A service or a method with its package, which is Ray's unless the name is gRPC's own."""
+    return name if name.startswith("grpc.") else f"ray.rpc.{name}"
+
+
 async def describe(
     channel: grpc.aio.Channel, service: str, metadata: Sequence[tuple[str, str]], seconds: float
 ) -> ServiceDescriptor | None:
     """None if the server does not have the service."""
-    symbol = f"ray.rpc.{service}"
+    symbol = full_name(service)
     reflect: Any = channel.stream_stream(
         _REFLECT,
         reflection_pb2.ServerReflectionRequest.SerializeToString,

@@ -18,8 +18,8 @@ from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import LiveActors, Load, Node, NodeStats, WorkerRow, WorkerStats
 from lease_reaper.model.findings import Evidence, Kind
 from lease_reaper.model.graces import Graces
+from lease_reaper.model.replies import Link
 from lease_reaper.model.text import short
-from lease_reaper.model.traffic import Traffic
 from lease_reaper.reads.ports import Ray
 from lease_reaper.reads.session import Session
 
@@ -81,10 +81,6 @@ class Look:
         return Balance.of(self.dump)
 
     @property
-    def traffic(self) -> Traffic | None:
-        return self.session.traffic[self.node.id].up_to(self.dump)
-
-    @property
     def has_its_turn(self) -> bool:
         """Once a scan on an exposed node, and on the others as often as a large cluster allows."""
         return self.thorough and (self.exposed or self.session.is_turn_of(self.node))
@@ -92,6 +88,10 @@ class Look:
     async def load(self, *, fresh: bool = False) -> Load:
         """From the raylet. Unless `fresh`, or in the last check, it may be some seconds old."""
         return await self.session.load_of(self.node, fresh=fresh or self.is_last_check)
+
+    async def link(self) -> Link:
+        """The GCS's counters for this raylet, from a read that begins after this call."""
+        return (await self.session.links.fresh()).get(self.node.raylet_address, Link())
 
     async def node_stats(self) -> NodeStats:
         return await self.once(self._get_node_stats)

@@ -3,7 +3,7 @@
 A read that fails raises ReadError. None returns a guess.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -23,6 +23,7 @@ from lease_reaper.model.facts import (
     WorkerStats,
     WorkerTasks,
 )
+from lease_reaper.model.replies import Link
 
 T = TypeVar("T")
 
@@ -33,11 +34,6 @@ RELEASE_BUNDLE_CALLS = (
     "NodeManagerService/CancelResourceReserve",
 )
 DROP_WORKER_CALL = "NodeManagerService/CancelLocalTask"
-# Likewise for the read that goes before each of our calls for a load. See `RayletClient.load`.
-MARKER_CALLS = (
-    "NodeManagerService/GetWorkerFailureCause",
-    "NodeManagerService/GetTaskFailureCause",
-)
 
 
 class Rpc(Protocol):
@@ -103,6 +99,9 @@ class Ray(Protocol):
 
     async def loads(self) -> Loads:
         """Each node's load, as the GCS last heard it."""
+
+    async def links(self) -> Mapping[str, Link]:
+        """The GCS's counters of its calls to each raylet, by `Node.raylet_address`."""
 
     async def load(self, node: Node) -> Load:
         """A node's load, from its raylet."""

@@ -5,7 +5,6 @@ The GCS's tables are large, so one read serves every node that wants it at the s
 
 import math
 import zlib
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +12,6 @@ from typing import Any, TypeVar
 from lease_reaper.model.dump import Dump, oldest_dump
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import LiveActors, Load, Node
-from lease_reaper.model.traffic import TrafficLog
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.reads.lanes import Lanes
 from lease_reaper.reads.ports import Ray
@@ -22,7 +20,8 @@ from lease_reaper.runtime import clock
 
 T = TypeVar("T")
 
-_POLLS_APART = 6
+# How old a raylet's load may be when it is reused.
+_LOAD_REUSE_SECONDS = 6
 
 
 class Session:
@@ -38,10 +37,10 @@ class Session:
         self.nodes = SharedRead(self._read_nodes)
         self.actors = SharedRead(self._read_actors)
         self.loads = SharedRead(ray.loads)
+        self.links = SharedRead(ray.links)
         # Up to a scan old. It tells which workers need not be called, and is never evidence.
         self.known_actors = LiveActors()
         self._shared: dict[object, SharedRead[Any]] = {}
-        self.traffic: dict[str, TrafficLog] = defaultdict(partial(TrafficLog, ray.gcs.poll_period))
         self._raylet_loads: dict[str, SharedRead[Load]] = {}
         self.lanes = Lanes(tuning.slow_node)
 
@@ -65,7 +64,7 @@ class Session:
         """Drop the tables now. A session is part of reference cycles, and may linger for long."""
         self._shared.clear()
         self._raylet_loads.clear()
-        for read in (self.nodes, self.actors, self.loads):
+        for read in (self.nodes, self.actors, self.loads, self.links):
             read.forget()
         self.known_actors = LiveActors()
 
@@ -78,15 +77,14 @@ class Session:
         if (age := clock.now() - dump.written) > oldest_dump(dump.period):
             fault = f"Its dump is {age:.0f} s old."
             raise ReadError(Cause.OUTDATED, f"{fault} Check that the raylet is running.")
-        self.traffic[node.id].record(dump)
         return dump
 
     async def load_of(self, node: Node, *, fresh: bool) -> Load:
-        """From its raylet, which logs a line for each call. So they are kept few."""
+        """A node's load, from its raylet."""
         if node.id not in self._raylet_loads:
             self._raylet_loads[node.id] = SharedRead(partial(self.ray.load, node))
-        read, age = self._raylet_loads[node.id], _POLLS_APART * self.ray.gcs.poll_period
-        return await (read.fresh() if fresh else read.recent(age))
+        read = self._raylet_loads[node.id]
+        return await (read.fresh() if fresh else read.recent(_LOAD_REUSE_SECONDS))
 
     def outlived_a_gcs(self, node: Node) -> bool:
         return self.head is not None and node.started < self.head.started
@@ -101,9 +99,8 @@ class Session:
         self.head = max(heads, key=lambda node: node.started, default=None)
         self._rounds = math.ceil(len(nodes) / (self.tuning.nodes_in_turn or math.inf)) or 1
         by_id = {node.id: node for node in nodes}
-        for gone in self.traffic.keys() - by_id.keys():
-            del self.traffic[gone]
-            self._raylet_loads.pop(gone, None)
+        for gone in self._raylet_loads.keys() - by_id.keys():
+            del self._raylet_loads[gone]
         return by_id
 
     async def _read_actors(self) -> LiveActors:

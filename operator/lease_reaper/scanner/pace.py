@@ -20,8 +20,8 @@ _PATIENCE_WITH_ADVICE = 1
 _MOST_SETBACKS = 3
 _TO_START_A_WORKER = 10
 _MOMENT = 0.25
-# A later grant shows that the GCS hears a raylet, and a busy one makes many between two dumps.
-_FOR_ANOTHER_GRANT = 2
+# The GCS's counters usually rule out a live grant within a second or two.
+_FIRST_RECHECK_SECONDS = 0.5
 
 
 class Pace:
@@ -89,8 +89,9 @@ class Pace:
             elif finding.state is State.KILLED and now - finding.killed_at < RAYS_KILL_TAKES:
                 # The raylet can confirm a kill long before its next dump.
                 pauses.append(max(_MOMENT, now - finding.killed_at))
-            elif finding.evidence.premature and now - finding.first_seen < dump.period:
-                pauses.append(_FOR_ANOTHER_GRANT)
+            elif finding.evidence.not_before > now:
+                # The longer the counters have not told, the less often they are read.
+                pauses.append(max(_FIRST_RECHECK_SECONDS, (now - finding.first_seen) / 4))
         return min(filter(None, pauses))
 
     @property
