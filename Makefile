@@ -45,7 +45,7 @@ generate: tools ## The dashboard's JSON and manifests/
 picture: .venv/installed ## docs/gpus.svg, from a real cluster
 	$(BIN)/python -m benchmarks.picture > docs/gpus.svg
 
-bench: tools ## Speed and cost, as in docs/benchmarks.md
+bench: tools .tools/ray-2.9.3/installed ## Speed and cost, as in docs/benchmarks.md
 	$(BIN)/python -m benchmarks.time_to_reclaim
 	$(BIN)/python -m benchmarks.state_api
 	$(BIN)/python -m benchmarks.sidecar_cost
@@ -53,13 +53,13 @@ bench: tools ## Speed and cost, as in docs/benchmarks.md
 	$(BIN)/python -m benchmarks.operator_cost
 
 SEED ?= 1
-FAILOVERS ?= 9
+FAILOVERS ?= 11
 soak: tools .tools/ray-libraries/installed ## Wrong kills under faults. Needs root and nftables.
 	$(ISOLATED) benchmarks.soak workaround --seed $(SEED) --failovers $(FAILOVERS)
 	$(ISOLATED) benchmarks.soak watch --seed $(SEED) --failovers $(FAILOVERS)
 	$(ISOLATED) benchmarks.soak operator --seed $(SEED) --failovers $(FAILOVERS)
 
-RAYS ?= 2.9.3 2.34.0 2.46.0 2.52.1 2.55.1 2.58.0 newest
+RAYS ?= 2.9.3 2.34.0 2.40.0 2.46.0 2.52.1 2.55.1 2.58.0 newest
 matrix: tools $(RAYS:%=.tools/ray-%/installed) .tools/ray-libraries/installed ## What works on each Ray. Needs root and Redis.
 	$(ISOLATED) benchmarks.matrix $(RAYS)
 	$(ISOLATED) benchmarks.libraries

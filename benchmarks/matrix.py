@@ -11,7 +11,7 @@ from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.scenario import Scenario
 from lease_reaper.model.balance import Balance
 from tests.kube.site import ENFORCE, Site, control_plane
-from tests.real_ray.cut_link import live_grant_survives
+from tests.real_ray.cut_link import no_cut_harms_an_actor
 from tests.real_ray.test_lookalikes import lookalikes_survive
 from tests.sidecar.test_real_ray import EAGER
 from tests.support.links import require_own_network
@@ -226,14 +226,13 @@ def lookalikes(cluster):
         return f"{lookalikes_survive(cluster, folder)} survive"
 
 
-def grant_behind_a_cut(cluster):
+def grants_behind_cuts(cluster):
     with scratch() as folder:
-        live_grant_survives(cluster, folder)
-    return "held"
+        return f"no harm, {no_cut_harms_an_actor(cluster, folder)} reaped"
 
 
 CHECKS = (
-    *(stale_lease, lookalikes, grant_behind_a_cut, zombie_actor, frozen_orphan),
+    *(stale_lease, lookalikes, grants_behind_cuts, zombie_actor, frozen_orphan),
     *(orphaned_task, orphaned_task_beside_a_detached_constructor),
     *(leaked_bundle, unaccounted_resources, stale_lease_past_the_cap),
     stale_lease_past_the_cap_whose_actor_has_started,

@@ -1,19 +1,27 @@
 """From a stale grant to a free GPU, on real Ray, with the defaults of both Ray and the product.
 
 Both ends are taken from outside the product. A request is granted once its resources are free and
-it has a worker, so at the later of its holder's `ray.kill` and its worker's recorded start.
+it has a worker, so at the later of its holder's end and its worker's recorded start.
 The leak is over when the orphan's process has gone.
 """
 
+import contextlib
 import statistics
 import sys
 import time
 from dataclasses import dataclass
 
-from benchmarks.measures import quietly, show
+from benchmarks.matrix import MountedCluster
+from benchmarks.measures import quietly, scratch, show
 from lease_reaper.demo.cluster import LocalCluster
-from lease_reaper.demo.scenario import Scenario
-from tests.support.local_ray import alive, freeze, process_named
+from tests.support.local_ray import (
+    alive,
+    freeze,
+    old_ray_cluster,
+    process_named,
+    ray_cluster,
+    tls_environment,
+)
 from tests.support.product import Service
 from tests.support.recipes import dump_file, next_lease
 from tests.support.waiting import until
@@ -34,62 +42,83 @@ for _ in range(4):
 @dataclass(frozen=True)
 class Case:
     name: str
-    # Whether the actors whose requests went stale still wait, under the new GCS.
+    # Whether a live replica waits behind each stale lease, and whether all of them wait at once.
     waiter: bool = True
+    crowd: bool = False
     busy: bool = False
     requests: int = 1
     dump_period: float = 10
     # For how long the GCS stands still, just before each grant.
     gcs_pause: float = 0
+    old_ray: str | None = None
+    tls: bool = False
+    event_stats: bool = True
     leaks: int = 12
 
 
 CASES = {
     "quiet": Case("A quiet node", waiter=False),
     "waiter": Case("A replica of the same class waits"),
-    "busy": Case("The same, beside four actors that come and go", busy=True),
+    "old": Case("A replica waits, on Ray 2.9.3", old_ray="2.9.3"),
+    "crowd": Case("Up to 12 replicas wait, on Ray 2.9.3", old_ray="2.9.3", crowd=True),
+    "no-stats": Case("A replica waits, with RAY_event_stats=0", event_stats=False),
+    "busy": Case("A replica waits, beside four actors that come and go", busy=True),
+    "tls": Case("A replica waits, under TLS", tls=True, leaks=6),
     "pause": Case("A replica waits, and the GCS has just stood still", gcs_pause=4, leaks=6),
     "five": Case("Five stale requests on one GPU", requests=5, leaks=3),
-    "fast": Case("A raylet that dumps every second", waiter=False, dump_period=1),
-    "fast-waiter": Case("The same, and a replica of the same class waits", dump_period=1),
+    "fast": Case("A replica waits, and the raylet dumps every second", dump_period=1),
 }
 
 
-def seconds_to_reclaim(ray, slot, holder, requests):
+def seconds_to_reclaim(ray, reaper, slot, holder, requests):
     """Also the floor: until the first dump that lists the last of the slot's stale leases."""
     began, orphans = time.time(), []
-    ray.driver.run(f"ray.kill(actors['holds {slot}'])")
+    # On an old Ray, `ray.kill` after a failover can leave a zombie instead.
+    ray.end(f"holds {slot}")
     for _ in range(requests):
-        orphans.append(next_lease(ray, slot, {holder, *(each.pid for each in orphans)}))
+        orphans.append(next_lease(ray, slot, {holder, *orphans}).pid)
         listed = time.time()
-        until(lambda: not alive(orphans[-1].pid), "the reap", timeout=200, interval=0.05)
+        until(lambda: not alive(orphans[-1]), "the reap", timeout=200, interval=0.05)
     freed = time.time()
-    row = until(
-        lambda: ray.read(lambda client, _: client.worker_row(orphans[0].worker_id)), "a row"
-    )
+    # The dump of Ray 2.9.3 has no worker ids.
+    worker_id = {x["finding"]["pid"]: x["finding"]["worker_id"] for x in reaper.logged("kill")}
+    row = until(lambda: ray.read(lambda client, _: client.worker_row(worker_id[orphans[0]])), "row")
     granted = max(began, row.started)
     return freed - granted, listed - granted
 
 
+@contextlib.contextmanager
+def cluster_for(case):
+    """A head, and a node that has a GPU and a resource of its own for each leak."""
+    with scratch() as folder:
+        env = tls_environment(folder / "tls") if case.tls else {}
+        env |= {} if case.event_stats else {"RAY_event_stats": "0"}
+        slots = {f"slot{number}": 1 for number in range(case.leaks)}
+        node = {"cpus": len(slots) + 4 * case.busy, "gpus": len(slots), **slots}
+        config = {"debug_dump_period_milliseconds": int(case.dump_period * 1000)}
+        if case.old_ray:
+            started = old_ray_cluster(case.old_ray, node, config, MountedCluster, env=env)
+        else:
+            started = ray_cluster(node, config, LocalCluster, env=env)
+        with started as ray:
+            yield ray, list(slots)
+
+
 def measure(case):
-    slots = [f"slot{number}" for number in range(case.leaks)]
-    with LocalCluster() as cluster:
-        cluster.start_head()
-        if case.dump_period != Case.dump_period:
-            # In the raylet's own environment, so that the GCS does not know of it.
-            cluster.env["RAY_debug_dump_period_milliseconds"] = str(case.dump_period * 1000)
-        node = cluster.add_node(len(slots) + 4 * case.busy, len(slots), **dict.fromkeys(slots, 1))
-        cluster.env.pop("RAY_debug_dump_period_milliseconds", None)
-        ray, holders, waiters = Scenario(cluster, node), {}, []
+    def asking_for(slot):
+        return f"resources={{{slot!r}: 1}}"
+
+    with cluster_for(case) as (ray, slots):
+        cluster, holders, waiters = ray.cluster, {}, []
         for slot in slots:
             names = [f"wants {slot} {number}" for number in range(case.requests)]
-            holders[slot] = ray.occupy(f"holds {slot}", f"resources={{{slot!r}: 1}}")
-            ray.queue(*names, options=f"resources={{{slot!r}: 1}}")
+            holders[slot] = ray.occupy(f"holds {slot}", asking_for(slot))
+            ray.queue(*names, options=asking_for(slot))
             waiters += names
         arguments = ("watch", "--address", cluster.address, "--enforce")
         with quietly(Service(cluster.folder, *arguments, env=cluster.env)) as reaper:
             ray.fail_over()
-            if not case.waiter:
+            if not case.crowd:
                 ray.give_up(*waiters)
             if case.busy:
                 ray.driver.run(CHURN)
@@ -97,12 +126,14 @@ def measure(case):
             # Until a dump has come after the requests of the new GCS.
             time.sleep(Case.dump_period)
             for number, slot in enumerate(slots):
+                if case.waiter and not case.crowd:
+                    ray.driver.run(f"start('replica {slot}', {asking_for(slot)})")
                 # The leaks are spread evenly over the time between two dumps.
                 moment = dump_file(ray).stat().st_mtime + case.dump_period * number / len(slots)
                 time.sleep((moment - case.gcs_pause - time.time()) % case.dump_period)
                 if case.gcs_pause:
                     freeze(process_named(cluster.head, "gcs_server"), case.gcs_pause)
-                yield seconds_to_reclaim(ray, slot, holders[slot], case.requests)
+                yield seconds_to_reclaim(ray, reaper, slot, holders[slot], case.requests)
             assert len(reaper.killed_pids()) == len(slots) * case.requests
 
 

@@ -9,13 +9,15 @@ import time
 import psutil
 
 from benchmarks.soak.killers import GROUP
-from tests.support.links import cut_between, dropping
+from tests.support import links
 from tests.support.local_ray import alive, freeze, process_named
 from tests.support.recipes import next_lease
 from tests.support.waiting import until
 
 # Longer than the longest grace, and a dump on each side of it.
 LONG_CUT = 150
+# Longer than the wait for a reply of which the GCS's counters say nothing.
+ONE_WAY_CUT = 75
 
 
 def frozen_gcs(killer, ray, seconds):
@@ -45,23 +47,38 @@ def hung_orphan(killer, ray, _):
 
 
 def lost_grants(killer, ray, seconds):
-    with cut_between(ray.cluster.head, ray.node):
+    with links.cut_replies(ray.node):
         time.sleep(seconds)
 
 
-def long_cut(killer, _, seconds):
-    """A live request is granted behind it, and another takes its place in the queue."""
+def long_cut(killer, *_):
+    _grant_behind_a_cut(killer, links.ALL_PACKETS, LONG_CUT)
+
+
+def payload_cut(killer, *_):
+    _grant_behind_a_cut(killer, links.ALL_PAYLOAD, ONE_WAY_CUT)
+
+
+def large_packet_cut(killer, *_):
+    """The node's many resources make its replies to the GCS's polls large."""
+    _grant_behind_a_cut(killer, links.LARGE_PACKETS, ONE_WAY_CUT)
+
+
+def _grant_behind_a_cut(killer, packets, seconds):
+    """A live request is granted behind the cut, and another takes its place in the queue."""
     stage, ray = killer.stage, killer.stage.nodes[1]
     holder = stage.until_started(stage.ask_for("cut"))
     live = stage.ask_for("cut")
     until(lambda: "cut" in str(stage.loads()[1].queued), "the live request", interval=1)
-    with cut_between(ray.cluster.head, ray.node):
+    with links.cut_replies(ray.node, packets):
+        # A reply to a poll is then stuck in front of the grant's.
+        time.sleep(2)
         os.kill(holder, signal.SIGKILL)
         granted = next_lease(ray, "cut", {holder}).pid
         (stage.cluster.folder / "needed" / str(granted)).touch()
         shape = "num_gpus=1, num_cpus=0.1, resources={'cut': 1}"
         stage.driver.run(f"stand_in = echo.options({shape}).remote(1)")
-        time.sleep(LONG_CUT)
+        time.sleep(seconds)
         survived = alive(granted)
     stage.driver.run(f"with recorded('grant_behind_a_cut'): assert {survived}")
     if survived:
@@ -71,7 +88,7 @@ def long_cut(killer, _, seconds):
 
 
 def killer_cut_off(killer, ray, seconds):
-    with dropping([f"meta skgid {GROUP} ip daddr {ray.node.ip}"]):
+    with links.dropping([f"meta skgid {GROUP} ip daddr {ray.node.ip}"]):
         time.sleep(seconds)
 
 
@@ -101,6 +118,7 @@ def draining_node(killer, ray, seconds):
 
 
 FAULTS = (
-    *(frozen_gcs, frozen_agent, frozen_orphan, hung_orphan, lost_grants, long_cut),
+    *(frozen_gcs, frozen_agent, frozen_orphan, hung_orphan, lost_grants),
+    *(long_cut, payload_cut, large_packet_cut),
     *(killer_cut_off, killer_killed, draining_node),
 )

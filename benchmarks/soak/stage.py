@@ -10,6 +10,7 @@ from lease_reaper.demo.scenario import Scenario
 from lease_reaper.model.balance import reservations_in
 from lease_reaper.model.resources import beyond, without_memory
 from lease_reaper.raycluster.client import RayClient
+from tests.support.links import mark_connections_of_later_heads
 from tests.support.recipes import Tasks, load_strays
 from tests.support.waiting import until
 
@@ -38,6 +39,7 @@ class Stage:
 
     def __init__(self, cluster):
         self.cluster = cluster
+        mark_connections_of_later_heads(cluster)
         cluster.start_head()
         slots = list(SLOTS.items())
         own = dict(slots[:4], first=1), dict(slots[4:], home=100, cut=1)

@@ -11,7 +11,6 @@ from tests.support.local_ray import (
     alive,
     leak,
     old_ray_cluster,
-    process_named,
     ray_cluster,
     tls_environment,
     until_ended,
@@ -47,12 +46,6 @@ def reaps(ray, orphan, resources, **settings):
     return result["findings"][0]
 
 
-def connections_from_the_gcs(ray):
-    raylet, gcs = process_named(ray.node, "raylet/raylet"), process_named(ray.cluster.head, "gcs_s")
-    ports = {each.laddr.port for each in raylet.net_connections() if each.status == "LISTEN"}
-    return sum(each.raddr.port in ports for each in gcs.net_connections() if each.raddr)
-
-
 def reaps_a_zombie(ray, zombie):
     graces = {"zombie_actor_grace_seconds": 3, "graceful_shutdown_seconds": 1}
     code, result = scan(ray.cluster, "--enforce", **graces)
@@ -69,8 +62,6 @@ def test_an_audit_finds_it_and_changes_nothing_and_enforce_frees_the_gpu(ray):
         ray.fail_over()
         ray.give_up("B")
         orphan = ray.release("A")
-    # The polls show that the GCS hears of a grant only because both are on one connection.
-    assert connections_from_the_gcs(ray) == 1
 
     code, result = scan(ray.cluster, **QUICK)
     assert (code, result["schema"], result["complete"], result["reclaimed"]) == (1, 1, True, {})
@@ -144,10 +135,7 @@ def test_in_a_placement_group_and_with_mutual_tls(tmp_path):
             refused = product.run(*arguments, env=ray.cluster.env | wrong)
             assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
             assert "TLS" in refused.stderr
-        # B waits, and the polls are not on the connection of the grants: the long grace applies.
-        assert connections_from_the_gcs(ray) == 2
-        reaped = reaps(ray, orphan, {"GPU": 1, "CPU": 1}, stale_lease_grace_seconds=12)
-        assert reaped["evidence"]["grace_seconds"] == 12
+        reaps(ray, orphan, {"GPU": 1, "CPU": 1})
         ray.until_started("B")
 
 
@@ -198,3 +186,10 @@ def test_a_zombie_actor_on_ray_2_52():
         ray.fail_over()
         ray.driver.run("ray.kill(actors['A'])")
         reaps_a_zombie(ray, zombie)
+
+
+@pytest.mark.long
+def test_a_waiting_replica_gets_its_gpu_where_the_raylet_keeps_no_event_statistics():
+    with ray_cluster(env={"RAY_event_stats": "0"}) as ray:
+        reaps(ray, leak(ray), {"GPU": 1, "CPU": 1})
+        ray.until_started("B")

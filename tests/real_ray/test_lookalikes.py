@@ -1,14 +1,11 @@
 """One healthy worker killed is worse than any leak missed."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 from lease_reaper.checks.live_grant import could_be_for
 from lease_reaper.demo.driver import Driver
 from tests.support.local_ray import QUICK, process_named, ray_cluster
-from tests.support.product import Service, environment
-from tests.support.tiers import ROOT, program, require_root
+from tests.support.product import Service
 from tests.support.waiting import until
 
 FINISHED_JOB = """
@@ -92,13 +89,3 @@ def lookalikes_survive(cluster, tmp_path):
 
 def test_every_lookalike_runs_to_its_result_beside_an_enforcing_reaper(tmp_path):
     assert lookalikes_survive(ray_cluster, tmp_path) == 11
-
-
-def test_a_grant_that_is_cut_off_from_the_gcs_is_held_and_survives(tmp_path):
-    tier = "cut link"
-    require_root(tier)
-    program(tier, "nft")
-    inside = f"ip link set lo up && exec {sys.executable} -m tests.real_ray.cut_link {tmp_path}"
-    env = environment()
-    env["PATH"] += ":/usr/sbin:/sbin"
-    subprocess.run(["unshare", "--net", "sh", "-c", inside], cwd=ROOT, env=env, check=True)

@@ -1,6 +1,8 @@
 """Drops packets, and only ever in a network namespace that was made for that."""
 
 import contextlib
+import itertools
+import re
 import socket
 import subprocess
 
@@ -10,29 +12,72 @@ from tests.support.local_ray import process_named
 
 # The GCS then gives up on no node, however long its link is cut. The reaper cannot see this.
 PATIENT = {"RAY_health_check_failure_threshold": "1000"}
+# Which of the raylet's packets a one-way cut loses. With the last two, the GCS's calls still reach
+# the raylet and are acknowledged.
+ALL_PACKETS, ALL_PAYLOAD, LARGE_PACKETS = "", "tcp flags & psh != 0", "meta length > 1400"
+
+_HEAD_GROUP_ID = 4343
+_table_numbers = itertools.count()
 
 
 def require_own_network():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "This is no fresh namespace."
 
 
-@contextlib.contextmanager
-def dropping(matches):
+def _add_rules(hook, rules):
+    """Returns the name of their table."""
     require_own_network()
-    rules = "".join(f"{match} drop\n" for match in matches)
-    chain = f"chain packets {{\ntype filter hook postrouting priority 0\n{rules}}}"
-    table = f"table inet cut {{\n{chain}\n}}\n"
+    name, lines = f"cut{next(_table_numbers)}", "".join(f"{rule}\n" for rule in rules)
+    chain = f"chain packets {{\ntype filter hook {hook} priority 0\n{lines}}}"
+    table = f"table inet {name} {{\n{chain}\n}}\n"
     subprocess.run(["nft", "--file", "-"], input=table, text=True, check=True)
+    return name
+
+
+@contextlib.contextmanager
+def dropping(matches, hook="postrouting"):
+    table = _add_rules(hook, [f"{match} drop" for match in matches])
     try:
         yield
     finally:
-        subprocess.run(["nft", "delete", "table", "inet", "cut"], check=True)
+        subprocess.run(["nft", "delete", "table", "inet", table], check=True)
 
 
-def cut_between(head, node):
-    """Drop what the raylet sends on the connections that the GCS opened: its replies."""
-    gcs, raylet = process_named(head, "gcs_server"), process_named(node, "raylet/raylet")
-    listening = {c.laddr.port for c in raylet.net_connections() if c.status == psutil.CONN_LISTEN}
-    links = [c for c in gcs.net_connections() if c.raddr and c.raddr.port in listening]
-    assert links
-    return dropping(f"tcp sport {c.raddr.port} tcp dport {c.laddr.port}" for c in links)
+def mark_connections_of_later_heads(cluster):
+    """All nodes call from one address, so a head's connections are told apart by its group id."""
+    spawn = cluster.spawn
+
+    def spawn_head_in_its_group(node, command, **options):
+        group = {"group": _HEAD_GROUP_ID} if "--head" in command else {}
+        return spawn(node, command, **options, **group)
+
+    cluster.spawn = spawn_head_in_its_group
+    _add_rules("output", [f"meta skgid {_HEAD_GROUP_ID} ct mark set 1"])
+
+
+def _raylet_ports(node):
+    connections = process_named(node, "raylet/raylet").net_connections()
+    return {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
+
+
+def cut_replies(node, packets=ALL_PACKETS):
+    """Drop what the raylet sends to a marked head, on the head's present and later connections."""
+    return dropping((f"tcp sport {x} ct mark 1 {packets}" for x in _raylet_ports(node)), "input")
+
+
+def cut_both_ways(node):
+    ends = itertools.product(("sport", "dport"), _raylet_ports(node))
+    return dropping((f"tcp {end} {port} ct mark 1" for end, port in ends), "input")
+
+
+def cut_replies_to_grants(head, node):
+    """Only on the GCS's quietest connection. Under TLS a new Ray sends its polls on another."""
+    ports = _raylet_ports(node)
+    of_the_gcs = process_named(head, "gcs_server").net_connections()
+
+    def segments_sent(connection):
+        command = ["ss", "--tcp", "--info", f"sport = {connection.laddr.port}"]
+        return int(re.search(r"data_segs_out:(\d+)", subprocess.check_output(command).decode())[1])
+
+    quietest = min((x for x in of_the_gcs if x.raddr and x.raddr.port in ports), key=segments_sent)
+    return dropping([f"tcp sport {quietest.raddr.port} tcp dport {quietest.laddr.port}"], "input")

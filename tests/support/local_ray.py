@@ -165,7 +165,7 @@ def freeze(process, seconds):
 def tls_environment(folder):
     folder.mkdir(exist_ok=True)
     authority = trustme.CA()
-    hosts = ["localhost", "127.0.1.1", *(f"127.0.0.{n}" for n in range(1, 9))]
+    hosts = ["localhost", "127.0.1.1", *(f"127.0.0.{n}" for n in range(1, 16))]
     leaf = authority.issue_cert(*hosts)
     files = {
         "RAY_TLS_CA_CERT": authority.cert_pem,

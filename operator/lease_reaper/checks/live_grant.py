@@ -9,7 +9,8 @@ for. A lease is no live grant in any of three cases:
 3. The GCS's counters cannot tell, but its connections have lasted for so long that the raylet would
    have dropped one with an undelivered reply.
 
-While the counters show that replies do not arrive, the lease is held as `grant-in-doubt`.
+If the counters show that replies do not arrive, or a connection is lost, the lease is held as
+`grant-in-doubt` until one of the three holds.
 """
 
 from collections.abc import Sequence
@@ -39,10 +40,6 @@ class LiveGrant:
     hold: Hold | None = None
     not_before: float = 0
 
-    @property
-    def is_ruled_out(self) -> bool:
-        return not self.grantees.ids or self.grantees.ruled_out is not None
-
     def noted_in(self, evidence: Evidence) -> Evidence:
         return replace(evidence, grantees=self.grantees, not_before=self.not_before)
 
@@ -66,11 +63,12 @@ async def examine(look: Look, lease: Lease) -> LiveGrant:
             actors, grantees, not_before=grantees.ruled_out + _SECONDS_TO_HANDLE_A_REPLY
         )
 
-    watch, now = grantees.watch, clock.now()
-    # A link that keeps reconnecting would otherwise leave the lease a suspect for ever.
-    if (watch and watch.is_stalled(now)) or now >= grantees.first_seen + 2 * wait:
+    watch, before = grantees.watch, look.findings.get(lease.subject)
+    # Once the link has failed, only a proof ends the hold.
+    was_held = before is not None and before.hold is Hold.GRANT_IN_DOUBT
+    if was_held or watch is None or watch.is_stalled(clock.now()):
         return LiveGrant(actors, grantees, hold=Hold.GRANT_IN_DOUBT)
-    return LiveGrant(actors, grantees, not_before=(watch.started if watch else now) + wait)
+    return LiveGrant(actors, grantees, not_before=watch.started + wait)
 
 
 def _possible_grantees(look: Look, lease: Lease, waiting: Sequence[Actor]) -> Grantees:
@@ -85,17 +83,14 @@ def _possible_grantees(look: Look, lease: Lease, waiting: Sequence[Actor]) -> Gr
     # Another GCS has other counters, and earlier readings say nothing about a new grantee.
     if earlier and earlier.session_started == look.session.started and ids <= earlier.ids:
         return replace(earlier, ids=ids, waiting=waiting)
-    first_seen = earlier.first_seen if earlier else clock.now()
-    return Grantees(ids, waiting, look.session.started, first_seen)
+    return Grantees(ids, waiting, look.session.started)
 
 
 def _with_reading(grantees: Grantees, link: Link, wait: float, now: float) -> Grantees:
     """Rules 2 and 3, after one more reading of the GCS's counters."""
     watch = grantees.watch.updated(link, now) if grantees.watch else ReplyWatch.start(link, now)
     if watch and (watch.earlier_replies_have_arrived or watch.has_lasted(wait, now)):
-        return replace(
-            grantees, watch=watch, ruled_out=max(grantees.ruled_out or now, watch.started)
-        )
+        return replace(grantees, watch=watch, ruled_out=grantees.ruled_out or now)
     return replace(grantees, watch=watch, ruled_out=None)
 
 

@@ -115,7 +115,7 @@ def prove(
         details={
             "worker": worker.details(),
             "gcs": {"bound_actor": None},
-            "no_grant_in_flight": grant.is_ruled_out,
+            "no_grant_in_flight": not grant.grantees.may_own_the_lease,
         },
     )
     return Leak(replace(grant.noted_in(evidence), witnessed_live=awaits is Awaits.LIVE_BALANCE))

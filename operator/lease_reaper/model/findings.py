@@ -161,11 +161,14 @@ class Grantees:
     waiting: Sequence[Actor]
     # Identifies the connection to the GCS under which the watch was started.
     session_started: float
-    first_seen: float
     # The GCS's counters of the raylet's replies, since the lease was seen.
     watch: ReplyWatch | None = None
     # When it was shown that none of these actors still waits for the reply to this grant.
     ruled_out: float | None = None
+
+    @property
+    def may_own_the_lease(self) -> bool:
+        return bool(self.ids) and self.ruled_out is None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

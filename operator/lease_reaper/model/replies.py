@@ -73,9 +73,9 @@ class ReplyWatch:
         return cls(link, link, now, now) if link.is_settled else None
 
     def updated(self, link: Link, now: float) -> Self | None:
-        """Add a reading. A new connection starts the watch again."""
+        """Add a reading. None if a connection was lost or made since the first."""
         if link.connections != self.first.connections:
-            return self.start(link, now)
+            return None
         has_new_reply = link.successes > self.latest.successes
         return replace(self, latest=link, last_reply=now if has_new_reply else self.last_reply)
 

@@ -89,7 +89,7 @@ class Pace:
             elif finding.state is State.KILLED and now - finding.killed_at < RAYS_KILL_TAKES:
                 # The raylet can confirm a kill long before its next dump.
                 pauses.append(max(_MOMENT, now - finding.killed_at))
-            elif finding.evidence.not_before > now:
+            elif finding.evidence.grantees and finding.evidence.grantees.may_own_the_lease:
                 # The longer the counters have not told, the less often they are read.
                 pauses.append(max(_FIRST_RECHECK_SECONDS, (now - finding.first_seen) / 4))
         return min(filter(None, pauses))
