@@ -288,11 +288,12 @@ class TestALeaseThatTheDumpLeavesOut:
         world.healthy_actor(node).exists = False
         assert not (await world.run(30)).complete
 
-    async def test_a_live_grant_gets_the_long_grace(self, world, node):
+    async def test_a_live_grant_whose_reply_is_held_up_survives(self, world, node):
         big(world, node)
         world.waiting_actor(node)
-        process = world.orphan(node)
-        await world.run(110)
+        with node.link.delaying():
+            process = world.orphan(node)
+            await world.run(200)
         world.start_actor_on(process)
         await world.run(LONG)
         assert world.kills == []
@@ -338,12 +339,14 @@ def test_scan_does_not_rest_on_a_guess_of_its_first_census(monkeypatch, lost, co
 
 @pytest.mark.parametrize(("idle_for", "code"), [(90, scan.NO_LEAK), (LONG, scan.LEAK)])
 def test_scan_waits_a_while_for_the_pool_to_empty_again(monkeypatch, idle_for, code):
-    def arrange(world, node):
+    def arrange(world, _):
+        # It is younger than the head, so its leak gets the long grace period.
+        node = world.add_node(started=5000)
+
         def start_an_idle_worker():
             asyncio.get_running_loop().call_later(idle_for, world.end, world.idle_worker(node))
 
         big(world, node)
-        world.waiting_actor(node)
         world.orphan(node)
         asyncio.get_running_loop().call_later(55, start_an_idle_worker)
 

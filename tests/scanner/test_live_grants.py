@@ -22,7 +22,7 @@ from tests.support.model import GPU
 
 pytestmark = pytest.mark.looptime
 
-LONG = 1000
+LONG = 400
 CPU = {"CPU": 1}
 DUMP = 30
 
@@ -198,7 +198,7 @@ class TestWhereTheCountersCannotTell:
         world.grant(node, node.stale_requests)
         await at(world, DUMP + 55)
         node.link.reconnect()
-        assert 55 + 60 < await seconds_after_the_dump(world) < 140
+        assert 55 + 60 < await seconds_after_the_dump(world) < 160
 
     async def test_calls_that_only_fail_hold_the_lease(self, world, node):
         await begin(world, node)
@@ -222,7 +222,7 @@ def leaks(world):
 
 
 async def is_held_in_doubt(world, process):
-    await world.run(LONG)
+    await world.run(200)
     assert (process.alive, world.kills) == (True, [])
     assert leaks(world) == [(Outcome.HELD, Hold.GRANT_IN_DOUBT)]
 

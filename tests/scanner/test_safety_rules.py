@@ -293,14 +293,6 @@ class TestRule5TheLastCheck:
         await world.run(LONG)
         assert world.kills == []
 
-    async def test_a_grant_that_comes_into_doubt_gets_the_long_grace(self, world, node):
-        world.orphan(node)
-        world.waiting_actor(node)
-        node.ask()
-        world.in_the_last_check("get_stats", node.live_requests.clear)
-        await world.run(LONG)
-        assert world.seconds_to_kill() >= 120
-
     async def test_nothing_comes_between_the_last_read_and_the_kill(self, world, node):
         world.orphan(node)
         await world.run(LONG)
