@@ -5,7 +5,6 @@ owned. A raylet that has not yet subscribed to a new GCS never hears, and keeps 
 """
 
 from collections.abc import Iterable, Sequence
-from heapq import nsmallest
 
 from lease_reaper.model.facts import Node, WorkerRow
 
@@ -19,11 +18,11 @@ _CLOCK_SKEW = 60
 
 def nearest(deaths: Iterable[WorkerRow], failovers: Sequence[float], most: int) -> list[WorkerRow]:
     """The closer to a failover a worker died, the likelier it is that the notice was lost."""
-    return nsmallest(most, deaths, key=lambda row: distance(row.ended, failovers))
+    return sorted(deaths, key=lambda row: distance(row.ended, failovers))[:most]
 
 
 def distance(ended: float, failovers: Sequence[float]) -> float:
-    return min(abs(ended - moment) for moment in failovers)
+    return min([abs(ended - moment) for moment in failovers])
 
 
 def missed_deaths(

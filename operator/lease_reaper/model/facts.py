@@ -11,6 +11,9 @@ from typing import Any
 from lease_reaper.model.resources import Resources, added, fits, shape
 
 Shape = frozenset[tuple[str, float]]
+# Of the tasks that wait for the same resources, only so many are kept by name. That is still far
+# more than the requests which a raylet queues for them.
+MOST_WAITING_OF_A_SHAPE = 10_000
 
 
 class _Nothing(dict[str, Any]):
@@ -306,7 +309,7 @@ class NodeStats:
 
 @dataclass(frozen=True, slots=True)
 class WorkerTasks:
-    """The ids of the tasks that a worker runs, and of the unfinished ones that it owns."""
+    """The ids of the tasks that a worker runs, and of those it owns that may be running."""
 
     running: frozenset[str] = frozenset()
     owned: frozenset[str] = frozenset()

@@ -37,7 +37,7 @@ from lease_reaper.raycluster.dump_timing import DumpTiming
 from lease_reaper.raycluster.forwarded_port import refuse_a_forwarded_port
 from lease_reaper.raycluster.gcs import LIVE_STATES, GcsClient
 from lease_reaper.raycluster.raylet import RayletClient
-from lease_reaper.raycluster.rpc import Caller
+from lease_reaper.raycluster.rpc import Caller, SizeLimits
 from lease_reaper.raycluster.worker import WorkerClient
 
 
@@ -72,6 +72,7 @@ class Target:
     # A sidecar's own node, and a way to its dump that is tried first. It reads no other node.
     only_node: str | None = None
     dump_file: Route | None = None
+    limits: SizeLimits = field(default_factory=SizeLimits)
 
 
 class RayClient:
@@ -80,7 +81,7 @@ class RayClient:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._resources = contextlib.AsyncExitStack()
-        self._caller = Caller(target.credentials, target.timeout, target.proxy)
+        self._caller = Caller(target.credentials, target.timeout, target.proxy, target.limits)
         self._readers: dict[str, DumpReader] = {}
         self._raylets: dict[str, RayletClient] = {}
         self._identified: dict[str, Dump] = {}

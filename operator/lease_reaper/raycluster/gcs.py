@@ -7,7 +7,7 @@ leaked.
 import asyncio
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
@@ -38,6 +38,11 @@ SHUTDOWN_VARIABLE = "RAY_actor_graceful_shutdown_timeout_ms"
 _CLUSTER_ID = "NodeInfoGcsService/GetClusterId"
 _DRAINING = "NodeResourceInfoGcsService/GetDrainingNodes"
 _WORKERS = "WorkerInfoGcsService/GetAllWorkerInfo"
+_NODES = "NodeInfoGcsService/GetAllNodeInfo"
+_ACTORS = "ActorInfoGcsService/GetAllActorInfo"
+_GROUPS = "PlacementGroupInfoGcsService/GetAllPlacementGroup"
+_TASKS = "TaskInfoGcsService/GetTaskEvents"
+_JOBS = "JobInfoGcsService/GetAllJobInfo"
 _PROBE_INTERVAL = 2
 # A whole table may take this many times as long as one row.
 _BULK = 6
@@ -59,7 +64,7 @@ class GcsClient(RpcClient):
     role = "The GCS"
     cure = "Check that the head is up, and that this is its GCS port, usually 6379."
     error = GcsError
-    largest_reply = 128 << 20
+    tables = (_NODES, _ACTORS, _WORKERS, _GROUPS, _TASKS, _JOBS)
 
     async def introduce(self) -> Gcs:
         """The first call: it learns the cluster id, which the GCS wants on every other."""
@@ -95,38 +100,37 @@ class GcsClient(RpcClient):
             alive = (row for row in reply.node_info_list if name_of(row, "state") == "ALIVE")
             return [rows.node(row, draining=row.node_id in draining) for row in alive]
 
-        name, fields = "NodeInfoGcsService/GetAllNodeInfo", {}
+        fields = {}
         if only:
             # Each generation of Ray has its own way to ask for one node, and the oldest has none.
             one = {"node_id": bytes.fromhex(only)}
             ways = {"node_selectors": [one], "filters": one}
-            fields = {key: ways[key] for key in ways.keys() & await self.request_fields(name)}
-        pieces = await self._read_table(name, read, **fields)
-        return [node for nodes in pieces for node in nodes if only in (None, node.id)]
+            fields = {key: ways[key] for key in ways.keys() & await self.request_fields(_NODES)}
+        nodes = await self._read_table(_NODES, read, **fields)
+        return [node for node in nodes if only in (None, node.id)]
 
     async def node_table(self) -> NodeTable:
         def read(reply: Any) -> list[tuple[Node, bool]]:
             known = ((row, name_of(row, "state") == "ALIVE") for row in reply.node_info_list)
             return [(rows.node(row), alive) for row, alive in known if alive or row.is_head_node]
 
-        pieces = await self._read_table("NodeInfoGcsService/GetAllNodeInfo", read)
-        nodes = [each for piece in pieces for each in piece]
+        nodes = await self._read_table(_NODES, read)
         head_starts = [node.started for node, _ in nodes if node.is_head]
         return NodeTable({node.id: node for node, alive in nodes if alive}, head_starts)
 
     async def actors(self, states: Sequence[ActorState], *, whole: bool = False) -> list[Actor]:
         actors: list[Actor] = []
 
-        def read(reply: Any) -> int:
+        def read(reply: Any) -> list[int]:
             """How many rows this piece says that there are, beyond those that it has."""
             actors.extend(rows.actor(row, whole=whole) for row in reply.actor_table_data)
+            self._limit_rows(_ACTORS, len(actors))
             # `total` counts the whole table, and `num_filtered` the rows in other states.
-            return int(reply.total - reply.num_filtered - len(reply.actor_table_data))
+            return [reply.total - reply.num_filtered - len(reply.actor_table_data)]
 
         # `show_dead_jobs` stays false: true reads the store, which lags behind the GCS.
-        name = "ActorInfoGcsService/GetAllActorInfo"
         for state in states:
-            if sum(await self._read_table(name, read, filters={"state": state.value})) != 0:
+            if sum(await self._read_table(_ACTORS, read, filters={"state": state.value})) != 0:
                 raise GcsError(Cause.PARTIAL, f"{self._name} miscounted the actors that it listed.")
         return actors
 
@@ -156,20 +160,31 @@ class GcsClient(RpcClient):
         # An old Ray has no such filter, and sends the dead as well.
         can_filter = "is_alive" in await self.request_fields(_WORKERS, "filters")
         fields = {"filters": {"is_alive": True}} if can_filter else {}
-        return [row for piece in await self._read_table(_WORKERS, read, **fields) for row in piece]
+        return await self._read_table(_WORKERS, read, **fields)
 
     async def dead_workers(self, near: Sequence[float], most: int) -> list[WorkerRow]:
-        """The GCS sends up to 100,000. Those that cannot be among the nearest are not kept."""
+        """An old GCS sends all that ever died. Only those that may be the nearest are kept."""
         kept: list[WorkerRow] = []
-        furthest = math.inf
+        earliest_ms, latest_ms, furthest = -math.inf, math.inf, math.inf
 
-        def read(reply: Any) -> None:
-            nonlocal kept, furthest
-            dead = (row for row in reply.worker_table_data if not row.is_alive)
-            kept += rows.owners(x for x in dead if distance(x.end_time_ms / 1000, near) < furthest)
-            if len(kept) > 2 * most:
+        def read(reply: Any) -> tuple[()]:
+            nonlocal kept, earliest_ms, latest_ms, furthest
+            # The first test follows from the last, and rules out most rows at far less cost.
+            kept += rows.owners(
+                row
+                for row in reply.worker_table_data
+                if earliest_ms < row.end_time_ms < latest_ms
+                and not row.is_alive
+                and distance(row.end_time_ms / 1000, near) < furthest
+            )
+            if len(kept) > 1.5 * most:
                 kept = nearest(kept, near, most)
                 furthest = distance(kept[-1].ended, near)
+                earliest_ms, latest_ms = (
+                    1000 * (min(near) - furthest),
+                    1000 * (max(near) + furthest),
+                )
+            return ()
 
         await self._read_table(_WORKERS, read)
         return nearest(kept, near, most)
@@ -188,8 +203,7 @@ class GcsClient(RpcClient):
             table = reply.placement_group_table_data
             return [rows.group(row) for row in table if name_of(row, "state") != "REMOVED"]
 
-        pieces = await self._read_table("PlacementGroupInfoGcsService/GetAllPlacementGroup", read)
-        return [group for groups in pieces for group in groups]
+        return await self._read_table(_GROUPS, read)
 
     async def placement_group(self, group_id: str) -> PlacementGroup | None:
         def read(reply: Any) -> PlacementGroup | None:
@@ -203,22 +217,18 @@ class GcsClient(RpcClient):
         def read(reply: Any) -> list[Task]:
             return [rows.task_event(x) for x in reply.events_by_task if x.HasField("task_info")]
 
-        name = "TaskInfoGcsService/GetTaskEvents"
-        if "state_filters" not in await self.request_fields(name, "filters"):
+        if "state_filters" not in await self.request_fields(_TASKS, "filters"):
             return []
         filters = {"state_filters": [{"predicate": "EQUAL", "state": state}]}
-        pieces = await self._read_table(name, read, limit=_MOST_TASKS, filters=filters)
-        return [task for piece in pieces for task in piece]
+        return await self._read_table(_TASKS, read, limit=_MOST_TASKS, filters=filters)
 
     async def finished_jobs(self) -> dict[str, bool]:
-        def read(reply: Any) -> dict[str, bool]:
-            return {row.job_id.hex(): row.is_dead for row in reply.job_info_list}
+        def read(reply: Any) -> list[tuple[str, bool]]:
+            return [(row.job_id.hex(), row.is_dead) for row in reply.job_info_list]
 
-        name = "JobInfoGcsService/GetAllJobInfo"
         # For these the GCS would call every driver.
-        skips = {x: True for x in await self.request_fields(name) if x.startswith("skip_")}
-        pieces = await self._read_table(name, read, **skips)
-        return {key: is_dead for piece in pieces for key, is_dead in piece.items()}
+        skips = {x: True for x in await self.request_fields(_JOBS) if x.startswith("skip_")}
+        return dict(await self._read_table(_JOBS, read, **skips))
 
     async def autoscaler(self) -> Autoscaler:
         """Its first version reports to the key-value store, and its second to a service."""
@@ -265,7 +275,9 @@ class GcsClient(RpcClient):
         checked = self._checking(name, read, _OK, _NOT_FOUND)
         return await self.call(name, checked, patience, **fields)
 
-    async def _read_table(self, name: str, read: Callable[[Any], T], **fields: object) -> list[T]:
+    async def _read_table(
+        self, name: str, read: Callable[[Any], Iterable[T]], **fields: object
+    ) -> list[T]:
         return await self.call_for_table(name, self._checking(name, read, _OK), _BULK, **fields)
 
     def _checking(self, name: str, read: Callable[[Any], T], *codes: int) -> Callable[[Any], T]:

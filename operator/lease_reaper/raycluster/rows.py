@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from lease_reaper.model.facts import (
@@ -13,7 +14,7 @@ from lease_reaper.model.facts import (
     Task,
     WorkerRow,
 )
-from lease_reaper.model.resources import ACCELERATORS, Name
+from lease_reaper.model.resources import ACCELERATORS, Name, Resources
 from lease_reaper.raycluster.death_cause import reaper_named_in
 from lease_reaper.raycluster.rpc import id_of, name_of
 
@@ -45,7 +46,7 @@ def actor(row: Any, *, whole: bool = False) -> Actor:
     mapping = [x for x in row.resource_mapping if _is_a_device(x.name)] if whole else ()
     return Actor(
         *known,
-        resources=dict(row.required_resources) if whole or not worker_id else {},
+        resources=_shared(row.required_resources) if whole or not worker_id else {},
         class_name=sys.intern(row.class_name),
         namespace=sys.intern(row.ray_namespace),
         detached=row.is_detached,
@@ -111,8 +112,8 @@ def task(info: Any, since: float | None = None, worker_id: str | None = None) ->
     task_id, is_constructor = info.task_id.hex(), name_of(info, "type") == "ACTOR_CREATION_TASK"
     return Task(
         task_id,
-        info.name or info.func_or_class_name,
-        dict(info.required_resources),
+        sys.intern(info.name or info.func_or_class_name),
+        _shared(info.required_resources),
         since,
         worker_id,
         job_id=id_of(info.job_id),
@@ -126,6 +127,16 @@ def task_event(row: Any) -> Task:
     # The latest change of state is the one into the state that was asked for.
     since = max(updates.state_ts_ns.values(), default=0) / 1e9
     return task(row.task_info, since or None, id_of(updates.worker_id))
+
+
+def _shared(resources: Mapping[str, float]) -> Resources:
+    """Tens of thousands of rows ask for the same few amounts, and need only one copy of each."""
+    return _resources_from(tuple(sorted(resources.items())))
+
+
+@lru_cache(maxsize=256)
+def _resources_from(amounts: tuple[tuple[str, float], ...]) -> Resources:
+    return dict(amounts)
 
 
 def _node_id(address: Any) -> str | None:

@@ -1,12 +1,14 @@
 """Makes gRPC calls to a GCS, a raylet or a worker.
 
-Every call has a deadline and is sent once. A failure becomes one sentence that names its likely
-cause.
+Every call has a deadline, and gRPC never repeats one. A failure becomes one sentence that names
+its likely cause.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import json
+import re
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Self, TypeVar
@@ -23,8 +25,8 @@ from lease_reaper.raycluster.credentials import Credentials
 
 T = TypeVar("T")
 
-# Ten times the actors of a cluster of 2,000 nodes.
-MOST_ROWS = 400_000
+# A larger table is read as it arrives, so that many clusters can be read at once.
+LARGEST_TABLE_READ_WHOLE_BYTES = 1 << 20
 
 _OPTIONS = (
     # A kill must never be sent twice (safety rule 5).
@@ -35,6 +37,16 @@ _OPTIONS = (
 )
 
 
+@dataclass(frozen=True)
+class SizeLimits:
+    """Bounds what one read may hold in memory. A read that needs more fails as `too-large`."""
+
+    # For a reply that is no table, and for one row of a table.
+    message_bytes: int = 16 << 20
+    # For the rows that are kept of a table. This is ten times the actors of 2,000 nodes.
+    rows: int = 400_000
+
+
 @dataclass
 class Caller:
     """What every call to one cluster carries."""
@@ -43,6 +55,7 @@ class Caller:
     timeout: float
     # The URL of a tunnel to the cluster. No proxy that the environment names is ever used.
     proxy: str | None = None
+    limits: SizeLimits = field(default_factory=SizeLimits)
     cluster_id: dict[str, str] = field(default_factory=dict)
     # All of a cluster's servers run one version of Ray. See `shares_schema`.
     schemas: dict[str, ServiceDescriptor | None] = field(default_factory=dict)
@@ -58,18 +71,23 @@ class RpcClient:
     role = "The server"
     cure = "Check that it is running, and that no firewall or NetworkPolicy is in the way."
     error: type[ReadError] = ReadError
-    largest_reply = 16 << 20
+    # The calls that are made with `call_for_table`.
+    tables: tuple[str, ...] = ()
 
     def __init__(self, address: Address, caller: Caller, *, shares_schema: bool = False) -> None:
         """Fetching a schema costs more than a call. A client that only reads may use a peer's."""
         self.caller = caller
+        self._address = address
         self._name = f"{self.role} at {address}"
         self._services: dict[str, ServiceDescriptor | None] = {}
         self._shared = caller.schemas if shares_schema else {}
         self._reflecting = asyncio.Lock()
+        # The requests whose replies have been too large to read whole.
+        self._large: set[tuple[str, bytes]] = set()
         target = f"dns:///{address}"
         way = ("grpc.http_proxy", caller.proxy) if caller.proxy else ("grpc.enable_http_proxy", 0)
-        options = [*_OPTIONS, way, ("grpc.max_receive_message_length", self.largest_reply)]
+        options = [*_OPTIONS, way, ("grpc.service_config", _service_config(self.tables))]
+        options.append(("grpc.max_receive_message_length", caller.limits.message_bytes))
         if address.name:
             options.append(("grpc.ssl_target_name_override", address.name))
             options.append(("grpc.default_authority", address.authority))
@@ -109,36 +127,80 @@ class RpcClient:
     ) -> T:
         """Call `Service/Method`. A field that `read` does not find is an error, never a default."""
         with self._translating(name):
-            reply_type, reply = await self._send(name, patience, fields)
-            return read(reply_type.FromString(reply))
+            reply_type, request = await self._prepare(name, fields)
+            return read(reply_type.FromString(await self._send(name, request, patience)))
 
     async def call_for_table(
-        self, name: str, read: Callable[[Any], T], patience: float = 1, /, **fields: object
+        self,
+        name: str,
+        read: Callable[[Any], Iterable[T]],
+        patience: float = 1,
+        /,
+        **fields: object,
     ) -> list[T]:
-        """As `call`, but `read` is given the reply some rows at a time."""
-        results: list[T] = []
-        with self._translating(name):
-            reply_type, reply = await self._send(name, patience, fields)
-            for piece in wire.pieces(reply):
-                if len(results) * wire.FIELDS_A_PIECE > MOST_ROWS:
-                    message = f"{self._name} answers {name} with over {MOST_ROWS:,} rows."
-                    raise self.error(Cause.TOO_LARGE, message)
-                results.append(read(reply_type.FromString(piece)))
-                # Other clusters share this loop.
-                await asyncio.sleep(0)
-        return results
+        """As `call`, but `read` is given some rows at a time, and returns those to keep.
 
-    async def _send(
-        self, name: str, patience: float, fields: Mapping[str, object]
-    ) -> tuple[Any, bytes]:
+        Only for calls that change nothing: one with a large reply is made a second time.
+        """
+        kept: list[T] = []
+        cutter = wire.Cutter(self.caller.limits.message_bytes)
+        with self._translating(name):
+            reply_type, request = await self._prepare(name, fields)
+            # An empty table must have the fields that `read` expects, too.
+            kept += read(reply_type())
+            async with contextlib.aclosing(self._chunks(name, request, patience)) as chunks:
+                async for chunk in chunks:
+                    for piece in cutter.pieces(chunk):
+                        kept += read(reply_type.FromString(piece))
+                        self._limit_rows(name, len(kept))
+                        # Other clusters share this loop.
+                        await asyncio.sleep(0)
+            cutter.finish()
+        return kept
+
+    def _limit_rows(self, name: str, rows: int) -> None:
+        if rows > (most := self.caller.limits.rows):
+            raise self._too_large(name, f"{most:,} rows")
+
+    async def _chunks(self, name: str, request: bytes, patience: float) -> AsyncGenerator[bytes]:
+        if (name, request) not in self._large:
+            try:
+                yield await self._send(name, request, patience)
+                return
+            except grpc.aio.AioRpcError as error:
+                # gRPC refuses a reply by the length in its first bytes, and stores none of it.
+                if error.code() is not grpc.StatusCode.RESOURCE_EXHAUSTED:
+                    raise
+            self._large.add((name, request))
+        # Most processes never need it, and a sidecar's memory is paid for in every pod.
+        from lease_reaper.raycluster import large_reply
+
+        chunks = large_reply.receive(
+            self._address,
+            f"/{schema.full_name(name)}",
+            request,
+            metadata=self.caller.metadata,
+            tls=self.caller.credentials.tls,
+            proxy=self.caller.proxy,
+            timeout_seconds=self.caller.timeout * patience,
+        )
+        async with contextlib.aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
+
+    async def _prepare(self, name: str, fields: Mapping[str, object]) -> tuple[Any, bytes]:
+        """The type of the reply, and the request."""
         method = await self._method(name)
         if method is None:
             raise self._unsupported(f"does not offer {name}")
         request = GetMessageClass(method.input_type)(**fields).SerializeToString()
+        return GetMessageClass(method.output_type), request
+
+    async def _send(self, name: str, request: bytes, patience: float) -> bytes:
         stub: Any = self._channel.unary_unary(f"/{schema.full_name(name)}")
         seconds = self.caller.timeout * patience
-        reply = await stub(request, metadata=self.caller.metadata, timeout=seconds)
-        return GetMessageClass(method.output_type), reply
+        reply: bytes = await stub(request, metadata=self.caller.metadata, timeout=seconds)
+        return reply
 
     async def until_disconnected(self) -> None:
         await self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
@@ -168,8 +230,14 @@ class RpcClient:
             raise self._explain(error.code(), error.details() or "", name) from None
         except schema.SchemaTooLarge:
             raise self.error(Cause.TOO_LARGE, f"{self._name} sent too large a schema.") from None
+        except wire.FieldTooLarge:
+            size = f"{self.caller.limits.message_bytes >> 20} MiB in one row"
+            raise self._too_large(name, size) from None
         except (AttributeError, DecodeError, KeyError, TypeError, ValueError) as error:
             raise self._unsupported(f"answers {name} in an unknown way ({error})") from None
+
+    def _too_large(self, name: str, limit: str) -> ReadError:
+        return self.error(Cause.TOO_LARGE, f"{self._name} answers {name} with over {limit}.")
 
     def _unsupported(self, fault: str) -> ReadError:
         message = f"{self._name} {fault}. This version of Ray cannot be inspected."
@@ -189,8 +257,8 @@ class RpcClient:
         if code in (status.UNAUTHENTICATED, status.PERMISSION_DENIED) and not mentions("cluster"):
             return self.error(Cause.UNAUTHENTICATED, credentials.refused_by(self._name))
         if code is status.RESOURCE_EXHAUSTED:
-            limit = f"{self.largest_reply >> 20} MiB"
-            return self.error(Cause.TOO_LARGE, f"{self._name} answers {name} with over {limit}.")
+            limit = re.search(r"vs\. (\d{1,12})", details)
+            return self._too_large(name, f"{int(limit[1]) >> 20} MiB" if limit else "the limit")
         if code is status.UNIMPLEMENTED or mentions("http1", "http2", "settings frame"):
             return self.error(Cause.NOT_RAY, f"{self._name} does not speak Ray's gRPC. {self.cure}")
         if mentions("ssl", "tls", "certificate", "peer name", "empty address list"):
@@ -214,6 +282,14 @@ class RpcClient:
         else:
             fault = f"cannot be reached ({code.name}: {details[-160:]})."
         return self.error(Cause.UNREACHABLE, f"{self._name} {fault} {self.cure}")
+
+
+def _service_config(tables: Iterable[str]) -> str:
+    """Gives the calls for tables a lower limit on their replies than the channel has."""
+    paths = (schema.full_name(name).partition("/") for name in tables)
+    names = [{"service": service, "method": method} for service, _, method in paths]
+    config = {"name": names, "maxResponseMessageBytes": LARGEST_TABLE_READ_WHOLE_BYTES}
+    return json.dumps({"methodConfig": [config]} if names else {})
 
 
 def id_of(raw: bytes) -> str | None:

@@ -1,8 +1,9 @@
-"""Cuts a long protobuf message into short ones, so that it is never in memory parsed whole.
+"""Cuts a long protobuf message into short ones, so that it is never in memory whole.
 
 A message is a run of fields, and any part of that run is a message of the same type.
 """
 
+import contextlib
 from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
@@ -12,18 +13,46 @@ _VARINT, _LENGTH_PREFIXED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
-def pieces(message: bytes) -> Iterator[bytes]:
-    """At least one, though it may be empty."""
-    start = end = fields = 0
-    while end < len(message):
-        if fields == FIELDS_A_PIECE:
-            yield message[start:end]
-            start, fields = end, 0
-        end, fields = _skip_field(message, end), fields + 1
-    yield message[start:]
+class FieldTooLarge(Exception):
+    pass
 
 
-def _skip_field(message: bytes, at: int) -> int:
+class _CutShort(Exception):
+    pass
+
+
+class Cutter:
+    """Takes a message in chunks of any size, and gives it back in pieces of whole fields."""
+
+    def __init__(self, largest_field_bytes: int) -> None:
+        self._largest_field_bytes = largest_field_bytes
+        self._rest = bytearray()
+
+    def pieces(self, chunk: bytes) -> Iterator[bytes]:
+        self._rest += chunk
+        while end := self._end_of_piece():
+            piece = bytes(self._rest[:end])
+            del self._rest[:end]
+            yield piece
+
+    def finish(self) -> None:
+        if self._rest:
+            raise DecodeError("the last field does not end")
+
+    def _end_of_piece(self) -> int:
+        end = 0
+        with contextlib.suppress(_CutShort):
+            for _ in range(FIELDS_A_PIECE):
+                after = _skip_field(self._rest, end)
+                if after - end > self._largest_field_bytes:
+                    raise FieldTooLarge
+                if after > len(self._rest):
+                    break
+                end = after
+        return end
+
+
+def _skip_field(message: bytearray, at: int) -> int:
     tag, at = _varint(message, at)
     if (wire_type := tag & 7) in _FIXED_WIDTHS:
         return at + _FIXED_WIDTHS[wire_type]
@@ -33,7 +62,7 @@ def _skip_field(message: bytes, at: int) -> int:
     return at + value if wire_type == _LENGTH_PREFIXED else at
 
 
-def _varint(message: bytes, at: int) -> tuple[int, int]:
+def _varint(message: bytearray, at: int) -> tuple[int, int]:
     # Nearly every number here is a tag of one byte, or a row's length of two.
     if at + 1 < len(message):
         if (low := message[at]) < 0x80:
@@ -45,4 +74,6 @@ def _varint(message: bytes, at: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << 7 * count
         if byte < 0x80:
             return value, at + count + 1
+    if at + 10 > len(message):
+        raise _CutShort
     raise DecodeError("a number does not end")

@@ -1,16 +1,20 @@
 """Asks a worker what it is and what it has done. Its answer is the third of the three ledgers."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.facts import WorkerStats, WorkerTasks
+from lease_reaper.model.facts import MOST_WAITING_OF_A_SHAPE, Task, WorkerStats, WorkerTasks
 from lease_reaper.model.resources import Name, without_memory
 from lease_reaper.raycluster import rows
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.rpc import Caller, RpcClient, id_of, name_of
 
-T = TypeVar("T")
+_STATS = "CoreWorkerService/GetCoreWorkerStats"
+# An owner keeps a finished task for as long as it may have to run it again.
+_NOT_RUNNING = ("PENDING_ARGS_AVAIL", "FINISHED")
 
 
 class WorkerClient(RpcClient):
@@ -20,6 +24,7 @@ class WorkerClient(RpcClient):
     """
 
     role = "The worker"
+    tables = (_STATS,)
 
     def __init__(
         self, worker_id: str, address: Address, caller: Caller, *, shares_schema: bool = False
@@ -28,23 +33,39 @@ class WorkerClient(RpcClient):
         self.worker_id = worker_id
 
     async def get_stats(self) -> WorkerStats | None:
-        return await self._ask(lambda reply: read_stats(reply.core_worker_stats))
+        def read(reply: Any) -> WorkerStats | None:
+            return read_stats(reply.core_worker_stats) if self._is_ours(reply) else None
+
+        with _unless_silent():
+            return await self.call(_STATS, read)
+        return None
 
     async def get_tasks(self, most_owned: int) -> WorkerTasks | None:
-        return await self._ask(_tasks, include_task_info=True, limit=most_owned)
+        tasks, is_ours = _TaskList(), False
 
-    async def _ask(self, read: Callable[[Any], T], **fields: object) -> T | None:
-        def if_it_is_ours(reply: Any) -> T | None:
-            # Safety rule 4. Ports are reused, and a worker answers whomever the call was meant for.
-            is_ours = reply.core_worker_stats.worker_id.hex() == self.worker_id
-            return read(reply) if is_ours else None
+        def read(reply: Any) -> tuple[()]:
+            nonlocal is_ours
+            is_ours |= self._is_ours(reply)
+            tasks.add(reply)
+            self._limit_rows(_STATS, len(tasks.owned) + len(tasks.waiting))
+            return ()
 
-        try:
-            name = "CoreWorkerService/GetCoreWorkerStats"
-            return await self.call(name, if_it_is_ours, 1, **fields)
-        except ReadError as error:
-            if error.cause is Cause.UNREACHABLE:
-                return None
+        with _unless_silent():
+            await self.call_for_table(_STATS, read, include_task_info=True, limit=most_owned)
+            return tasks.result() if is_ours else None
+        return None
+
+    def _is_ours(self, reply: Any) -> bool:
+        """Safety rule 4. Ports are reused, and a worker answers whomever the call was meant for."""
+        return bool(reply.core_worker_stats.worker_id.hex() == self.worker_id)
+
+
+@contextlib.contextmanager
+def _unless_silent() -> Iterator[None]:
+    try:
+        yield
+    except ReadError as error:
+        if error.cause is not Cause.UNREACHABLE:
             raise
 
 
@@ -69,14 +90,32 @@ def read_stats(stats: Any) -> WorkerStats:
     )
 
 
-def _tasks(reply: Any) -> WorkerTasks:
-    entries = reply.owned_task_info_entries
-    # An owner keeps a finished task for as long as it may have to run it again.
-    unfinished = [each for each in entries if name_of(each, "scheduling_state") != "FINISHED"]
-    queued = (x for x in unfinished if name_of(x, "scheduling_state") == "PENDING_NODE_ASSIGNMENT")
-    return WorkerTasks(
-        running=frozenset(each.hex() for each in reply.running_task_ids),
-        owned=frozenset(each.task_id.hex() for each in unfinished),
-        is_whole=len(entries) >= reply.tasks_total,
-        waiting=[rows.task(each) for each in queued if name_of(each, "type") == "NORMAL_TASK"],
-    )
+class _TaskList:
+    """Collects what is needed of an owner's list of tasks, which arrives in pieces."""
+
+    def __init__(self) -> None:
+        self.running: set[str] = set()
+        self.owned: set[str] = set()
+        self.waiting: list[Task] = []
+        self._waiting_by_shape: Counter[frozenset[tuple[str, float]]] = Counter()
+        self._unlisted = 0
+
+    def add(self, reply: Any) -> None:
+        self.running.update(each.hex() for each in reply.running_task_ids)
+        self._unlisted += reply.tasks_total - len(reply.owned_task_info_entries)
+        for entry in reply.owned_task_info_entries:
+            kind, state = name_of(entry, "type"), name_of(entry, "scheduling_state")
+            if kind == "NORMAL_TASK" and state == "PENDING_NODE_ASSIGNMENT":
+                self._add_waiting(entry)
+            elif kind != "ACTOR_TASK" and state not in _NOT_RUNNING:
+                self.owned.add(entry.task_id.hex())
+
+    def _add_waiting(self, entry: Any) -> None:
+        wanted = frozenset(entry.required_resources.items())
+        self._waiting_by_shape[wanted] += 1
+        if self._waiting_by_shape[wanted] <= MOST_WAITING_OF_A_SHAPE:
+            self.waiting.append(rows.task(entry))
+
+    def result(self) -> WorkerTasks:
+        running, owned = frozenset(self.running), frozenset(self.owned)
+        return WorkerTasks(running, owned, self._unlisted <= 0, self.waiting)

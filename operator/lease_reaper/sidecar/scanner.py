@@ -21,6 +21,7 @@ from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.client import Hosts, RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.gcs import SHUTDOWN_VARIABLE, shutdown_seconds
+from lease_reaper.raycluster.rpc import SizeLimits
 from lease_reaper.reads.ports import Ray
 from lease_reaper.reporting.log import journal
 from lease_reaper.scanner.cluster import ClusterScanner
@@ -28,6 +29,9 @@ from lease_reaper.scanner.events import Listener
 from lease_reaper.settings import Settings
 from lease_reaper.sidecar.dump_file import node_id_of, read_dump_file
 from lease_reaper.sidecar.policy import RemotePolicy
+
+# These keep a sidecar well inside its container's memory limit, whatever the size of its cluster.
+_LIMITS = SizeLimits(message_bytes=4 << 20, rows=50_000)
 
 
 class _OwnPod(Hosts):
@@ -62,6 +66,7 @@ def sidecar_scanner(
             hosts=_OwnPod(),
             only_node=node_id,
             dump_file=partial(read_dump_file, raylet),
+            limits=_LIMITS,
         )
         async with RayClient(target) as ray:
             yield ray

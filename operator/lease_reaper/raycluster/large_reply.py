@@ -1,0 +1,229 @@
+"""Makes one gRPC call over plain HTTP/2, and hands over its reply as the bytes arrive.
+
+Ray sends each table as a single message, and has no paging. The gRPC library holds a message in
+memory three times over before it shows any of it: 130 MiB for 100,000 dead workers. Here flow
+control keeps all but a small window of the reply on the server. Only reads go this way.
+"""
+
+import asyncio
+import base64
+import contextlib
+import os
+import ssl
+from collections.abc import AsyncGenerator, Awaitable, Iterator, Sequence
+from functools import lru_cache
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import grpc
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.exceptions import H2Error
+
+from lease_reaper.raycluster.address import Address
+from lease_reaper.raycluster.credentials import Tls
+
+T = TypeVar("T")
+
+# Ray's own limit on a message, `max_grpc_message_size`.
+LARGEST_REPLY_BYTES = 512 << 20
+# How much the server may send ahead. It is enough for 5 MiB a second over a link of 100 ms.
+_WINDOW_BYTES = 512 << 10
+_CHUNK_BYTES = 64 << 10
+# A message begins with a flag for compression, and its length in four bytes.
+_PREFIX_BYTES = 5
+# The timeout begins anew after so many bytes. A deadline for the whole call would count our own
+# time for parsing too, and a busy process would never finish a large table.
+_PROGRESS_BYTES = 1 << 20
+# Parsing is what takes the time. More replies at once would only starve the process's other work.
+_REPLIES_AT_ONCE = 2
+# A reply that has kept us waiting for this long in all gives its turn to the next, and goes on.
+_SLOW_SERVER_SECONDS = 2
+_STREAM = 1
+_CODES = {str(code.value[0]): code for code in grpc.StatusCode}
+
+
+async def receive(
+    address: Address,
+    path: str,
+    request: bytes,
+    *,
+    metadata: Sequence[tuple[str, str]],
+    tls: Tls | None,
+    proxy: str | None,
+    timeout_seconds: float,
+) -> AsyncGenerator[bytes]:
+    """The reply, in chunks. A failure raises what the gRPC library would, at any point."""
+    headers = [
+        (":method", "POST"),
+        (":scheme", "https" if tls else "http"),
+        (":path", path),
+        (":authority", address.authority),
+        ("content-type", "application/grpc"),
+        ("te", "trailers"),
+        *metadata,
+    ]
+    with _as_grpc_errors(), contextlib.ExitStack() as stack:
+        loop = asyncio.get_running_loop()
+        await _turns(loop).acquire()
+        turn = stack.enter_context(contextlib.closing(_Turn(loop)))
+        now = loop.time
+        deadline, next_progress = now() + timeout_seconds, _PROGRESS_BYTES
+        async with asyncio.timeout_at(deadline):
+            reader, writer = await turn.wait_for(_connect(address, tls, proxy, stack))
+        connection, reply = _begin_call(headers, request), _Reply()
+        while not reply.has_ended:
+            writer.write(connection.data_to_send())
+            if reply.received_bytes >= next_progress:
+                deadline = now() + timeout_seconds
+                next_progress = reply.received_bytes + _PROGRESS_BYTES
+            async with asyncio.timeout_at(deadline):
+                data = await turn.wait_for(reader.read(_CHUNK_BYTES))
+            if not data:
+                raise EOFError
+            yield b"".join(reply.take(event, connection) for event in connection.receive_data(data))
+
+
+@lru_cache(maxsize=1)
+def _turns(_: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    """All the clusters of a process share these."""
+    return asyncio.Semaphore(_REPLIES_AT_ONCE)
+
+
+class _Turn:
+    """One of the `_turns`. It ends early for a slow server, which then holds up no other."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._turns: asyncio.Semaphore | None = _turns(loop)
+        self._seconds_left: float = _SLOW_SERVER_SECONDS
+
+    async def wait_for(self, server: Awaitable[T]) -> T:
+        began, timer = self._loop.time(), self._loop.call_later(self._seconds_left, self.close)
+        try:
+            return await server
+        finally:
+            timer.cancel()
+            self._seconds_left -= self._loop.time() - began
+
+    def close(self) -> None:
+        if self._turns:
+            self._turns.release()
+        self._turns = None
+
+
+class _Reply:
+    """Follows the one stream of a connection, and checks that its message arrives whole."""
+
+    def __init__(self) -> None:
+        self.has_ended = False
+        self._prefix = b""
+        self.received_bytes = 0
+        self._headers: dict[object, object] = {}
+
+    def take(self, event: events.Event, connection: H2Connection) -> bytes:
+        """Returns the part of the message that this event carries."""
+        match event:
+            case events.DataReceived():
+                connection.acknowledge_received_data(event.flow_controlled_length, _STREAM)
+                return self._without_prefix(event.data)
+            case events.ResponseReceived() | events.TrailersReceived():
+                self._headers.update(event.headers)
+            case events.StreamEnded():
+                self._check_the_end()
+                self.has_ended = True
+            case events.StreamReset() if not self.has_ended:
+                raise ConnectionResetError("connection reset")
+        return b""
+
+    @property
+    def _announced_bytes(self) -> int:
+        return int.from_bytes(self._prefix[1:])
+
+    def _without_prefix(self, data: bytes) -> bytes:
+        missing = _PREFIX_BYTES - len(self._prefix)
+        self._prefix += data[:missing]
+        self.received_bytes += len(data[missing:])
+        if max(self._announced_bytes, self.received_bytes) > LARGEST_REPLY_BYTES:
+            raise _failure(grpc.StatusCode.RESOURCE_EXHAUSTED, f"(vs. {LARGEST_REPLY_BYTES})")
+        return data[missing:]
+
+    def _check_the_end(self) -> None:
+        code = _CODES.get(str(self._headers.get("grpc-status")), grpc.StatusCode.UNKNOWN)
+        if code is not grpc.StatusCode.OK:
+            raise _failure(code, str(self._headers.get("grpc-message", "")))
+        if self._prefix != _prefix_for(self.received_bytes):
+            raise _failure(grpc.StatusCode.INTERNAL, "its reply is not one whole message")
+
+
+def _begin_call(headers: Sequence[tuple[str, str]], request: bytes) -> H2Connection:
+    connection = H2Connection(H2Configuration(header_encoding="latin-1"))
+    connection.initiate_connection()
+    connection.send_headers(_STREAM, headers)
+    connection.increment_flow_control_window(_WINDOW_BYTES)
+    connection.increment_flow_control_window(_WINDOW_BYTES, _STREAM)
+    connection.send_data(_STREAM, _prefix_for(len(request)) + request, end_stream=True)
+    return connection
+
+
+def _prefix_for(message_bytes: int) -> bytes:
+    return message_bytes.to_bytes(_PREFIX_BYTES)
+
+
+async def _connect(
+    address: Address, tls: Tls | None, proxy: str | None, stack: contextlib.ExitStack
+) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    url = urlsplit(proxy or f"//{address}")
+    reader, writer = await asyncio.open_connection(url.hostname, url.port)
+    stack.callback(writer.transport.abort)
+    if proxy:
+        login = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+        request = f"CONNECT {address} HTTP/1.1\r\nProxy-Authorization: Basic {login}\r\n\r\n"
+        writer.write(request.encode())
+        if (await reader.readuntil(b"\r\n\r\n")).split()[1:2] != [b"200"]:
+            raise ConnectionRefusedError("connection refused")
+    if tls:
+        await writer.start_tls(_tls_context(tls), server_hostname=address.name or address.host)
+    return reader, writer
+
+
+def _tls_context(tls: Tls) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["h2"])
+    context.load_verify_locations(cadata=tls.authority.decode("ascii", errors="ignore"))
+    with _as_a_file(tls.certificate) as certificate, _as_a_file(tls.key) as key:
+        context.load_cert_chain(certificate, key, password="")
+    return context
+
+
+@contextlib.contextmanager
+def _as_a_file(content: bytes) -> Iterator[str]:
+    """The path of a pipe. Python loads a key only from a path, and a key must not reach a disk."""
+    reading, writing = os.pipe()
+    try:
+        try:
+            # What does not fit in the pipe fails to load, and does not block the process.
+            os.set_blocking(writing, False)
+            os.write(writing, content)
+        finally:
+            os.close(writing)
+        yield f"/dev/fd/{reading}"
+    finally:
+        os.close(reading)
+
+
+@contextlib.contextmanager
+def _as_grpc_errors() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise _failure(grpc.StatusCode.DEADLINE_EXCEEDED, "") from None
+    except EOFError:
+        raise _failure(grpc.StatusCode.UNAVAILABLE, "socket closed") from None
+    except (OSError, H2Error, asyncio.LimitOverrunError) as error:
+        raise _failure(grpc.StatusCode.UNAVAILABLE, str(error)) from None
+
+
+def _failure(code: grpc.StatusCode, details: str) -> grpc.aio.AioRpcError:
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
