@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.measures import MIB, peak_mib, quietly, scratch, share_of_a_core, show
 from benchmarks.simulator.fleet import simulated
-from benchmarks.simulator.nodes import GCS_PORT
+from benchmarks.simulator.nodes import DEAD_WORKERS, GCS_PORT
 from benchmarks.simulator.recording import record
 from lease_reaper.kube.api import CLUSTERS, PODS, Api
 from lease_reaper.runtime.tasks import for_each
@@ -23,6 +23,8 @@ from tests.support.waiting import until
 
 # Four sweeps, and two of the lists that back up the watches.
 QUIET = 240
+FAILED_OVER = 30
+MOST_MIB_AFTER_FAILOVERS = 400
 DEFAULTS = {
     name: Settings.model_fields[name].default
     for name in ("exposed_grace_seconds", "sweep_interval_seconds")
@@ -105,10 +107,34 @@ def many_small_clusters(recording):
             when_quiet("200 clusters of 4 nodes", operator, 800)
 
 
+def many_clusters_after_a_failover(recording):
+    """The operator starts beside them, and so reads all their tables of dead workers at once."""
+    with stage(recording) as (site, fleet):
+        heads = []
+        for number in range(FAILED_OVER):
+            ips = fleet("add_cluster", 3)
+            asyncio.run(add_cluster(site, f"failed-over-{number}", ips))
+            fleet("fail_over", ips[0])
+            heads.append(ips[0])
+        began = time.monotonic()
+        # One process plays every GCS, and answers no call while it copies a table.
+        with quietly(site.operator(**DEFAULTS, call_timeout_seconds=30)) as operator:
+            inspected = lambda: operator.metric("nodes", state="inspected")  # noqa: E731
+            until(lambda: inspected() == 4 * FAILED_OVER, "every node", 600, 3)
+            seconds, peak = time.monotonic() - began, peak_mib(operator.process.pid)
+        assert all(fleet("worker_table_reads", head) for head in heads)
+    name = f"{FAILED_OVER} clusters after a failover, with {DEAD_WORKERS:,} dead workers each"
+    show(name, f"peak {peak:.0f} MiB, all inspected {seconds:.0f} s after the start")
+    assert peak <= MOST_MIB_AFTER_FAILOVERS
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=60, help="how long the churn lasts")
-    minutes = parser.parse_args().minutes
+    parser.add_argument("--only-failovers", action="store_true", help="stop after the first figure")
+    arguments = parser.parse_args()
     recorded = record()
-    one_large_cluster(recorded, minutes)
-    many_small_clusters(recorded)
+    many_clusters_after_a_failover(recorded)
+    if not arguments.only_failovers:
+        one_large_cluster(recorded, arguments.minutes)
+        many_small_clusters(recorded)

@@ -11,7 +11,7 @@ from email.utils import formatdate
 
 from aiohttp import web
 
-from benchmarks.simulator.nodes import AGENT_PORT, Gcs, Node, serve_raylets
+from benchmarks.simulator.nodes import AGENT_PORT, DEAD_WORKERS, Gcs, Node, serve_raylets
 from benchmarks.simulator.replay import Replay
 
 
@@ -26,10 +26,11 @@ class Fleet:
         self._cluster_of = {}
         self._raylets = []
 
-    async def add_cluster(self, workers, dead_actors=0):
+    async def add_cluster(self, workers, dead_actors=0, dead_workers=DEAD_WORKERS):
         """The addresses of the head and the workers."""
         head = await self._new_address()
-        gcs = self._clusters[head] = self._cluster_of[head] = Gcs(self._replay, head, dead_actors)
+        gcs = Gcs(self._replay, head, dead_actors, dead_workers)
+        self._clusters[head] = self._cluster_of[head] = gcs
         await gcs.start()
         for _ in range(workers):
             ip = await self._new_address()
@@ -39,6 +40,14 @@ class Fleet:
 
     async def fail_over(self, head):
         await self._clusters[head].start()
+
+    async def worker_table_reads(self, head):
+        return self._clusters[head].worker_table_reads
+
+    async def run_only_tasks(self, ip, pids):
+        """Returns the node's id."""
+        self._node(ip).run_only_tasks(pids)
+        return self._node(ip).id.hex()
 
     async def replace(self, ip):
         """Another node at the same address. Its actors start soon after."""

@@ -1,5 +1,6 @@
 """A simulated node and GCS: the recorded rows and dumps, under other ids."""
 
+import functools
 import math
 import random
 import re
@@ -11,6 +12,7 @@ PERIOD = 10
 ACTORS_A_NODE = 20
 # Every node has the same ids for the workers of its tasks, so that one server can be every raylet.
 TASK_WORKERS = [bytes([number + 1]) * 28 for number in range(8)]
+# As many as the GCS keeps, from Ray 2.58.0. An older one keeps them all.
 DEAD_WORKERS = 100_000
 # Every node has an address of its own, so all can use the same ports.
 AGENT_PORT, RAYLET_PORT, WORKER_PORT, GCS_PORT = 19365, 19366, 19367, 19379
@@ -38,6 +40,13 @@ def balanced(text, leases):
     return _LEASES.sub(leases, text, count=1)
 
 
+def _with_failovers(text, count):
+    """A raylet counts the calls in which a new GCS has announced itself."""
+    line = f"\n\tNodeManagerService.grpc_server.NotifyGCSRestart - {count} total"
+    text = re.sub(r"\n\t\S*\.NotifyGCSRestart - .*", "", text)
+    return text.replace("\nEvent stats:\n\t", f"\nEvent stats:{line}\n\t", 1)
+
+
 async def serve_raylets(replay, gcs):
     """The workers of their tasks are all at work."""
     stats = replay.empty("GetNodeStats")
@@ -56,6 +65,22 @@ async def serve_raylets(replay, gcs):
     return await replay.serve(*addresses, **answers)
 
 
+@functools.cache
+def dead_workers(replay, count):
+    """The GCS's table of them. All died before the simulated nodes started, in no order."""
+    table = replay.empty("GetAllWorkerInfo")
+    table.worker_table_data.append(replay.reply("GetWorkerInfo").worker_table_data)
+    [row] = table.worker_table_data
+    row.is_alive, row.exit_detail = False, "x" * 100
+
+    def another():
+        row.worker_address.worker_id = random.randbytes(28)
+        row.end_time_ms = random.randrange(10**12)
+        return table.SerializeToString()
+
+    return b"".join(another() for _ in range(count))
+
+
 def _fill(load, used):
     for name in ("GPU", "CPU"):
         load.resources_total[name], load.resources_available[name] = _DEVICES, _DEVICES - used
@@ -72,6 +97,7 @@ class Node:
     def __init__(self, replay, ip, *, is_head=False, empty_until=0):
         self.ip, self.id, self._replay = ip, random.randbytes(28), replay
         self.hangs, self.orphan, self.server = False, None, None
+        self.failovers = 0
         self._first_dump = time.time() - random.uniform(0, PERIOD)
         workers = [random.randbytes(28) for _ in range(0 if is_head else ACTORS_A_NODE)]
         self.actor_count = len(workers)
@@ -115,10 +141,12 @@ class Node:
         exposed = bool(orphan and written < orphan.killed)
         listed = orphan.id if exposed and orphan.granted <= written else None
         leases = self._leases if written > self._empty_until else ""
-        if (state := (exposed, listed, leases)) not in self._texts:
+        if (state := (exposed, listed, leases, self.failovers)) not in self._texts:
             recording = self._replay.recording
             text = recording.exposed_dump if exposed else recording.quiet_dump
             text = re.sub(r"Node ID: \w+", f"Node ID: {self.id.hex()}", text)
+            if self.failovers:
+                text = _with_failovers(text, self.failovers)
             extra = _LEASE.format(_CONSTRUCTOR, 99, listed.hex()) if listed else ""
             text = balanced(text, leases + extra)
             self._texts = {state: _COUNTS.split(text.encode())}
@@ -126,6 +154,12 @@ class Node:
         for at in range(1, len(pieces), 2):
             pieces[at] += b"%d" % (serial * PERIOD if b"Load" in pieces[at] else serial)
         return b"".join(pieces), written
+
+    def run_only_tasks(self, pids):
+        """Their workers are these real processes, which a sidecar can see."""
+        workers = zip(pids, TASK_WORKERS, strict=True)
+        self._leases = "".join(_LEASE.format("train", pid, w.hex()) for pid, w in workers)
+        self.actors, self.actor_count = b"", 0
 
     async def leak(self, delay):
         """A stale request waits here, and is granted after that many seconds."""
@@ -141,8 +175,10 @@ class Node:
 
 
 class Gcs:
-    def __init__(self, replay, ip, dead_actors):
+    def __init__(self, replay, ip, dead_actors, dead_worker_count):
         self._replay, self._ip, self._dead_actors = replay, ip, dead_actors
+        self._dead_workers = dead_workers(replay, dead_worker_count)
+        self.worker_table_reads = 0
         self.nodes = {}
         self._dead_rows = deque(maxlen=1000)
         self._server = None
@@ -152,6 +188,8 @@ class Gcs:
         if self._server:
             await self._server.stop(0)
             await self.remove(self._ip)
+            for node in self.nodes.values():
+                node.failovers += 1
         self.nodes[self._ip] = Node(self._replay, self._ip, is_head=True)
         recorded = self._replay.recording.replies
         self._server = await self._replay.serve(
@@ -168,7 +206,7 @@ class Gcs:
             GetAllResourceUsage=lambda _: self._joined("usage"),
             GetAllActorInfo=self._actors,
             GetWorkerInfo=self._worker,
-            GetAllWorkerInfo=self._dead_workers,
+            GetAllWorkerInfo=self._workers,
         )
 
     async def remove(self, ip):
@@ -205,15 +243,9 @@ class Gcs:
         [orphan] = [each for each in orphans if each.id == request.worker_id]
         return orphan
 
-    def _dead_workers(self, request):
-        """As many as the GCS keeps. All died before these nodes started."""
-        if request.filters.is_alive:
-            return b""
-        table = self._replay.empty("GetAllWorkerInfo")
-        table.worker_table_data.append(self._replay.reply("GetWorkerInfo").worker_table_data)
-        [row] = table.worker_table_data
-        row.is_alive, row.end_time_ms, row.exit_detail = False, 1000, "x" * 100
-        return table.SerializeToString() * DEAD_WORKERS
+    def _workers(self, request):
+        self.worker_table_reads += 1
+        return b"" if request.filters.is_alive else self._dead_workers
 
     def _worker(self, request):
         for node in self.nodes.values():
