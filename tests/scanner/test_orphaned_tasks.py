@@ -11,6 +11,7 @@ from lease_reaper.model.errors import Cause, GcsError, ReadError
 from lease_reaper.model.facts import ActorState, Task, WorkerRow
 from lease_reaper.model.findings import Hold, Outcome
 from lease_reaper.model.policy import Mode, Policy
+from lease_reaper.model.tracked_finding import SILENT_OWNER_TIMEOUT_SECONDS
 from lease_reaper.scanner import events
 from tests.support.model import GPU
 
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.looptime
 
 LONG = 1000
 WOULD_REAP = (Outcome.WOULD_REAP, None)
+OWNER_SILENT = (Outcome.HELD, Hold.OWNER_SILENT)
 ASKING = {"live_workers", "dead_workers", "worker_tasks", "node_table"}
 
 
@@ -41,6 +43,22 @@ def make(world, node, owner, form):
     if "ended" in form:
         task.finish()
     return task
+
+
+def miss_the_new_gcs(world, *raylets):
+    """On an older Ray. In the model, `end` puts a death over five minutes after the failover."""
+    world.replace_head()
+    for raylet in world.raylets.values():
+        raylet.gcs_restarts = 1 if raylet in raylets else 2
+    for raylet in raylets:
+        raylet.kills, raylet.subscribed, raylet.in_dumps["serial"] = False, False, 1
+
+
+def starting_detached_actor(world, raylet, creator):
+    process = world.healthy_actor(raylet, resources={})
+    process.become(tasks_running=1)
+    row = world.actors[process.says.actor_id]
+    row.detached, row.creator = True, creator.id
 
 
 FORMS = ["ended", "granted later", "running", "blocked", "ended, unlisted", "running, unlisted"]
@@ -74,10 +92,146 @@ class TestEachForm:
         orphan, stopped = make(world, node, owner, form), world.owner(home)
         stopped.answers = False
         world.die_unheard(owner)
-        await world.run(LONG)
-        assert (world.outcomes, world.notices) == ([(Outcome.HELD, Hold.OWNER_SILENT)], [])
+        await world.run(150)
+        assert (world.outcomes, world.notices) == ([OWNER_SILENT], [])
         stopped.answers = True
+        await world.run(140)
+        assert not orphan.alive
+
+    async def test_a_worker_that_stays_silent_does_not_hold_it_for_good(
+        self, world, node, home, owner, form
+    ):
+        orphan = make(world, node, owner, form)
+        world.owner(home).answers = False
+        world.die_unheard(owner)
+        await world.run(SILENT_OWNER_TIMEOUT_SECONDS + 100)
+        assert (orphan.alive, world.reclaimed_gpus, world.notices) == (False, 1, [[owner.id]])
+
+    async def test_a_raylet_that_never_subscribed_is_told_to_before_the_notices(
+        self, world, node, owner, form
+    ):
+        orphan = make(world, node, owner, form)
+        miss_the_new_gcs(world, node)
+        await world.run(100)
+        world.end(owner)
+        await world.run(LONG)
+        assert (orphan.alive, world.resubscribed) == (False, [node])
+        assert (world.reclaimed_gpus, world.changes_to(Outcome.FAILED)) == (1, [])
+
+
+class TestBesideAStoppedWorker:
+    @pytest.fixture
+    async def stopped(self, world, home):
+        process = world.owner(home, job_id="03000000")
+        process.answers, process.prestarted = False, True
+        return process
+
+    async def test_an_actor_of_a_third_job_delays_no_other_jobs_orphans(
+        self, world, node, home, stopped
+    ):
+        dead = [world.owner(home, job_id) for job_id in ("01000000", "02000000")]
+        orphans = [world.task(node, each) for each in dead]
+        orphans[0].finish()
+        its_own = world.task(node, stopped)
+        for each in dead:
+            world.die_unheard(each)
+        await world.run(150)
+        assert [each.alive for each in (*orphans, its_own)] == [False, False, True]
+
+    async def test_the_leases_of_a_stopped_owner_survive_and_open_no_breaker(
+        self, world, node, home, stopped
+    ):
+        world.die_unheard(world.owner(home, job_id="03000000"))
+        leases = []
+        for _ in range(4):
+            leases.append(world.task(node, stopped))
+            leases[-1].finish()
+            status = await world.run(LONG)
+        assert (all(each.alive for each in leases), world.outcomes) == (True, [OWNER_SILENT] * 4)
+        assert (len(world.notices), status.breaker_open) == (4, False)
+        assert world.changes_to(Outcome.FAILED) == []
+
+    async def test_an_audit_never_calls_the_lease_of_a_stopped_owner_a_proven_leak(
+        self, world, node, home, stopped
+    ):
+        world.policy = Policy()
+        world.task(node, stopped).finish()
+        world.die_unheard(world.owner(home, job_id="03000000"))
+        await world.run(LONG)
+        assert (world.outcomes, world.notices) == ([OWNER_SILENT], [])
+
+    async def test_the_end_of_the_wait_does_not_endanger_a_starting_detached_actor(
+        self, world, node, home, owner, stopped
+    ):
+        node.kills = False
+        world.task(node, owner, runs=False)
+        starting_detached_actor(world, home, owner)
+        world.die_unheard(owner)
+        await world.run(LONG)
+        assert (world.outcomes, world.notices) == ([OWNER_SILENT], [])
+
+
+class TestARayletThatMissedTheNewGcs:
+    async def test_an_audit_does_not_tell_it_to_subscribe(self, world, node, owner):
+        world.policy = Policy()
+        world.task(node, owner).finish()
+        miss_the_new_gcs(world, node)
+        world.end(owner)
+        await world.run(LONG)
+        assert (world.outcomes, world.resubscribed) == ([WOULD_REAP], [])
+
+    async def test_with_only_healthy_tasks_it_is_left_alone(self, world, node, home, owner):
+        world.task(node, owner)
+        miss_the_new_gcs(world, node)
+        world.end(world.owner(home))
+        status = await world.run(LONG)
+        assert (world.events, world.resubscribed, status.complete) == ([], [], True)
+
+    async def test_each_such_raylet_is_told_and_no_other(self, world, node, owner):
+        second, subscribed = world.add_node(), world.add_node()
+        for raylet in (subscribed, node, second):
+            world.task(raylet, owner).finish()
+        miss_the_new_gcs(world, node, second)
+        world.die_unheard(owner)
+        node.gcs_restarts = second.gcs_restarts = 1
         await world.run(200)
+        assert (set(world.resubscribed), world.reclaimed_gpus) == ({node, second}, 3)
+        assert world.changes_to(Outcome.FAILED) == []
+
+    async def test_a_late_death_of_another_job_is_still_published_afterwards(
+        self, world, node, home, owner
+    ):
+        other = world.owner(home, job_id="02000000")
+        world.task(node, owner).finish()
+        later = world.task(node, other)
+        later.task_id = None
+        miss_the_new_gcs(world, node)
+        world.end(owner)
+        world.end(other)
+        await world.run(200)
+        later.finish()
+        await world.run(200)
+        assert (world.resubscribed, later.alive) == ([node], False)
+
+    async def test_it_is_not_told_while_a_detached_actor_starts_on_it(
+        self, world, node, home, owner
+    ):
+        """It would learn of the ends of nodes and jobs too, and might kill the actor for those."""
+        world.task(node, owner).finish()
+        starting_detached_actor(world, node, world.owner(home))
+        miss_the_new_gcs(world, node)
+        world.end(owner)
+        await world.run(LONG)
+        held = (Outcome.HELD, Hold.DETACHED_ACTOR_STARTING)
+        assert (world.outcomes, world.resubscribed) == ([held], [])
+
+    async def test_a_sidecar_cures_it_though_its_scan_reads_no_head(self, world, node, owner):
+        orphan = world.task(node, owner)
+        orphan.finish()
+        miss_the_new_gcs(world, node)
+        world.unlisted = set(world.raylets) - {node.node.id}
+        world.end(owner)
+        await world.run(LONG)
         assert not orphan.alive
 
 
@@ -254,7 +408,23 @@ class TestHealthyTasks:
         await world.run(LONG)
         assert world.notices == []
 
-    async def test_an_owner_with_too_long_a_list_leaves_it_unknown(self, world, node, home, owner):
+    @pytest.mark.parametrize("beside_an_orphan", [False, True])
+    async def test_one_whose_owner_has_60_000_more_is_healthy(
+        self, world, node, home, owner, beside_an_orphan
+    ):
+        healthy, dead = world.task(node, owner), world.owner(home)
+        owner.owns |= {f"-{number}" for number in range(60_000)}
+        if beside_an_orphan:
+            world.task(node, dead)
+        world.die_unheard(dead)
+        status = await world.run(200)
+        assert (status.complete, healthy.alive) == (True, True)
+        assert world.reclaimed_gpus == beside_an_orphan
+
+    async def test_an_owner_with_too_long_a_list_leaves_it_unknown(
+        self, world, node, home, owner, monkeypatch
+    ):
+        monkeypatch.setattr(owners, "MOST_OWNED", 10)
         world.task(node, owner)
         owner.owns |= {f"-{number}" for number in range(owners.MOST_OWNED)}
         world.die_unheard(world.owner(home))
@@ -271,6 +441,16 @@ class TestHealthyTasks:
         world.before["worker_tasks"].append(lambda: world.end(exiting))
         await world.run(75)
         assert len(world.notices) == 1
+
+    async def test_a_table_of_workers_that_is_too_large_is_a_blind_spot(self, world, node, owner):
+        def refuse():
+            raise GcsError(Cause.TOO_LARGE, "The GCS answers with over 512 MiB.")
+
+        world.task(node, owner)
+        world.before["dead_workers"] += [refuse] * 1000
+        status = await world.run(200)
+        assert [each.error.cause for each in status.nodes if each.error] == [Cause.TOO_LARGE]
+        assert not status.complete
 
     async def test_a_frozen_worker_is_a_blind_spot(self, world, node, owner):
         world.task(node, owner).answers = False

@@ -220,6 +220,14 @@ class Connection:
         await self.request("publish")
         self.cluster.deliver_notices(worker_ids)
 
+    async def resubscribe(self, node):
+        def subscribe():
+            raylet = self.cluster.raylets[node.id]
+            self.cluster.resubscribed.append(raylet)
+            raylet.subscribed, raylet.gcs_restarts = True, raylet.gcs_restarts + 1
+
+        await self._call("resubscribe", subscribe, node)
+
     async def release(self, node, group_id):
         self.cluster.releases.append(group_id)
         await self.request("release", node)
@@ -251,6 +259,8 @@ class Server:
     async def call(self, name, read, patience, **fields):
         if name.endswith("/GcsPublish"):
             await self.connection.publish([each["key_id"].hex() for each in fields["pub_messages"]])
+        elif name.endswith("/NotifyGCSRestart"):
+            await self.connection.resubscribe(self.node)
         elif name.endswith("/RemovePlacementGroupBundles"):
             await self.connection.release(self.node, fields["placement_group_id"].hex())
         elif name.endswith("/CancelLocalTask"):

@@ -55,6 +55,8 @@ class Process:
     # The raylet's connection to a silent worker has failed, so its calls no longer hang.
     given_up_on: bool = False
     pooled: bool = False
+    # It was started in advance, so its row in the GCS has no job.
+    prestarted: bool = False
     # In `ray.get`: it has given its CPUs back, and the dump leaves it out.
     blocked: bool = False
     # For a task's lease: who asked for it, and what it runs. For an owner: its unfinished tasks.
@@ -118,6 +120,8 @@ class Raylet:
     # How many workers a dump looks at, the oldest first.
     cap: int = 129
     gcs_restarts: int = 0
+    # False once it has missed a new GCS's announcement. It then hears of no death.
+    subscribed: bool = True
     # What it reserves for each group, by the group's id.
     bundles: dict = field(default_factory=dict)
     # Grants whose workers have not started, and those that it counts though Ray has killed them.
@@ -198,6 +202,8 @@ class Cluster:
         self.kills = []
         # The worker ids of each publication of deaths, and the group of each release of bundles.
         self.notices, self.releases = [], []
+        # The raylets that were told to subscribe again.
+        self.resubscribed = []
         # It has neither of those two calls, and cannot confirm a kill.
         self.is_old = False
         self.head_starts = [1000]
@@ -237,7 +243,9 @@ class Cluster:
         return process
 
     def start_actor_on(self, process):
-        process.become(actor_id=process.says.actor_id or self.new_id(), tasks_run=1)
+        # An actor's id ends with its job's.
+        new_id = self.new_id()[:-8] + (process.says.job_id or "a" * 8)
+        process.become(actor_id=process.says.actor_id or new_id, tasks_run=1)
         self.bind(process, process.says.actor_id, ActorState.ALIVE)
 
     def bind(self, process, actor_id, state):
@@ -310,6 +318,7 @@ class Cluster:
     def deliver_notices(self, worker_ids):
         """Returns the workers that the raylets have ended. They do not check that it is true."""
         owned = (x for x in self._workers.values() if x.owner and x.owner.id in worker_ids)
+        owned = (each for each in owned if each.raylet.subscribed)
         ended = [each for each in owned if each.alive and each.dies and not each.pooled]
         for process in ended:
             self.end(process)
@@ -335,7 +344,7 @@ class Cluster:
             worker_id in self.dead,
             process.raylet.node.id,
             reaped_by=reaper_named_in(self.dead.get(worker_id, "")),
-            job_id=process.says.job_id,
+            job_id=None if process.prestarted else process.says.job_id,
             is_driver=not process.says.runs_tasks,
             ended=self._ended.get(worker_id, 0),
             started=process.started,

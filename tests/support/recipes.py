@@ -93,7 +93,7 @@ class Tasks:
         Path(f"{self._gate}.{name}.go").touch()
 
     @setting_up()
-    def kill_in_a_failover(self, owner_pid, just_before=lambda: None):
+    def kill_in_a_failover(self, owner_pid, just_before=lambda: None, *, and_also=()):
         """The node's raylet is frozen until the new GCS has published the death."""
         ray = self.ray
         raylet = process_named(ray.node, "raylet/raylet")
@@ -103,19 +103,20 @@ class Tasks:
             return await client.node_stats(home)
 
         workers = until(lambda: ray.read(stats_at_home), "the owner's id").workers.values()
-        [owner_id] = [each.id for each in workers if each.pid == owner_pid]
+        ids, owner_pids = {each.pid: each.id for each in workers}, (owner_pid, *and_also)
 
-        def is_recorded():
-            row = ray.read(lambda client, _: client.worker_row(owner_id))
+        def is_recorded(pid):
+            row = ray.read(lambda client, _: client.worker_row(ids[pid]))
             return row and row.dead
 
         just_before()
         ray.cluster.head.kill()
         raylet.suspend()
         try:
-            os.kill(owner_pid, signal.SIGKILL)
+            for pid in owner_pids:
+                os.kill(pid, signal.SIGKILL)
             ray.cluster.start_head()
-            until(is_recorded, "the new GCS to record the death")
+            until(lambda: all(map(is_recorded, owner_pids)), "the new GCS to record the deaths")
         finally:
             raylet.resume()
         until_dump(ray, lambda dump: dump.gcs_restarts, "the raylet to hear of the GCS")

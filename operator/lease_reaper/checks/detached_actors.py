@@ -2,7 +2,8 @@
 
 A detached actor should outlive the worker that made it. But an older raylet learns that an actor is
 detached only once its constructor has ended, and until then kills it on a notice of that worker's
-death (ray#40864).
+death (ray#40864). A raylet that subscribes again also learns which nodes and jobs have ended, and
+may kill such an actor for that reason.
 """
 
 from lease_reaper.model.facts import Actor, ActorState
@@ -11,18 +12,26 @@ from lease_reaper.reads.session import Session
 from lease_reaper.runtime import tasks
 
 
-async def at_risk(look: Look, deaths: tuple[str, ...]) -> list[str]:
-    """The ids of those that these dead workers made, unless their constructors have ended."""
+async def at_risk(look: Look, deaths: tuple[str, ...], resubscribe: str | None) -> list[str]:
+    """The ids of those whose constructors may not have ended, and that these dead workers made or
+    that are on the node which is to subscribe again.
+    """
     # No reply gives Ray's version. This call is newer than the fix.
     if await look.ray.supports_kill_local_actor(look.node):
         return []
-    read = look.session.shared(_still_starting, deaths)
+    read = look.session.shared(_still_starting, deaths, resubscribe)
     return await (read.fresh() if look.is_last_check else read.recent())
 
 
-async def _still_starting(session: Session, deaths: tuple[str, ...]) -> list[str]:
+async def _still_starting(
+    session: Session, deaths: tuple[str, ...], resubscribe: str | None
+) -> list[str]:
     ray, creators = session.ray, {*deaths, None}
-    children = [x for x in (await session.actors.fresh()).detached if x.creator in creators]
+    children = [
+        actor
+        for actor in (await session.actors.fresh()).detached
+        if actor.creator in creators or (resubscribe and actor.node_id == resubscribe)
+    ]
     nodes = (await ray.node_table()).alive if children else {}
 
     async def has_started(actor: Actor) -> bool:

@@ -98,9 +98,10 @@ async def _ask_worker(look: Look, lease: Lease) -> WorkerStats | None:
 
 
 async def _is_in_doubt(look: Look, worker: WorkerStats) -> bool:
-    return look.owners_in_doubt and bool(
-        await owners.missed_deaths(look, worker.job_id, at_first=True)
-    )
+    # A raylet that has not subscribed again goes on missing deaths.
+    if look.owners_in_doubt or (look.thorough and await owners.is_unsubscribed(look)):
+        return bool(await owners.missed_deaths(look, worker.job_id, at_first=True))
+    return False
 
 
 async def _judge_silent(look: Look, lease: Lease) -> Verdict:
@@ -168,22 +169,23 @@ async def _with_remedy(
     if silent is None:
         silent = await owners.who_is_silent(look, job_id) if deaths else ()
     supported = await look.ray.gcs_rpc.first_offered(*PUBLISH_CALLS) is not None
-    at_risk = await detached_actors.at_risk(look, deaths) if deaths else ()
-    return Leak(prove(evidence, deaths, silent, at_risk, supported=supported))
+    resubscribe = look.node.id if owners.may_be_unsubscribed(look) else None
+    at_risk = await detached_actors.at_risk(look, deaths, resubscribe) if deaths else ()
+    return Leak(
+        prove(evidence, PublishDeaths(deaths, resubscribe), silent, at_risk, supported=supported)
+    )
 
 
 def prove(
     evidence: Evidence,
-    deaths: Sequence[str],
+    remedy: PublishDeaths,
     silent: Sequence[str],
     at_risk: Sequence[str],
     *,
     supported: bool,
 ) -> Evidence:
     hold: Hold | None = evidence.hold if evidence.hold is Hold.OTHER_LANGUAGE else None
-    if silent:
-        hold = Hold.OWNER_SILENT
-    elif not deaths:
+    if not remedy.worker_ids:
         hold = Hold.NO_RECORDED_DEATH
     elif not supported:
         hold = Hold.UNSUPPORTED_CALL
@@ -191,11 +193,14 @@ def prove(
         hold = Hold.DETACHED_ACTOR_STARTING
     details = {
         **evidence.details,
-        "dead_workers": len(deaths),
+        "dead_workers": len(remedy.worker_ids),
         "silent_workers": list(silent[:3]),
         "starting_actors": list(at_risk[:3]),
     }
-    return replace(evidence, remedy=PublishDeaths(tuple(deaths)), hold=hold, details=details)
+    if silent:
+        # This hold times out, and the others do not. So under another one it has nothing to send.
+        remedy, hold = PublishDeaths() if hold else remedy, Hold.OWNER_SILENT
+    return replace(evidence, remedy=remedy, hold=hold, details=details)
 
 
 def _evidence(

@@ -4,27 +4,30 @@ No ledger names a lease's owner, so every worker of the job has to be asked. The
 and are shared by all the nodes of a cluster.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from lease_reaper.model import deaths
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.facts import Node, Task, WorkerRow, WorkerTasks
+from lease_reaper.model.facts import (
+    MOST_WAITING_OF_A_SHAPE,
+    Node,
+    Shape,
+    Task,
+    WorkerRow,
+    WorkerTasks,
+)
+from lease_reaper.model.resources import shape
 from lease_reaper.reads.look import Look
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock, tasks
 
-# An owner lists finished tasks too, and a reply of this many is some MiB.
-MOST_OWNED = 20_000
+# An owner lists finished tasks too, and has to build the whole list in its own memory.
+MOST_OWNED = 200_000
 # Enough for the notices of ten jobs.
 _MOST_DEATHS = 10 * deaths.MOST_NOTICES
-
-
-@dataclass(frozen=True)
-class _Deaths:
-    head_starts: Sequence[float]
-    workers: Sequence[WorkerRow]
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class _Question(Enum):
     # Most tasks are a driver's, so the drivers are asked first.
     WHAT_DRIVERS_OWN = auto()
     WHAT_ALL_OWN = auto()
+    WHAT_WAITS = auto()
     WHO_ANSWERS = auto()
 
 
@@ -51,16 +55,49 @@ async def missed_deaths(look: Look, job_id: str | None, *, at_first: bool) -> tu
     Safety rule 5: in the last check these come from rows that have just been read.
     """
     session, node = look.session, look.node
-    if not (session.outlived_a_gcs(node) or look.dump.gcs_restarts):
+    if session.head is None:
+        # A sidecar's scan reads no node but its own.
+        await session.shared(_read_head_starts).recent()
+    if not (_failovers_outlived(look) or look.dump.gcs_restarts):
         return ()
     read = session.shared(_read_deaths)
     if look.is_last_check:
-        recorded = await read.fresh()
+        dead = await read.fresh()
     else:
-        recorded = await (read.since(look.dump.written + 1) if at_first else read.recent())
+        dead = await (read.since(look.dump.written + 1) if at_first else read.recent())
     # A GCS that restarts on the same head leaves no time on record.
-    failovers = recorded.head_starts if session.outlived_a_gcs(node) else [clock.wall_time()]
-    return deaths.missed_deaths(recorded.workers, failovers, node, job_id)
+    failovers = list(session.head_starts) if _failovers_outlived(look) else [clock.wall_time()]
+    if await is_unsubscribed(look):
+        session.unsubscribed_at[node.id] = clock.wall_time()
+    if node.id in session.unsubscribed_at:
+        # The raylet has missed every death until then, however long after the failover.
+        failovers.append(session.unsubscribed_at[node.id])
+    return deaths.missed_deaths(dead, failovers, node, job_id)
+
+
+def may_be_unsubscribed(look: Look) -> bool:
+    """Whether the raylet may have missed the call in which a new GCS announces itself.
+
+    On an older Ray it then never subscribes to that GCS, and hears of no death.
+    """
+    return look.dump.gcs_restarts < _failovers_outlived(look)
+
+
+async def is_unsubscribed(look: Look) -> bool:
+    """As `may_be_unsubscribed`, without the harmless reasons for a low count."""
+    # With `RAY_event_stats=0` a dump has no serial number, and counts no call either.
+    is_counted = look.dump.serial is not None
+    # A node can seem older than the very first head, by a moment or by its clock.
+    has_failed_over = len(look.session.head_starts) > 1
+    if not (is_counted and has_failed_over and may_be_unsubscribed(look)):
+        return False
+    # No reply gives Ray's version. About when this call came, the GCS began to repeat its own.
+    return not await look.ray.supports_kill_local_actor(look.node)
+
+
+def _failovers_outlived(look: Look) -> int:
+    on_record = sum(moment > look.node.started for moment in look.session.head_starts)
+    return max(on_record, look.session.outlived_a_gcs(look.node))
 
 
 async def who_is_silent(look: Look, job_id: str | None) -> Sequence[str]:
@@ -81,7 +118,7 @@ async def ask_for_owner(look: Look, job_id: str | None, task_id: str, *, fresh: 
 
 async def ask_what_waits(session: Session, *, fresh: bool) -> Survey:
     """Of every job, since a raylet's queue does not say whose its requests are."""
-    read = session.shared(_survey, None, _Question.WHAT_ALL_OWN)
+    read = session.shared(_survey, None, _Question.WHAT_WAITS)
     return await (read.fresh() if fresh else read.recent())
 
 
@@ -90,10 +127,13 @@ async def _ask(look: Look, job_id: str | None, question: _Question, *, fresh: bo
     return await (read.fresh() if fresh or look.is_last_check else read.recent())
 
 
-async def _read_deaths(session: Session) -> _Deaths:
-    head_starts = (await session.ray.node_table()).head_starts
-    moments = [*head_starts, clock.wall_time()]
-    return _Deaths(head_starts, await session.ray.dead_workers(moments, _MOST_DEATHS))
+async def _read_head_starts(session: Session) -> None:
+    session.head_starts = (await session.ray.node_table()).head_starts
+
+
+async def _read_deaths(session: Session) -> Sequence[WorkerRow]:
+    await _read_head_starts(session)
+    return await session.ray.dead_workers([*session.head_starts, clock.wall_time()], _MOST_DEATHS)
 
 
 async def _read_living(session: Session) -> dict[WorkerRow, Node]:
@@ -108,7 +148,9 @@ async def _survey(session: Session, job_id: str | None, question: _Question) -> 
     most_owned = 0 if question is _Question.WHO_ANSWERS else MOST_OWNED
     owned: set[str] = set()
     waiting: list[Task] = []
-    silent, cut_short = [], []
+    waiting_by_shape: Counter[Shape] = Counter()
+    silent: list[WorkerRow] = []
+    cut_short = []
 
     async def ask(row: WorkerRow) -> None:
         try:
@@ -116,23 +158,32 @@ async def _survey(session: Session, job_id: str | None, question: _Question) -> 
         except ReadError as error:
             answer = WorkerTasks(is_whole=False) if error.cause is Cause.TOO_LARGE else None
         if answer is None:
-            silent.append(row.id)
+            silent.append(row)
             return
         owned.update(answer.owned)
-        waiting.extend(answer.waiting[: MOST_OWNED - len(waiting)])
+        for task in answer.waiting if question is _Question.WHAT_WAITS else ():
+            waiting_by_shape[wanted := shape(task.resources)] += 1
+            if waiting_by_shape[wanted] <= MOST_WAITING_OF_A_SHAPE:
+                waiting.append(task)
         if most_owned and not answer.is_whole:
             cut_short.append(row.id)
 
-    async def is_alive(worker_id: str) -> bool:
-        row = await ray.worker_row(worker_id)
-        return row is None or not row.dead
+    async def may_be_an_owner(row: WorkerRow) -> bool:
+        # In a busy job, some will have exited since the table was read.
+        latest = await ray.worker_row(row.id)
+        if latest and latest.dead:
+            return False
+        if job_id is None or row.job_id:
+            return True
+        # The row of a worker that was started in advance has no job, but its actor's id has.
+        actor = (await session.actors.recent()).bound.get(row.id)
+        return actor is None or actor.job_id == job_id
 
     asked = [row for row in living if row.may_be_of(job_id)]
     if question is _Question.WHAT_DRIVERS_OWN:
         asked = [row for row in asked if row.is_driver]
     at_once = session.tuning.workers_at_once
     await tasks.for_each(asked, ask, at_once)
-    # In a busy job, some will have exited since the table was read.
-    alive = await tasks.for_each(silent, is_alive, at_once)
-    silent = [worker_id for worker_id, is_so in zip(silent, alive, strict=True) if is_so]
-    return Survey(frozenset(owned), sorted(silent), cut_short, waiting)
+    may_own = await tasks.for_each(silent, may_be_an_owner, at_once)
+    silent_ids = sorted(row.id for row, may in zip(silent, may_own, strict=True) if may)
+    return Survey(frozenset(owned), silent_ids, cut_short, waiting)

@@ -122,7 +122,7 @@ _EXPLANATIONS = {
     Hold.NO_RECORDED_DEATH: "No death that the raylet may have missed explains it. "
     "Its owner may be alive, so ask the job's team. Ending the worker would fail its task.",
     Hold.OWNER_SILENT: "A worker that may own the task does not answer, and may only be stopped "
-    "or cut off. It goes on once that worker answers or has died.",
+    "or cut off. After five minutes, enforce ends the lease if its real owner is dead.",
     Hold.DETACHED_ACTOR_STARTING: "A dead worker made a detached actor, which this Ray would end "
     "too. It goes on once that actor's worker says that its constructor has ended.",
     Hold.WORK_INSIDE: "Work still runs inside the bundle, and a release would kill it.",

@@ -36,6 +36,8 @@ class PublishDeaths:
 
     # More may die while the grace runs. It is the same remedy still.
     worker_ids: tuple[str, ...] = field(default=(), compare=False)
+    # The node whose raylet has to subscribe to the GCS again first, or it would not hear them.
+    resubscribe: str | None = field(default=None, compare=False)
     takes: ClassVar[float] = RAYS_KILL_TAKES
 
 

@@ -30,6 +30,8 @@ from lease_reaper.model.waiting import Waiting
 
 # A failed kill is not retried. After this long the leak may be proven afresh.
 COOL_OFF = 300
+# A worker that is silent for this long may stay so, and must not hold back the death notices.
+SILENT_OWNER_TIMEOUT_SECONDS = 300
 # A file's time moves in ticks of the kernel, of up to 10 ms. So two dumps that are a grace apart
 # can seem to be a little less.
 _STAMP_SLACK = 0.011
@@ -66,7 +68,8 @@ TRANSITIONS = {
     State.PROVEN: {State.KILLED, State.UNCONFIRMED, *_CLOSED},
     # A result here is that of a kill by an earlier leader: see `restored`.
     State.UNCONFIRMED: {State.PROVEN, State.KILLED, *_RESULTS, *_CLOSED},
-    State.KILLED: {State.FAILED, *_RESULTS, State.CLEARED},
+    # PROVEN follows death notices that were sent though a silent worker may own the lease.
+    State.KILLED: {State.FAILED, State.PROVEN, *_RESULTS, State.CLEARED},
     State.FAILED: {State.UNCONFIRMED, *_CLOSED},
 }
 
@@ -127,6 +130,8 @@ class TrackedFinding:
         self._failed_at = 0.0
         # Set once a failure has shown that the same remedy is not worth another try.
         self._futile: Hold | None = None
+        # The lease has outlasted death notices, so a silent worker may really be its owner.
+        self._has_outlasted_notices = False
 
     @classmethod
     def restored(cls, stored: Finding, killed_by: str | None, now: float) -> Self:
@@ -171,7 +176,22 @@ class TrackedFinding:
         if not (isinstance(own, PublishDeaths) and isinstance(sent, PublishDeaths)):
             return False
         fits = bool(own.worker_ids) and set(own.worker_ids) <= set(sent.worker_ids)
-        return fits and self.state in _WAITING and bool(self.shown) and not self.evidence.hold
+        would_hear = own.resubscribe in (None, sent.resubscribe)
+        is_waiting = self.state in _WAITING and bool(self.shown)
+        return (
+            fits and would_hear and is_waiting and self.evidence.hold in (None, Hold.OWNER_SILENT)
+        )
+
+    def has_waited_for_a_silent_owner(self, now: float) -> bool:
+        """Whether it is time to send the death notices once, and let the raylet decide."""
+        remedy = self.evidence.remedy
+        return (
+            self.evidence.hold is Hold.OWNER_SILENT
+            and isinstance(remedy, PublishDeaths)
+            and bool(remedy.worker_ids)
+            and not self._has_outlasted_notices
+            and now - self.first_seen >= SILENT_OWNER_TIMEOUT_SECONDS
+        )
 
     def remaining(self, dump: Dump, now: float) -> float | None:
         """Seconds until its grace is over, or None if that takes a later dump than this one."""
@@ -209,6 +229,7 @@ class TrackedFinding:
         if self._futile is Hold.NO_RECORDED_DEATH:
             # The raylet may have been cut off, and have missed our notices too.
             self._futile = None
+        self._has_outlasted_notices = False
         if self.state is State.PROVEN:
             self._unconfirm(now)
 
@@ -319,10 +340,16 @@ class TrackedFinding:
             self._move(State.UNVERIFIED if self.killed_by else State.CLEARED)
 
     def _fail(self, now: float) -> None:
+        error = (self.shares_kill_of or self).kill_error
+        if self.evidence.hold is Hold.OWNER_SILENT and not error:
+            # This is no failure, and must not open the breaker: the lease may well be healthy.
+            self._has_outlasted_notices = True
+            self.spare(Outcome.HELD, Hold.OWNER_SILENT, now)
+            return
         self._move(State.FAILED)
         self._clocks, self._failed_at, self.killed_by = [], now, None
         evidence = self.evidence
-        if error := (self.shares_kill_of or self).kill_error:
+        if error:
             reason = f"{evidence.reason} The kill did not get through: {error}"
             evidence = replace(evidence, reason=reason)
         elif isinstance(evidence.remedy, SignalProcess):

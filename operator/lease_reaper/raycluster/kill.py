@@ -1,4 +1,4 @@
-"""Makes the four calls that change anything in a Ray cluster. Each is Ray's own narrowest.
+"""Makes the five calls that change anything in a Ray cluster. Each is Ray's own narrowest.
 
 Only `scanner/reap.py` may import this module. Each call is sent once, and only a later look can
 tell whether it worked. Each function returns what went wrong if its call may not have arrived.
@@ -7,6 +7,7 @@ tell whether it worked. Each function returns what went wrong if its call may no
 cures too. Each can hit healthy work, and none is ever called.
 """
 
+import asyncio
 import secrets
 
 from lease_reaper.model.errors import Cause, KillRefused, ReadError
@@ -14,6 +15,8 @@ from lease_reaper.model.remedies import PublishDeaths, ReleaseBundles, ReleaseLe
 from lease_reaper.reads.ports import DROP_WORKER_CALL, PUBLISH_CALLS, RELEASE_BUNDLE_CALLS, Rpc
 
 _NO_ACTOR = b"\xff" * 16
+# A raylet answers `NotifyGCSRestart` before it has subscribed, and nothing shows when it has.
+_SECONDS_TO_SUBSCRIBE = 1
 
 
 async def kill_worker(
@@ -49,6 +52,17 @@ async def drop_worker(raylet: Rpc, remedy: ReleaseLease) -> str | None:
     worker, no_such_task = bytes.fromhex(remedy.worker_id), secrets.token_bytes(24)
     fields = {"executor_worker_id": worker, "intended_task_id": no_such_task, "force_kill": True}
     return await _send(raylet, DROP_WORKER_CALL, **fields)
+
+
+async def resubscribe(raylet: Rpc) -> str | None:
+    """The call with which a new GCS announces itself. An older one tries it only once.
+
+    The raylet and its workers subscribe to the GCS's notices again. To do so twice is harmless.
+    """
+    if error := await _send(raylet, "NodeManagerService/NotifyGCSRestart"):
+        return error
+    await asyncio.sleep(_SECONDS_TO_SUBSCRIBE)
+    return None
 
 
 async def publish_deaths(gcs: Rpc, remedy: PublishDeaths) -> str | None:

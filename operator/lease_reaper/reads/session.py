@@ -5,7 +5,7 @@ The GCS's tables are large, so one read serves every node that wants it at the s
 
 import math
 import zlib
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,6 +33,10 @@ class Session:
         self.started = clock.now()
         self.scans = 0
         self.head: Node | None = None
+        # When each head has started, as far as that has been read.
+        self.head_starts: Sequence[float] = ()
+        # By node id: the last time at which its raylet was seen not to have subscribed to this GCS.
+        self.unsubscribed_at: dict[str, float] = {}
         self._rounds = 1
         self.nodes = SharedRead(self._read_nodes)
         self.actors = SharedRead(self._read_actors)

@@ -9,7 +9,7 @@ import contextlib
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lease_reaper.checks.check import Check
 from lease_reaper.model.errors import KillRefused
@@ -31,7 +31,13 @@ from lease_reaper.model.verdicts import Gone, Leak
 from lease_reaper.processes.signals import terminate
 from lease_reaper.processes.table import Process
 from lease_reaper.raycluster.death_cause import death_cause
-from lease_reaper.raycluster.kill import drop_worker, kill_worker, publish_deaths, release_bundles
+from lease_reaper.raycluster.kill import (
+    drop_worker,
+    kill_worker,
+    publish_deaths,
+    release_bundles,
+    resubscribe,
+)
 from lease_reaper.reads.look import Look
 from lease_reaper.reads.ports import DROP_WORKER_CALL
 from lease_reaper.runtime import clock
@@ -100,7 +106,7 @@ class Reaper:
 
         # 1. What would be decided if nothing has changed? A policy that could not be read last
         #    time may turn out to allow the kill.
-        expected = self._decide(finding.evidence, draining=draining)
+        expected = self._decide(finding, draining=draining)
         may_kill = isinstance(expected, Kill) or expected.hold is Hold.POLICY_UNKNOWN
         # To spare advice, or a leak that has passed this check before, takes no more reads.
         if isinstance(expected, Spare) and not (finding.needs_proof or may_kill):
@@ -164,7 +170,7 @@ class Reaper:
             if not finding.is_due(look.dump, now):
                 return
             evidence = finding.evidence
-            decision = self._decide(evidence, draining=draining, recorded=recorded)
+            decision = self._decide(finding, draining=draining, recorded=recorded)
             if isinstance(decision, Spare):
                 finding.spare(decision.outcome, decision.hold, now)
                 return
@@ -186,7 +192,7 @@ class Reaper:
                             cause=death_cause(self.name, evidence.kind, evidence.reason),
                         )
                     case PublishDeaths() as remedy:
-                        finding.kill_error = await publish_deaths(look.ray.gcs_rpc, remedy)
+                        finding.kill_error = await _publish(look, remedy)
                     case ReleaseBundles() as remedy:
                         holder = look.ray.raylet(look.node)
                         finding.kill_error = await release_bundles(holder, remedy)
@@ -202,7 +208,9 @@ class Reaper:
                 finding.kill_error = "The call was interrupted."
                 raise
 
-    def _decide(self, evidence: Evidence, *, draining: bool, recorded: bool = True) -> Kill | Spare:
+    def _decide(
+        self, finding: TrackedFinding, *, draining: bool, recorded: bool = True
+    ) -> Kill | Spare:
         brake = None
         if self.stopping:
             brake = Hold.SHUTTING_DOWN
@@ -212,7 +220,20 @@ class Reaper:
             brake = Hold.BUDGET_SPENT
         elif not recorded:
             brake = Hold.NOT_RECORDED
-        return decide(evidence, self.source.policy, draining=draining, brake=brake)
+        evidence, policy = finding.evidence, self.source.policy
+        if finding.has_waited_for_a_silent_owner(clock.now()):
+            # The notices are true, so they cannot end a lease whose owner is alive. If they are
+            # not sent, the finding stays held: nobody may be told that it is a proven leak.
+            unheld = decide(replace(evidence, hold=None), policy, draining=draining, brake=brake)
+            if isinstance(unheld, Kill):
+                return unheld
+        return decide(evidence, policy, draining=draining, brake=brake)
+
+
+async def _publish(look: Look, remedy: PublishDeaths) -> str | None:
+    """The notices go out even if this raylet cannot be told, since others may be cured by them."""
+    error = await resubscribe(look.ray.raylet(look.node)) if remedy.resubscribe else None
+    return await publish_deaths(look.ray.gcs_rpc, remedy) or error
 
 
 def _same(before: WorkerStats | None, after: WorkerStats | None) -> bool:
