@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.replies import Channel, Link
-from lease_reaper.raycluster.rpc import MOST_ROWS, RpcClient, name_of
+from lease_reaper.raycluster.rpc import RpcClient, name_of
 
 _LIST_CHANNELS = "grpc.channelz.v1.Channelz/GetTopChannels"
 
@@ -35,8 +35,8 @@ async def read_links(gcs: RpcClient) -> dict[str, Link]:
             next_id, count = row.id + 1, count + 1
         if not (rows or is_last_page):
             raise GcsError(Cause.PARTIAL, "The GCS cut the list of its gRPC channels short.")
-        if count > MOST_ROWS:
-            raise GcsError(Cause.TOO_LARGE, f"The GCS has over {MOST_ROWS:,} gRPC channels.")
+        if count > (most := gcs.caller.limits.rows):
+            raise GcsError(Cause.TOO_LARGE, f"The GCS has over {most:,} gRPC channels.")
     return {target: _link(rows) for target, rows in by_target.items()}
 
 
