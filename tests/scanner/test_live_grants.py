@@ -4,6 +4,7 @@ The model writes a dump every 10 s from its start, and each scene begins 1 s aft
 """
 
 import asyncio
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.facts import Actor, ActorState
 from lease_reaper.model.findings import Hold, Outcome
 from lease_reaper.model.policy import Mode, Policy
-from lease_reaper.model.replies import Link
+from lease_reaper.model.replies import Channel, Link
 from lease_reaper.runtime import clock
 from lease_reaper.settings import Settings
 from tests.support.gcs_link import Layout
@@ -331,10 +332,27 @@ class TestInTheLastCheck:
         await world.run(LONG)
         assert world.kills == []
 
+    async def test_a_new_grantee_of_a_lease_that_the_dump_leaves_out_needs_a_new_proof(
+        self, world, node
+    ):
+        """Counts do not say which lease a worker has, so it may have got another one since."""
+        cut = contextlib.ExitStack()
+
+        def ask_behind_a_cut():
+            cut.enter_context(node.link.delaying())
+            world.waiting_actor(node)
+
+        node.cap = 0
+        await begin(world, node)
+        world.in_the_last_check("live_actors", ask_behind_a_cut)
+        with cut:
+            await is_held_in_doubt(world, world.grant(node, node.stale_requests))
+
 
 class TestWithoutCounters:
-    async def test_a_gcs_that_shows_no_channel_to_the_raylet_proves_nothing(self, world, node):
-        node.link.counters = lambda _: Link()
+    @pytest.mark.parametrize("channels", [{}, {1: Channel(None, 9, 5, succeeded=4, failed=1)}])
+    async def test_with_no_channel_that_is_connected_nothing_is_proven(self, world, node, channels):
+        node.link.counters = lambda _: Link(channels, age=100)
         await begin(world, node)
         await is_held_in_doubt(world, world.grant(node, node.stale_requests))
 
