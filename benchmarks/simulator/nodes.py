@@ -21,8 +21,8 @@ _LEASE = "    - (language=PYTHON actor_or_task{} pid={} worker_id={}): {{GPU: 1,
 _CONSTRUCTOR = "Model.__init__"
 _AMOUNTS = re.compile(r'(Local resources: \{"total":)(.*?)(, "available": )(.*?)(?=, "labels")')
 _DEVICES = 32
-# The counts of its dumps and of the GCS's polls, which give away a raylet's period and a stall.
-_COUNTS = re.compile(rb"(\n\tNodeManager\S*\.(?:debug_state_dump|GetResourceLoad) - )\d+(?= total)")
+# The count of a raylet's dumps, from which the product learns how often it writes one.
+_COUNTS = re.compile(rb"(\n\tNodeManager\S*\.debug_state_dump - )\d+(?= total)")
 
 
 def balanced(text, leases):
@@ -60,7 +60,6 @@ async def serve_raylets(replay, gcs):
     _fill(load.resources, ACTORS_A_NODE + len(TASK_WORKERS))
     addresses = (f"{ip}:{RAYLET_PORT}" for ip in gcs.nodes)
     answers = {"GetNodeStats": lambda _: stats, "GetResourceLoad": lambda _: load}
-    answers |= {"GetWorkerFailureCause": lambda _: b""}
     answers |= {"KillLocalActor": gcs.kill, "IsLocalWorkerDead": gcs.is_dead}
     return await replay.serve(*addresses, **answers)
 
@@ -152,7 +151,7 @@ class Node:
             self._texts = {state: _COUNTS.split(text.encode())}
         pieces = self._texts[state].copy()
         for at in range(1, len(pieces), 2):
-            pieces[at] += b"%d" % (serial * PERIOD if b"Load" in pieces[at] else serial)
+            pieces[at] += b"%d" % serial
         return b"".join(pieces), written
 
     def run_only_tasks(self, pids):
