@@ -24,12 +24,12 @@ from lease_reaper.raycluster import kill
 from lease_reaper.reads.ports import DROP_WORKER_CALL
 from tests.recorded.replay import (
     RECORDINGS,
-    SERVICE_PREFIX,
     UNKNOWN_ACTOR,
     UNKNOWN_GROUP,
     UNKNOWN_WORKER,
     address_in,
     kill_as,
+    method_in,
 )
 from tests.recorded.schemas import message_types
 from tests.support.local_ray import alive, leak, old_ray_cluster, ray_cluster, until_ended
@@ -95,8 +95,8 @@ class _Listener(grpc.aio.UnaryUnaryClientInterceptor):
 
     async def intercept_unary_unary(self, continuation, details, request):
         call, path = await continuation(details, request), details.method.decode()
-        if path.startswith(SERVICE_PREFIX):
-            asked = self._server, path.removeprefix(SERVICE_PREFIX), request
+        if method := method_in(path):
+            asked = self._server, method, request
             try:
                 self._recorder.keep(*asked, reply=await call)
             except grpc.aio.AioRpcError as error:
@@ -144,6 +144,7 @@ async def read_everything(client, node, facts):
     await client.dead_workers([0], 1000)
     await client.placement_groups()
     await client.loads()
+    await client.links()
     await client.finished_jobs()
     await client.autoscaler()
     await client.node_state(node)

@@ -19,7 +19,6 @@ from tests.support.tiers import ROOT
 
 RECORDINGS = ROOT / "tests/data/replies"
 VERSIONS = sorted(path.stem for path in RECORDINGS.glob("*.json"))
-SERVICE_PREFIX = "/ray.rpc."
 CAUSE = death_cause("host/1f2e", "stale-lease", "It was a test.")
 UNKNOWN_ACTOR, UNKNOWN_GROUP, UNKNOWN_WORKER = "ab" * 16, "ab" * 18, "ab" * 28
 # Where no recorded request is the same, one that differs only in these fields will do.
@@ -28,6 +27,11 @@ LOOSE_FIELDS = ("limit", "intended_task_id")
 
 def address_in(target):
     return target.removeprefix("dns:///")
+
+
+def method_in(path):
+    """`Service/Method`, as our clients name it. None for reflection, which is not recorded."""
+    return None if "reflection" in path else path.removeprefix("/").removeprefix("ray.rpc.")
 
 
 async def kill_as(client, node, row, actor_id, *, through_the_worker=False):
@@ -74,6 +78,9 @@ class Replay:
         assert calls, f"The recording has no reply to {method}."
         return [call["reply"] for call in calls]
 
+    def add(self, server, method, request, reply):
+        self._calls.append({"server": server, "method": method, "request": request, "reply": reply})
+
     def fail(self, method, code, details=""):
         for call in self._calls:
             if call["method"].endswith(f"/{method}"):
@@ -106,11 +113,10 @@ class _Handler(grpc.GenericRpcHandler):
         self._replay, self._server = replay, server
 
     def service(self, details):
-        if not details.method.startswith(SERVICE_PREFIX):
+        if not (method := method_in(details.method)):
             return None
 
         async def answer(request, context):
-            method = details.method.removeprefix(SERVICE_PREFIX)
             return await self._replay.answer(self._server, method, request, context)
 
         return grpc.unary_unary_rpc_method_handler(answer)

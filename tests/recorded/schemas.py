@@ -8,6 +8,7 @@ import ast
 import functools
 
 from google.protobuf import (
+    any_pb2,
     descriptor_pb2,
     descriptor_pool,
     duration_pb2,
@@ -15,10 +16,12 @@ from google.protobuf import (
     wrappers_pb2,
 )
 from google.protobuf.message_factory import GetMessageClass
+from grpc_channelz.v1 import channelz_pb2
 
+from lease_reaper.raycluster.schema import full_name
 from tests.support.tiers import TOOLS, unavailable
 
-STANDARD_FILES = (duration_pb2, timestamp_pb2, wrappers_pb2)
+STANDARD_FILES = (any_pb2, duration_pb2, timestamp_pb2, wrappers_pb2, channelz_pb2)
 
 
 @functools.cache
@@ -45,7 +48,7 @@ def schema_of(version):
 
 def message_types(version, method):
     """The classes of the request and of the reply of `Service/Method`."""
-    found = schema_of(version).FindMethodByName(f"ray.rpc.{method.replace('/', '.')}")
+    found = schema_of(version).FindMethodByName(full_name(method).replace("/", "."))
     return GetMessageClass(found.input_type), GetMessageClass(found.output_type)
 
 
