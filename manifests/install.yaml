@@ -85,7 +85,7 @@ spec:
                   description: When the RayCluster was found to be gone. The report is deleted 30 days later.
                 conditions:
                   type: array
-                  description: Inspected, KillsHeld, NeedsSidecar and, with sidecars, SidecarsInspecting. Each message says what to do.
+                  description: Inspected, KillsHeld, ManualReapsHeld, NeedsSidecar and, with sidecars, SidecarsInspecting. Each message says what to do.
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
                   items:
@@ -132,7 +132,7 @@ spec:
                       firstSeen: {type: string}
                       changed: {type: string}
                       ended: {type: string, description: "In pastFindings: when it was found to be over."}
-                      seenBy: {type: string, description: operator or sidecar.}
+                      seenBy: {type: string, description: "operator, sidecar, or person for a manual reap."}
                       unwatched: {type: boolean, description: "In pastFindings: the mode was set to off while it lasted."}
                       evidence: {type: object, x-kubernetes-preserve-unknown-fields: true}
                 findingsOmitted: {type: integer}
@@ -163,7 +163,7 @@ spec:
                     leakedSeconds: *amounts
                 countedSidecarReaps:
                   type: array
-                  description: Digests and times that keep a sidecar's reap from being added to the totals twice.
+                  description: Digests and times that keep a sidecar's or a person's reap from being added to the totals twice.
                   items: {type: string}
                 breaker:
                   type: object
