@@ -7,9 +7,9 @@ import sys
 import traceback
 
 from benchmarks.measures import scratch
+from lease_reaper.account.balance import Balance
 from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.scenario import Scenario
-from lease_reaper.model.balance import Balance
 from tests.kube.site import ENFORCE, Site, control_plane
 from tests.real_ray.cut_link import no_cut_harms_an_actor
 from tests.real_ray.test_lookalikes import lookalikes_survive

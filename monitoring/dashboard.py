@@ -8,13 +8,13 @@ from grafana_foundation_sdk.models import common as shapes
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from lease_reaper.model.findings import Kind
+from lease_reaper.kinds.registry import KINDS
 
 SOURCE = shapes.DataSourceRef(type_val="prometheus", uid="${datasource}")
 CLUSTER = "namespace, ray_io_cluster"
 NAME = "{{namespace}}/{{ray_io_cluster}}"
 GPU = 'resource="GPU"'
-LEAKS = f'kind=~"{"|".join(kind for kind in Kind if not kind.is_advice)}"'
+LEAKS = f'kind=~"{"|".join(kind.name for kind in KINDS if not kind.is_advice)}"'
 
 
 def select(metric: str, *filters: str) -> str:

@@ -5,9 +5,9 @@ import itertools
 from pathlib import Path
 
 from benchmarks.soak.leaks import SLOTS
+from lease_reaper.account.balance import reservations_in
 from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.scenario import Scenario
-from lease_reaper.model.balance import reservations_in
 from lease_reaper.model.resources import beyond, without_memory
 from lease_reaper.raycluster.client import RayClient
 from tests.support.links import mark_connections_of_later_heads

@@ -14,7 +14,7 @@ import pytest
 from lease_reaper.cli import wiring
 from lease_reaper.demo.cluster import free_port
 from lease_reaper.kube.api import ApiError
-from lease_reaper.model.findings import Hold
+from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.reporting import log
 from lease_reaper.runtime import streams

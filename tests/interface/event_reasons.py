@@ -4,6 +4,7 @@ import ast
 import asyncio
 import re
 
+from lease_reaper.kinds.registry import KINDS
 from lease_reaper.kube.events import EventRecorder
 from lease_reaper.kube.objects import Cluster
 from lease_reaper.runtime import tasks
@@ -14,7 +15,8 @@ CAMEL_CASE = re.compile("([A-Z][a-z]+){2,}")
 
 
 def reasons_in_the_source():
-    """The words in CamelCase of each module that makes or posts an Event."""
+    """The words in CamelCase of each module that makes or posts an Event, and the kinds' own."""
+    yield from (kind.event_reason for kind in KINDS if kind.event_reason)
     for path in (ROOT / "operator/lease_reaper/kube").rglob("*.py"):
         source = path.read_text()
         if "class EventRecorder" in source or "recorder.post(" in source:

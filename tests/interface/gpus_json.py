@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from lease_reaper.allocation.cluster import AllocationReader
-from lease_reaper.allocation.holders import Allocation
+from lease_reaper.account.cluster import AllocationReader
+from lease_reaper.account.holders import Allocation
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Task
 from lease_reaper.model.tuning import Tuning

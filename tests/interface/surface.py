@@ -18,9 +18,10 @@ from ruamel.yaml import YAML
 
 from lease_reaper import sidecar_contract
 from lease_reaper.cli import app
+from lease_reaper.kinds.registry import KINDS
 from lease_reaper.kube import annotations, report
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.findings import Hold, Kind, Outcome
+from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Mode
 from lease_reaper.reporting import audit_report, documents, log
 from lease_reaper.reporting.metrics import SidecarMetrics
@@ -82,7 +83,8 @@ def _chart():
 
 
 def _words():
-    for words in (Kind, Outcome, Hold, Cause, Mode):
+    yield from (f"kind {kind.name}" for kind in KINDS)
+    for words in (Outcome, Hold, Cause, Mode):
         yield from (f"{words.__name__.lower()} {word}" for word in words)
     yield from (f"annotation {annotations.PREFIX}{name}" for name in annotations._KNOWN)
     yield from (f"event-reason {reason}" for reason in reasons_in_the_source())

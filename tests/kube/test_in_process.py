@@ -17,7 +17,7 @@ from lease_reaper.kube.informer import Informer
 from lease_reaper.kube.objects import Cluster
 from lease_reaper.kube.policy import AnnotationPolicy
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.findings import Hold
+from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.policy import Mode
 from lease_reaper.runtime import clock
 from lease_reaper.settings import Settings

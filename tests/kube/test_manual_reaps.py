@@ -6,16 +6,19 @@ import json
 
 import pytest
 
+from lease_reaper.kinds.stale_lease import StaleLease
+from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.kube import by_name
 from lease_reaper.kube.api import Login, Resource
 from lease_reaper.kube.by_name import NamedCluster
 from lease_reaper.kube.events import MANUAL_REAP
 from lease_reaper.model.errors import UsageError
 from lease_reaper.model.facts import Node
-from lease_reaper.model.findings import Evidence, Finding, Hold, Kind, Outcome, PendingKill
 from lease_reaper.model.names import RayName
+from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Mode
 from lease_reaper.scanner import events
+from lease_reaper.scanner.finding import Finding, PendingKill
 from lease_reaper.settings import Settings
 from tests.kube.site import cluster_spec
 from tests.pods.laptop import POST_EVENTS, READ_REPORTS, RULES, log_in
@@ -25,10 +28,10 @@ from tests.support.local_ray import QUICK, alive, leak
 from tests.support.waiting import until
 
 FAR_OFF = "2999-01-01T00:00:00Z"
-EVIDENCE = Evidence(
-    kind=Kind.STALE_LEASE, subject="ab", reason="It is stale.", grace=1, resources={"GPU": 1}, pid=7
+EVIDENCE = Evidence(reason="It is stale.", grace=1, resources={"GPU": 1}, pid=7)
+REAPED = Finding(
+    StaleLease(), "ab", EVIDENCE, Node("cd", "127.0.0.9"), Outcome.REAPED, None, 1e9, 1e9
 )
-REAPED = Finding(EVIDENCE, Node("cd", "127.0.0.9"), Outcome.REAPED, None, 1e9, 1e9)
 KILL = PendingKill(REAPED, "laptop/1", sent=False)
 
 
@@ -118,7 +121,7 @@ class TestRecord:
         async with as_a_person(site) as named:
             assert [await named.announce(KILL) for _ in range(2)] == [True, True]
             named.record(events.FindingChanged(REAPED, Outcome.SUSPECT))
-            named.record(events.Reclaimed({(Kind.STALE_LEASE, "GPU"): 1}))
+            named.record(events.Reclaimed({("stale-lease", "GPU"): 1}))
         assert sorted(site.event_reasons()) == ["LeakReaped", "ReapRequested", "ResourcesReclaimed"]
         for number, junk in enumerate(["{", '{"user": "x", "serial": 0, "finding": {"kind": 3}}']):
             metadata = {"namespace": site.namespace, "name": f"junk-{number}"}

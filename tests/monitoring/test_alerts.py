@@ -2,7 +2,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from lease_reaper.model.findings import Kind
+from lease_reaper.kinds.kind import Kind
 from tests.support.chart import CHART
 from tests.support.tiers import ROOT, program
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lease_reaper.model.balance import Balance, Reservation
+from lease_reaper.account.balance import Balance, Reservation
 from lease_reaper.model.dump import Grant
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.resources import plain
@@ -102,7 +102,7 @@ def test_the_counts_show_how_many_workers_the_list_leaves_out(workers, idle, unl
 @pytest.mark.parametrize("name", DUMPS)
 def test_each_real_dump_balances_and_would_not_without_its_lease(name):
     dump = parse_dump(DUMPS[name])
-    assert Balance.of(dump).closes
+    assert Balance.of(dump).adds_up
     first, *rest = dump.leases
     assert Balance.of(replace(dump, leases=rest)).gap == plain(first.resources)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from lease_reaper.account.balance import Balance
 from lease_reaper.demo.driver import Driver
 from lease_reaper.demo.scenario import Scenario
-from lease_reaper.model.balance import Balance
 from tests.real_ray.test_leak import SLOW_CONSTRUCTOR
 from tests.support.local_ray import alive, ray_cluster, until_ended
 from tests.support.product import Service, outcomes, scan

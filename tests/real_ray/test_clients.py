@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 
+from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kube.hosts import PodHosts
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.errors import Cause, GcsError, KillRefused, ReadError
@@ -18,12 +19,12 @@ from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.death_cause import death_cause
 from lease_reaper.raycluster.gcs import LIVE_STATES
-from lease_reaper.raycluster.kill import kill_worker
-from lease_reaper.reads.look import Look
 from lease_reaper.reads.session import Session
+from lease_reaper.remedies.kill_worker import KillWorker
 from tests.support import product
 from tests.support.local_ray import LeanCluster, alive, process_named, ray_cluster
 from tests.support.recipes import until_dump
+from tests.support.remedies import send
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.xdist_group("one healthy cluster")
@@ -61,11 +62,8 @@ def one_line(ray, address=None, **env):
 @pytest.mark.parametrize("intended", [None, "ab" * 16])
 def test_rays_kill_spares_a_worker_that_is_another_actor(ray, through_raylet, intended):
     async def kill(client, node):
-        worker_id = ray.lease.worker_id
-        async with client.worker(node, await client.worker_row(worker_id)) as worker:
-            raylet = client.raylet(node) if through_raylet else None
-            target = {"worker_id": worker_id, "actor_id": intended}
-            await kill_worker(raylet=raylet, worker=worker, cause="A test.", **target)
+        remedy = KillWorker(ray.lease.worker_id, intended)
+        await send(remedy, client, node, through_the_worker=not through_raylet)
         # The raylet SIGKILLs a worker that it has given up on after 5 s.
         await asyncio.sleep(6 if through_raylet else 0)
 
@@ -83,9 +81,8 @@ def test_a_kill_names_the_reaper_in_rays_own_record_of_the_death(ray, through_ra
 
     async def kill(client, node):
         async with client.worker(node, await client.worker_row(lease.worker_id)) as worker:
-            raylet = client.raylet(node) if through_raylet else None
-            target = {"worker_id": lease.worker_id, "actor_id": (await worker.get_stats()).actor_id}
-            await kill_worker(raylet=raylet, worker=worker, cause=cause, **target)
+            remedy = KillWorker(lease.worker_id, (await worker.get_stats()).actor_id)
+        await send(remedy, client, node, cause, through_the_worker=not through_raylet)
 
     def row():
         return with_client(ray, lambda client, _: client.worker_row(lease.worker_id))
@@ -122,8 +119,7 @@ def test_a_kill_that_the_raylet_refuses_says_why(ray):
         raylet = client.raylet(node)
         assert await raylet.supports_kill_local_actor()
         raylet.caller = replace(raylet.caller, credentials=Credentials("a-token-that-has-rotated"))
-        target = {"worker_id": ray.lease.worker_id, "actor_id": None}
-        await kill_worker(raylet=raylet, worker=None, cause="A test.", **target)
+        await send(KillWorker(ray.lease.worker_id), client, node)
 
     with pytest.raises(KillRefused, match=r"The raylet at .* refused the token"):
         with_client(ray, kill)
@@ -137,7 +133,7 @@ def test_another_worker_on_the_same_port_is_not_taken_for_the_suspect(ray):
 
     itself = with_client(ray, partial(ask, worker_id=ray.lease.worker_id))
     stranger = with_client(ray, partial(ask, worker_id="00" * 28))
-    assert (itself.id, itself.pristine, stranger) == (ray.lease.worker_id, False, None)
+    assert (itself.id, itself.is_unused, stranger) == (ray.lease.worker_id, False, None)
 
 
 def test_where_a_dump_has_no_worker_ids_the_raylet_gives_them_or_the_read_fails(ray):
@@ -156,8 +152,8 @@ def test_where_a_dump_has_no_worker_ids_the_raylet_gives_them_or_the_read_fails(
 
 def test_a_worker_that_the_gcs_has_no_row_for_is_a_failed_read(ray):
     async def ask(client, node):
-        look = Look(Session(client, Tuning()), node, Dump(node.id, "digest"))
-        await look.worker_stats("00" * 28)
+        snapshot = NodeSnapshot(Session(client, Tuning()), node, Dump(node.id, "digest"))
+        await snapshot.worker_stats("00" * 28)
 
     with pytest.raises(ReadError) as refused:
         with_client(ray, ask)

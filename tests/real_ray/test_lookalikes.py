@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from lease_reaper.checks.live_grant import could_be_for
 from lease_reaper.demo.driver import Driver
+from lease_reaper.kinds.live_grant import could_be_for
 from tests.support.local_ray import QUICK, process_named, ray_cluster
 from tests.support.product import Service
 from tests.support.waiting import until

@@ -19,9 +19,9 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 
 from benchmarks.matrix import MountedCluster
 from lease_reaper.demo.driver import Driver
-from lease_reaper.model.remedies import PublishDeaths, ReleaseBundles, ReleaseLease
-from lease_reaper.raycluster import kill
-from lease_reaper.reads.ports import DROP_WORKER_CALL
+from lease_reaper.remedies.drop_worker import DROP_WORKER_CALL, DropWorker
+from lease_reaper.remedies.publish_deaths import PublishDeaths
+from lease_reaper.remedies.release_bundles import ReleaseBundles
 from tests.recorded.replay import (
     RECORDINGS,
     UNKNOWN_ACTOR,
@@ -34,6 +34,7 @@ from tests.recorded.replay import (
 from tests.recorded.schemas import message_types
 from tests.support.local_ray import alive, leak, old_ray_cluster, ray_cluster, until_ended
 from tests.support.recipes import until_dump
+from tests.support.remedies import send
 from tests.support.tiers import ROOT, TOOLS
 from tests.support.waiting import until
 
@@ -177,11 +178,11 @@ async def send_each_remedy(client, node, facts):
     ids = {name: worker["worker_id"] for name, worker in facts["workers"].items()}
     for name in ("trainer", "orphan"):
         await kill_as(client, node, await client.worker_row(ids[name]), actor_id=None)
-    await kill.publish_deaths(client.gcs_rpc, PublishDeaths((ids["victim"],)))
+    await send(PublishDeaths((ids["victim"],)), client, node)
     removed = await client.placement_group(facts["groups"]["removed"])
-    await kill.release_bundles(client.raylet(node), ReleaseBundles(removed.id, removed.bundles))
+    await send(ReleaseBundles(removed.id, removed.bundles), client, node)
     if await client.raylet(node).offers(DROP_WORKER_CALL):
-        await kill.drop_worker(client.raylet(node), ReleaseLease(ids["victim"]))
+        await send(DropWorker(ids["victim"]), client, node)
 
 
 def record(version):

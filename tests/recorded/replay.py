@@ -13,8 +13,9 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from grpc_reflection.v1alpha import reflection
 
 from lease_reaper.raycluster.death_cause import death_cause
-from lease_reaper.raycluster.kill import kill_worker
+from lease_reaper.remedies.kill_worker import KillWorker
 from tests.recorded.schemas import message_types, schema_of
+from tests.support.remedies import send
 from tests.support.tiers import ROOT
 
 RECORDINGS = ROOT / "tests/data/replies"
@@ -36,11 +37,8 @@ def method_in(path):
 
 async def kill_as(client, node, row, actor_id, *, through_the_worker=False):
     """Kill a worker if it is this actor. The recorder and the tests must send the same request."""
-    use_the_raylet = not through_the_worker and await client.supports_kill_local_actor(node)
-    raylet = client.raylet(node) if use_the_raylet else None
-    async with client.worker(node, row) as worker:
-        target = {"worker_id": row.id, "actor_id": actor_id}
-        await kill_worker(raylet=raylet, worker=worker, cause=CAUSE, **target)
+    remedy = KillWorker(row.id, actor_id)
+    await send(remedy, client, node, CAUSE, through_the_worker=through_the_worker)
 
 
 class Replay:

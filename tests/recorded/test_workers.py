@@ -21,7 +21,7 @@ async def test_only_the_worker_of_the_stale_lease_has_never_been_used(ask, row_o
         stats, expected = await ask(await row_of(name)), workers[name]
         assert (stats.id, stats.pid) == (expected["worker_id"], expected["pid"])
         assert stats.actor_id == expected.get("actor_id")
-        assert (stats.pristine, stats.runs_tasks) == (name == "orphan", name != "driver")
+        assert (stats.is_unused, stats.runs_tasks) == (name == "orphan", name != "driver")
 
 
 async def test_a_worker_with_a_task_says_what_it_holds(ask, row_of, workers):
@@ -50,7 +50,7 @@ async def test_any_one_sign_of_use_counts(replay, ask, row_of, field, counted_as
     for reply in replay.replies("GetCoreWorkerStats"):
         reply["core_worker_stats"][field] = 1
     stats = await ask(await row_of("orphan"))
-    assert (getattr(stats, counted_as), stats.pristine) == (1, False)
+    assert (getattr(stats, counted_as), stats.is_unused) == (1, False)
 
 
 async def test_another_worker_on_the_same_port_is_not_believed(client, node, ask, row_of):

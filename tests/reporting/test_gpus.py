@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from rich.cells import cell_len
 
-from lease_reaper.allocation.cluster import AllocationReader
+from lease_reaper.account.cluster import AllocationReader
 from lease_reaper.model.dump import Grant
 from lease_reaper.model.errors import Cause, GcsError, ReadError
 from lease_reaper.model.tuning import Tuning

@@ -9,9 +9,9 @@ import pytest
 from lease_reaper.kube import report
 from lease_reaper.kube.annotations import PREFIX, Annotations, read_annotations
 from lease_reaper.kube.history import History
-from lease_reaper.model.findings import PendingKill
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.reporting.documents import finding_document
+from lease_reaper.scanner.finding import PendingKill
 
 
 @pytest.mark.looptime

@@ -5,18 +5,21 @@ from dataclasses import replace
 
 import pytest
 
+from lease_reaper.kinds.orphaned_task import OrphanedTask
+from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.kube.history import History
 from lease_reaper.kube.manual_reaps import Posted, Result
 from lease_reaper.model.facts import Node
-from lease_reaper.model.findings import Evidence, Finding, Kind, Outcome
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.reporting.documents import finding_document
 from lease_reaper.scanner import events
+from lease_reaper.scanner.finding import Finding
 
-EVIDENCE = Evidence(
-    kind=Kind.ORPHANED_TASK, subject="ab", reason="Its owner died.", grace=1, resources={"GPU": 2}
+EVIDENCE = Evidence(reason="Its owner died.", grace=1, resources={"GPU": 2})
+REAPED = Finding(
+    OrphanedTask(), "ab", EVIDENCE, Node("cd", "127.0.0.9"), Outcome.REAPED, None, 1e9, 1e9
 )
-REAPED = Finding(EVIDENCE, Node("cd", "127.0.0.9"), Outcome.REAPED, None, 1e9, 1e9)
-OWN = [events.FindingChanged(REAPED, None), events.Reclaimed({(Kind.ORPHANED_TASK, "GPU"): 2})]
+OWN = [events.FindingChanged(REAPED, None), events.Reclaimed({("orphaned-task", "GPU"): 2})]
 
 
 def manual(finding):
@@ -41,7 +44,7 @@ def totals_after(*steps):
 @pytest.mark.parametrize("order", sorted(set(itertools.permutations("oomm"))), ids="".join)
 @pytest.mark.parametrize(("subject", "expected"), [("ab", (1, 2, [])), ("other", (2, 4, []))])
 def test_a_leak_that_both_reaped_counts_once_and_two_leaks_count_twice(order, subject, expected):
-    theirs = manual(replace(REAPED, evidence=replace(EVIDENCE, subject=subject)))
+    theirs = manual(replace(REAPED, subject=subject))
     steps = {"o": iter(OWN), "m": iter(theirs)}
     assert totals_after(*(next(steps[each]) for each in order)) == expected
 

@@ -40,7 +40,7 @@ def strings_in(source):
 def test_no_string_of_the_product_is_a_harmful_command():
     # The demo runs such commands itself, on a cluster of its own.
     files = [each for each in SOURCE.rglob("*.py") if each.parent.name != "demo"]
-    assert SOURCE / "checks/forgotten_actor.py" in files
+    assert SOURCE / "kinds/forgotten_actor.py" in files
     found = [(x.name, text) for x in files for text in strings_in(x.read_text())]
     assert [(name, text) for name, text in found if HARMFUL.search(text)] == []
 

@@ -15,7 +15,7 @@ from prometheus_client import generate_latest
 from lease_reaper.kube.events import EventRecorder
 from lease_reaper.kube.objects import Cluster
 from lease_reaper.kube.report import present_fields
-from lease_reaper.model.findings import Outcome
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Policy
 from lease_reaper.reporting import audit_report, log, table
 from lease_reaper.reporting.metrics import Metrics

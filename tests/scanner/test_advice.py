@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from lease_reaper.model.dump import Grant
 from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.facts import Autoscaler, Bundle, PlacementGroup, Task
-from lease_reaper.model.findings import Kind, Outcome
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Policy
 from lease_reaper.model.resources import shape
 from lease_reaper.reporting.documents import finding_document
@@ -50,7 +50,7 @@ async def advice(world, seconds=90):
 
 
 def named(findings):
-    return [(each.evidence.kind, [x.name for x in each.blocks]) for each in findings]
+    return [(each.kind.name, [x.name for x in each.blocks]) for each in findings]
 
 
 def metric(world, name, **labels):
@@ -82,7 +82,7 @@ class TestBlockedWork:
         world.orphan(node), world.orphan(node)
         wait(world, node, "wide", {"GPU": 2})
         status = await world.run(60)
-        assert named(status.findings) == [(Kind.STALE_LEASE, ["wide"])] * 2
+        assert named(status.findings) == [("stale-lease", ["wide"])] * 2
         assert metric(world, "blocked_requests", kind="stale-lease") == 1
         since = status.findings[0].blocks[0].since
         assert (await world.run(300)).findings[0].blocks[0].since == since
@@ -93,7 +93,7 @@ class TestBlockedWork:
         world.orphan(node, inside)
         wait(world, node, "inside", inside)
         wait(world, node, "outside")
-        assert named((await world.run(60)).findings) == [(Kind.STALE_LEASE, ["inside"])]
+        assert named((await world.run(60)).findings) == [("stale-lease", ["inside"])]
 
     async def test_of_two_failovers_neither_is_blamed_unless_the_first_left_nothing(self, world):
         world.policy = Policy()
@@ -129,7 +129,7 @@ class TestStaleRequest:
         wait(world, node, "B")
         node.stale_requests.append(GPU)
         [finding] = await advice(world)
-        assert (finding.evidence.kind, finding.evidence.resources) == (Kind.STALE_REQUEST, GPU)
+        assert (finding.kind.name, finding.evidence.resources) == ("stale-request", GPU)
         assert "ends every actor and task on it" in finding.evidence.reason
         world.calls.clear()
         await world.run(600)
@@ -168,7 +168,7 @@ class TestForgottenActor:
         assert "finished_jobs" not in world.calls
         wait(world, new_node, "urgent", {"GPU": 2})
         findings = await advice(world)
-        assert named(findings) == [(Kind.FORGOTTEN_ACTOR, ["urgent"])] * 2
+        assert named(findings) == [("forgotten-actor", ["urgent"])] * 2
         assert findings[0].evidence.reason.startswith("Detached actor notebook")
         assert all("would lose its state" in each.evidence.reason for each in findings)
 
@@ -194,7 +194,7 @@ class TestUnschedulableRequest:
         assert await advice(world) == [], "merely full"
         world.end(full[0])
         [finding] = await advice(world)
-        assert named([finding]) == [(Kind.UNSCHEDULABLE_REQUEST, ["wide"])]
+        assert named([finding]) == [("unschedulable-request", ["wide"])]
         assert finding.evidence.reason.endswith("what one can give: 1 GPU.")
 
     @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ async def test_a_group_that_has_lost_a_node_is_idle_too(world, new_node):
     world.change_group(group_id, created=1)
     wait(world, new_node, "urgent", {"GPU": 2})
     [finding] = await advice(world)
-    assert named([finding]) == [(Kind.IDLE_PLACEMENT_GROUP, ["urgent"])]
+    assert named([finding]) == [("idle-placement-group", ["urgent"])]
     assert f"{group_id} of job {group_id[-8:]}" in finding.evidence.reason
 
 

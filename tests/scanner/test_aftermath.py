@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from lease_reaper.model.facts import ActorState
-from lease_reaper.model.findings import Hold, Outcome
+from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.reporting.sentences import sentence
 from lease_reaper.scanner import events
 from tests.support.model import GPU

@@ -5,11 +5,11 @@ import itertools
 
 import pytest
 
-from lease_reaper.checks.ghost_lease import GhostLease
-from lease_reaper.checks.lists import REMOTE_KINDS
 from lease_reaper.cli import scan
+from lease_reaper.kinds.ghost_lease import GhostLease
+from lease_reaper.kinds.registry import REMOTE_KINDS
 from lease_reaper.model.dump import Grant
-from lease_reaper.model.findings import Hold, Kind, Outcome
+from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Policy
 from lease_reaper.reporting.documents import total
 from lease_reaper.scanner import events
@@ -265,7 +265,7 @@ class TestALeaseThatTheDumpLeavesOut:
         world.die_unheard(owner)
         status = await world.run(200)
         gpus = {kind: amount for (kind, name), amount in status.leaked.items() if name == "GPU"}
-        assert gpus == {Kind.STALE_LEASE: 1, Kind.ORPHANED_TASK: 1}
+        assert gpus == {"stale-lease": 1, "orphaned-task": 1}
 
     @pytest.mark.parametrize("comes_back", [False, True])
     async def test_one_dump_without_an_old_gap_does_not_make_it_clean(
@@ -282,9 +282,10 @@ class TestALeaseThatTheDumpLeavesOut:
         assert (await world.run(30)).complete != comes_back
 
     async def test_a_sidecar_does_not_call_a_ghost_clean(self, world, node):
-        world.checks, world.policy = [GhostLease(node.has_pid)], Policy(delegated=REMOTE_KINDS)
+        world.kinds, world.processes = [GhostLease()], node
+        world.policy = Policy(delegated=REMOTE_KINDS)
         big(world, node)
-        assert (await world.run(30, look_interval=5)).complete
+        assert (await world.run(30, check_interval=5)).complete
         world.healthy_actor(node).exists = False
         assert not (await world.run(30)).complete
 
@@ -298,11 +299,11 @@ class TestALeaseThatTheDumpLeavesOut:
         await world.run(LONG)
         assert world.kills == []
 
-    @pytest.mark.parametrize("kind", [Kind.UNACCOUNTED_RESOURCES, Kind.ORPHANED_TASK])
+    @pytest.mark.parametrize("kind", ["unaccounted-resources", "orphaned-task"])
     async def test_it_shows_among_cpu_tasks_that_come_and_go(self, world, node, kind):
         owner = big(world, node)
         world.idle_worker(node)
-        if kind is Kind.ORPHANED_TASK:
+        if kind == "orphaned-task":
             world.task(node, owner).finish()
         else:
             world.orphan(node)
@@ -373,7 +374,7 @@ class TestALeakThatChangesItsName:
         node.cap = 129
         status = await world.run(60)
         [finding] = status.findings
-        assert (finding.evidence.kind, finding.outcome) == (Kind.STALE_LEASE, Outcome.SUSPECT)
+        assert (finding.kind.name, finding.outcome) == ("stale-lease", Outcome.SUSPECT)
         assert not status.complete
         assert (await world.run(120)).complete
 
@@ -396,5 +397,5 @@ class TestALeakThatChangesItsName:
         node.in_dumps = {}
         status = await world.run(45)
         [finding] = status.findings
-        assert (finding.evidence.kind, finding.outcome) == (Kind.ORPHANED_TASK, Outcome.SUSPECT)
+        assert (finding.kind.name, finding.outcome) == ("orphaned-task", Outcome.SUSPECT)
         assert not status.complete

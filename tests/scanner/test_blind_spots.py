@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 from prometheus_client import generate_latest
 
-from lease_reaper.checks.lists import REMOTE_KINDS
 from lease_reaper.cli import scan
+from lease_reaper.kinds.registry import REMOTE_KINDS
 from lease_reaper.model.errors import Cause, GcsError, ReadError
 from lease_reaper.model.facts import Bundle, PlacementGroup
-from lease_reaper.model.findings import Hold, Kind, Outcome
+from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.reads.ports import Dormant
 from lease_reaper.reporting.documents import findings_document, status_document, total
@@ -276,7 +276,7 @@ class TestAFailedCheck:
         world.healthy_actor(starved, resources={"CPU": 1})
         status = await world.run(200)
         assert world.seconds_to_kill() < 15
-        assert [x.evidence.kind for x in world.changes_to(Outcome.ADVICE)] == [Kind.STARVED_GPU]
+        assert [x.kind.name for x in world.changes_to(Outcome.ADVICE)] == ["starved-gpu"]
         assert status.complete
         assert "did not answer in time" in status_document(status)["advice_missing"]
         assert len(world.heard(events.AdviceMissing)) == 1

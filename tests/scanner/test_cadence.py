@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from lease_reaper.model.findings import Outcome
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Policy
 from lease_reaper.reads.lanes import Lanes
 from lease_reaper.runtime import clock
@@ -53,7 +53,7 @@ async def test_a_grace_that_ends_during_slow_advice_does_not_cost_a_dump(world, 
     node.stale_requests += [GPU, GPU]
     await world.run(35)
     world.grant(node, node.stale_requests)
-    advice = next(check for check in world.checks if check.kind.is_advice)
+    advice = next(kind for kind in world.kinds if kind.is_advice)
     advice.subjects = lambda _: asyncio.sleep(0.8, [])
     await world.run(30)
     assert 40 < world.seconds_to_kill() < 42

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from lease_reaper.checks.ghost_lease import GhostLease
+from lease_reaper.kinds.ghost_lease import GhostLease
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.findings import Hold, Outcome
+from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.reporting.sentences import sentence
 from lease_reaper.runtime import tasks
 from lease_reaper.scanner import events
@@ -108,7 +108,7 @@ async def test_retries_back_off_with_jitter():
 @virtual
 @pytest.mark.parametrize("function", ["Model.__init__", "train"])
 async def test_a_ghost_whose_lease_outlives_its_row_stays_a_leak(world, node, function):
-    world.checks = [GhostLease(node.has_pid), *world.checks]
+    world.kinds, world.processes = [GhostLease(), *world.kinds], node
     ghost = world.orphan(node, function=function)
     ghost.answers = ghost.exists = ghost.dies = False
     world.before["kill"].append(lambda: world.dead.update({ghost.id: ""}))
@@ -127,4 +127,4 @@ def test_only_the_modules_that_the_import_contract_guards_can_kill():
         for line in path.read_text().splitlines()
         if call.search(line) and "offers(" not in line and path.parent.name != "demo"
     }
-    assert found == {"raycluster/kill.py", "processes/signals.py"}
+    assert found == {"remedies/kill_worker.py", "remedies/signal_process.py"}

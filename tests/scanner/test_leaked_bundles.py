@@ -2,10 +2,10 @@
 
 import pytest
 
-from lease_reaper.checks.lists import REMOTE_KINDS
+from lease_reaper.kinds.registry import REMOTE_KINDS
 from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.facts import Bundle
-from lease_reaper.model.findings import Hold, Outcome
+from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Policy
 from tests.support.model import GPU
 
@@ -24,7 +24,7 @@ async def test_only_the_removed_groups_bundle_is_released(world, node):
 async def test_a_sidecar_that_takes_over_looks_inside_a_busy_bundle_at_once(world, node):
     world.policy = Policy(delegated=REMOTE_KINDS)
     world.healthy_actor(node, resources=world.group(node, state="REMOVED")[1])
-    await world.run(62, look_interval=5)
+    await world.run(62, check_interval=5)
     world.policy = Policy()
     assert not (await world.run(20)).complete
     await world.run(60)

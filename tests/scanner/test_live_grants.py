@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import pytest
 
-from lease_reaper.checks.live_grant import could_be_for
+from lease_reaper.kinds.live_grant import could_be_for
 from lease_reaper.model.dump import Lease
 from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.facts import Actor, ActorState
-from lease_reaper.model.findings import Hold, Outcome
+from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.model.replies import Channel, Link
 from lease_reaper.runtime import clock

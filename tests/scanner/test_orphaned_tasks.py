@@ -4,15 +4,15 @@ import asyncio
 
 import pytest
 
-from lease_reaper.checks import owners
-from lease_reaper.checks.lists import REMOTE_KINDS
+from lease_reaper.account import owners
+from lease_reaper.kinds.registry import REMOTE_KINDS
 from lease_reaper.model import deaths
 from lease_reaper.model.errors import Cause, GcsError, ReadError
 from lease_reaper.model.facts import ActorState, Task, WorkerRow
-from lease_reaper.model.findings import Hold, Outcome
+from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Mode, Policy
-from lease_reaper.model.tracked_finding import SILENT_OWNER_TIMEOUT_SECONDS
 from lease_reaper.scanner import events
+from lease_reaper.scanner.tracker import SILENT_OWNER_TIMEOUT_SECONDS
 from tests.support.model import GPU
 
 pytestmark = pytest.mark.looptime

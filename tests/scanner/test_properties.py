@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.findings import Outcome
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Mode, Policy
 from tests.support.connection import Connection
 from tests.support.model import GPU, World
@@ -84,7 +84,7 @@ class History:
         self.world.fail_over()
 
     def judged(self, outcome):
-        return {(x.evidence.worker_id, x.evidence.kind) for x in self.world.changes_to(outcome)}
+        return {(x.evidence.worker_id, x.kind.name) for x in self.world.changes_to(outcome)}
 
 
 @pytest.mark.parametrize("seed", range(25))

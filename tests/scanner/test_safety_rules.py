@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from lease_reaper.checks.lists import REMOTE_KINDS
+from lease_reaper.kinds.registry import REMOTE_KINDS
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Actor, ActorState
-from lease_reaper.model.findings import Hold, Outcome
+from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.runtime import clock
 from lease_reaper.scanner import events
@@ -247,8 +247,8 @@ class TestRule5TheLastCheck:
             self.reading = asyncio.create_task(sessions[0].actors.fresh())
             await asyncio.sleep(1)
 
-        sessions, subjects = [], world.checks[0].subjects
-        world.checks[0].subjects = lambda look: sessions.append(look.session) or subjects(look)
+        sessions, subjects = [], world.kinds[0].subjects
+        world.kinds[0].subjects = lambda look: sessions.append(look.session) or subjects(look)
         world.in_the_last_check("get_stats", let_another_read_begin)
         await world.run(LONG)
         assert (self.reading.done(), world.kills) == (True, [])
@@ -274,7 +274,7 @@ class TestRule5TheLastCheck:
             world.in_the_last_check(call, take_back)
         await world.run(LONG)
         assert (world.kills, world.outcomes) == ([], [])
-        assert len(world.changes_to(Outcome.HELD)) == (call == "get_stats")
+        assert [each.hold for each in world.changes_to(Outcome.HELD)] == [Hold.HANDED_OVER]
         assert [each.handed_over for each in world.heard(events.FindingUnwatched)] == [True]
 
     async def test_a_worker_that_has_become_another_dead_actor_waits_again(self, world, node):

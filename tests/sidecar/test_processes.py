@@ -8,18 +8,18 @@ import sys
 
 import pytest
 
-from lease_reaper.checks import ghost_lease, idle_device_holder, lingering_worker
-from lease_reaper.checks.processes import process_evidence
+from lease_reaper.kinds import ghost_lease, idle_device_holder, lingering_worker
+from lease_reaper.kinds.kind import Advice
+from lease_reaper.kinds.verdicts import Healthy, Leak
 from lease_reaper.model.dump import Lease
 from lease_reaper.model.errors import KillRefused
 from lease_reaper.model.facts import WorkerStats
-from lease_reaper.model.findings import Hold, Kind
 from lease_reaper.model.graces import Graces
-from lease_reaper.model.verdicts import Healthy, Leak
+from lease_reaper.model.outcomes import Hold
 from lease_reaper.processes.raylet import Raylet
-from lease_reaper.processes.signals import terminate
 from lease_reaper.processes.table import Process, Table, read_row
 from lease_reaper.processes.tree import Origin, WorkerProcessTree
+from lease_reaper.remedies.signal_process import terminate
 from tests.support import product
 from tests.support.product import Service
 from tests.support.tiers import ROOT, require_root
@@ -79,7 +79,7 @@ def start():
 )
 async def test_term_comes_before_kill(start, code, ended_by):
     child, process = start(code)
-    await terminate(process, patience=0.2 if code else 600)
+    await terminate(process, wait=0.2 if code else 600)
     assert await asyncio.to_thread(child.wait) == -ended_by
 
 
@@ -147,17 +147,17 @@ class TestProofs:
     """For the states that real Ray cannot be made to hold."""
 
     lease = Lease("PYTHON", "Model.__init__", 7, "worker", {"GPU": 1})
-    about = process_evidence(Kind.LINGERING_WORKER, Process(7, 1), "worker", [], Graces.process)
 
     def lingering(self, worker, shutdown=0, dropped=True):
         signs = {"dead_in_gcs": False, "dropped_by_raylet": dropped}
-        return lingering_worker.prove(self.about, worker, Graces(), shutdown, **signs)
+        suspect = lingering_worker.Suspect(Process(7, 1), "worker", [], worker, **signs)
+        return lingering_worker.prove(suspect, Graces(), shutdown)
 
     def test_a_lease_is_no_ghost_while_its_pid_exists_or_its_worker_answers(self):
         def ghost(worker, exists):
             return ghost_lease.prove(self.lease, worker, Graces(), pid_exists=exists, killable=True)
 
-        assert ghost(None, False).evidence.kind is Kind.GHOST_LEASE
+        assert isinstance(ghost(None, False), Leak)
         assert ghost(None, True) == ghost(WorkerStats("worker"), False) == Healthy()
 
     def test_a_wedged_idle_worker_is_held_while_it_owns_objects(self):
@@ -173,7 +173,7 @@ class TestProofs:
     def test_a_blocked_worker_is_not_pooled(self):
         def pooled(**says):
             worker = WorkerStats("worker", **says)
-            return idle_device_holder.prove(Process(7, 1), worker, ["/dev/nvidia0"], Graces())
+            return idle_device_holder.advice_on(Process(7, 1), worker, ["/dev/nvidia0"], Graces())
 
-        assert isinstance(pooled(), Leak)
-        assert pooled(tasks_running=1) == Healthy()
+        assert isinstance(pooled(), Advice)
+        assert pooled(tasks_running=1) is None

@@ -4,7 +4,6 @@ import asyncio
 from collections import Counter
 
 from lease_reaper.kube.api import REPORTS
-from lease_reaper.model.findings import Kind
 from lease_reaper.runtime import clock
 from tests.simulation.network import InjectedBug
 from tests.support import kuberay
@@ -106,7 +105,7 @@ class Invariants:
         if sidecar.running and status.complete:
             # Which kinds are its own is settled at each look.
             own = [x for x in self._overdue() if x.raylet is sidecar.raylet]
-            if Kind.STALE_LEASE in status.policy.delegated:
+            if "stale-lease" in status.policy.delegated:
                 own = [process for process in own if not process.exists]
             self._require_shown(own, _shown(sidecar.findings(), [status]), "a sidecar's /findings")
 
@@ -178,7 +177,7 @@ def _shown(document, statuses):
     """The node and the subject of each leak, and of each kill that is on its way."""
     leaks = [(x["node_id"], x["subject"]) for x in document["findings"] if x["outcome"] in LEAKING]
     kills = (kill.finding for each in statuses for kill in each.pending_kills)
-    return leaks + [(finding.node.id, finding.evidence.subject) for finding in kills]
+    return leaks + [(finding.node.id, finding.subject) for finding in kills]
 
 
 def _is_among(leak, shown):

@@ -12,9 +12,6 @@ from unittest import mock
 import looptime
 from aiohttp import web
 
-from lease_reaper.checks.ghost_lease import GhostLease
-from lease_reaper.checks.lists import checks_of_one_node
-from lease_reaper.checks.loads import loads_from_raylets
 from lease_reaper.kube.api import CLUSTERS, LEASES, PODS, REPORTS
 from lease_reaper.kube.controller import Connections
 from lease_reaper.kube.operator import Operator
@@ -23,6 +20,7 @@ from lease_reaper.reporting.documents import findings_document
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.settings import Settings
+from lease_reaper.sidecar.kinds import sidecar_kinds
 from lease_reaper.sidecar.policy import RemotePolicy
 from lease_reaper.sidecar.scanner import sidecar_tuning
 from lease_reaper.sidecar_contract import SIDECAR_LABEL
@@ -32,6 +30,7 @@ from tests.support import kuberay
 from tests.support.model import Cluster
 from tests.support.stories import Stories
 
+NEED_A_REAL_PROC = ("lingering-worker", "orphan-child", "idle-device-holder")
 PLACE = ("team", "ray")
 OPERATOR = Settings(
     leader_election=True, leader_election_namespace="system", reap_unresponsive_workers=True
@@ -106,7 +105,7 @@ class Replica(Program):
 
 
 class Sidecar(Program):
-    """With the checks of leases. Those of processes need a real /proc."""
+    """A sidecar that runs every kind except those that need a real /proc."""
 
     def __init__(self, platform, raylet):
         super().__init__()
@@ -120,8 +119,9 @@ class Sidecar(Program):
             async with RayLink(platform, self, only=raylet.node.id) as ray:
                 yield ray
 
-        checks = [GhostLease(raylet.has_pid), *checks_of_one_node(loads_from_raylets)]
-        self.scanner = ClusterScanner(connect, checks, source, sidecar_tuning(SIDECAR))
+        kinds = [kind for kind in sidecar_kinds(source) if kind.name not in NEED_A_REAL_PROC]
+        tuning = sidecar_tuning(SIDECAR)
+        self.scanner = ClusterScanner(connect, kinds, source, tuning, processes=raylet)
         self.start(self._run())
 
     async def _run(self):

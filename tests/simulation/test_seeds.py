@@ -4,10 +4,10 @@ import logging
 
 import pytest
 
+from lease_reaper.kinds.verdicts import Healthy, Unknown
 from lease_reaper.kube import operator, report
 from lease_reaper.model.replies import ReplyWatch
-from lease_reaper.model.tracked_finding import TrackedFinding
-from lease_reaper.model.verdicts import Healthy, Unknown
+from lease_reaper.scanner.tracker import TrackedFinding
 from tests.simulation.run import simulate
 
 
@@ -36,8 +36,8 @@ def reconcile_only_on_a_change(patch):
 def take_unknown_for_healthy(patch):
     observe = TrackedFinding.observe
 
-    def forgetful(self, verdict, dump, now):
-        observe(self, Healthy() if isinstance(verdict, Unknown) else verdict, dump, now)
+    def forgetful(self, kind, verdict, dump, now):
+        observe(self, kind, Healthy() if isinstance(verdict, Unknown) else verdict, dump, now)
         self.may_be_overdue = False
 
     patch(TrackedFinding, "observe", forgetful)

@@ -9,7 +9,7 @@ import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
-from lease_reaper.checks.lists import remote_checks
+from lease_reaper.kinds.registry import remote_kinds
 from lease_reaper.model.dump import Dump, Grant, Lease
 from lease_reaper.model.facts import (
     Actor,
@@ -23,7 +23,7 @@ from lease_reaper.model.facts import (
     WorkerRow,
     WorkerStats,
 )
-from lease_reaper.model.findings import Outcome
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.model.resources import Name, added, shape, without_memory
 from lease_reaper.model.tuning import Tuning
@@ -153,7 +153,8 @@ class Raylet:
         """A live request joins its queue."""
         self.live_requests.append(resources)
 
-    def has_pid(self, pid):
+    def exists(self, pid):
+        """With this, a raylet can stand for a sidecar's view of its node's processes."""
         return any(each.lease.pid == pid and each.exists for each in self.processes.values())
 
     def write_dump(self, period=PERIOD):
@@ -385,7 +386,8 @@ class World(Cluster):
     def __init__(self):
         super().__init__()
         self.policy = Policy(Mode.ENFORCE)
-        self.checks = remote_checks()
+        self.kinds = remote_kinds()
+        self.processes = None
         self.calls = []
         self.events = []
         self.listeners = [self.events.append]
@@ -401,7 +403,7 @@ class World(Cluster):
         await ScriptedConnection(self).request("refresh")
 
     def new_scanner(self, journal=None, **tuning):
-        parts = self.checks, self, Tuning(**tuning), self.listeners, journal
+        parts = self.kinds, self, Tuning(**tuning), self.listeners, journal, self.processes
         return ClusterScanner(lambda: self.connect(), *parts)
 
     def start(self, once=False, scanner=None, **options):

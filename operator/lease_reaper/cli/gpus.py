@@ -6,8 +6,8 @@ import math
 
 from rich.console import Console
 
-from lease_reaper.allocation.cluster import AllocationReader
-from lease_reaper.allocation.holders import Allocation
+from lease_reaper.account.cluster import AllocationReader
+from lease_reaper.account.holders import Allocation
 from lease_reaper.cli import wiring
 from lease_reaper.cli.scan import INCOMPLETE, print_faults
 from lease_reaper.model.errors import Cause, ReadError

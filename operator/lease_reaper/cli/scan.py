@@ -7,7 +7,7 @@ import asyncio
 import json
 
 from lease_reaper.cli import wiring
-from lease_reaper.model.findings import Outcome
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.text import counted
 from lease_reaper.reporting import sentences, table
 from lease_reaper.reporting.documents import SCHEMA, status_document

@@ -6,9 +6,8 @@ import os
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 
-from lease_reaper.checks.lists import remote_checks
+from lease_reaper.kinds.registry import remote_kinds
 from lease_reaper.model.errors import UsageError
-from lease_reaper.model.findings import PendingKill
 from lease_reaper.model.names import RayName
 from lease_reaper.model.policy import Mode, PolicySource, StaticPolicy
 from lease_reaper.model.tuning import Tuning
@@ -19,6 +18,7 @@ from lease_reaper.reads.ports import Connect
 from lease_reaper.reporting import log
 from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.scanner.events import Listener
+from lease_reaper.scanner.finding import PendingKill
 from lease_reaper.scanner.reap import Journal
 from lease_reaper.settings import Settings
 
@@ -103,7 +103,7 @@ def scanner(way: Way, listener: Listener, *, once: bool = False) -> ClusterScann
         return await write_to_stderr(kill) and (not way.announce or await way.announce(kill))
 
     listeners = [listener, *way.listeners]
-    return ClusterScanner(way.connect, remote_checks(), way.source, tuning, listeners, journal)
+    return ClusterScanner(way.connect, remote_kinds(), way.source, tuning, listeners, journal)
 
 
 def listen_address(settings: Settings, default: str) -> Address:

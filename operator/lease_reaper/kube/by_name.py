@@ -26,15 +26,16 @@ from lease_reaper.kube.policy import ancestors_of, decision_for
 from lease_reaper.kube.tunnel import Tunnel
 from lease_reaper.model.errors import Cause, GcsError, ReadError, UsageError
 from lease_reaper.model.facts import Node
-from lease_reaper.model.findings import Hold, PendingKill
 from lease_reaper.model.names import RayName
+from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
-from lease_reaper.reads.ports import Ray
+from lease_reaper.reads.ports import RayControl
 from lease_reaper.reads.shared import SharedRead
 from lease_reaper.runtime import tasks
 from lease_reaper.scanner.events import Event
+from lease_reaper.scanner.finding import PendingKill
 from lease_reaper.settings import Settings
 
 _OWN_CREDENTIALS = ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_USE_TLS")
@@ -175,7 +176,7 @@ class NamedCluster:
         return None if is_from_annotations and self._reads_every_annotation else hold
 
     @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[Ray]:
+    async def connect(self) -> AsyncIterator[RayControl]:
         try:
             await self._find()
             target = await self._target()

@@ -12,7 +12,7 @@ from lease_reaper.kube.api import Body
 from lease_reaper.kube.precedence import Decision
 from lease_reaper.kube.report import cut
 from lease_reaper.model.errors import Cause
-from lease_reaper.model.findings import Hold
+from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.policy import Mode
 from lease_reaper.model.text import and_others
 from lease_reaper.reporting.documents import timestamp

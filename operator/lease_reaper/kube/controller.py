@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from lease_reaper.checks.lists import remote_checks
+from lease_reaper.kinds.registry import remote_kinds
 from lease_reaper.kube import report
 from lease_reaper.kube.api import Api, ApiError, Body
 from lease_reaper.kube.blind_spells import BlindSpells
@@ -27,7 +27,6 @@ from lease_reaper.kube.policy_news import PolicyNews
 from lease_reaper.kube.report_store import LeaseReportStore
 from lease_reaper.kube.sidecars import AskSidecar, Sidecars, ask_sidecar
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.findings import PendingKill
 from lease_reaper.raycluster.client import RayClient
 from lease_reaper.reads.shared import SharedRead
 from lease_reaper.reporting.documents import total
@@ -35,6 +34,7 @@ from lease_reaper.reporting.log import audit_trail, journal, manual_reap
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner import events
 from lease_reaper.scanner.cluster import ClusterScanner
+from lease_reaper.scanner.finding import PendingKill
 from lease_reaper.scanner.status import Status
 from lease_reaper.settings import Settings
 
@@ -88,7 +88,7 @@ class RayClusterController:
         self._write_to_the_log = journal(trail)
         self._scanner = ClusterScanner(
             self._head.connect,
-            remote_checks(),
+            remote_kinds(),
             self._source,
             settings.tuning(),
             [trail, self._record],

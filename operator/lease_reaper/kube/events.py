@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from lease_reaper.kube.api import EVENTS, Api, ApiError, Body
 from lease_reaper.kube.objects import Cluster, Reference
-from lease_reaper.model.findings import Hold, Kind, Outcome
+from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.text import printable
 from lease_reaper.reporting.documents import timestamp
 from lease_reaper.reporting.log import is_warning
@@ -34,14 +34,6 @@ _BY_OUTCOME = {
     Outcome.REAPED: "LeakReaped",
     Outcome.HELD: "ReapHeld",
     Outcome.FAILED: "ReapFailed",
-    Outcome.ADVICE: "GpuIdle",
-}
-# Most advice is about an idle GPU.
-_BY_KIND = {
-    Kind.STALE_REQUEST: "LeakExpected",
-    Kind.FORGOTTEN_ACTOR: "WorkBlocked",
-    Kind.UNSCHEDULABLE_REQUEST: "WorkBlocked",
-    Kind.PINNED_ARGUMENTS: "WorkBlocked",
 }
 _BY_TYPE = {
     events.KillRefused: "ReapRefused",
@@ -84,7 +76,7 @@ class EventRecorder:
                 # The failure that interrupted its proof gets an Event of its own, if it lasts.
                 reason = None if previous and previous.is_leaking else "LeakFound"
             case events.FindingChanged(finding):
-                reason = _BY_KIND.get(finding.evidence.kind) or _BY_OUTCOME.get(finding.outcome)
+                reason = finding.kind.event_reason or _BY_OUTCOME.get(finding.outcome)
             case events.KillSent(finding) if finding.outcome is Outcome.SUSPECT:
                 # Under enforce, a leak is proven and killed in one step.
                 self.post(cluster, "LeakFound", f"{sentence(event)} {explanation(finding)}")

@@ -16,10 +16,10 @@ from lease_reaper.model.policy import Mode
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.client import Target
 from lease_reaper.raycluster.credentials import Credentials
-from lease_reaper.reads.ports import Dormant, Ray
+from lease_reaper.reads.ports import Dormant, RayControl
 from lease_reaper.settings import Settings
 
-OpenRay = Callable[[Target], AbstractAsyncContextManager[Ray]]
+OpenRay = Callable[[Target], AbstractAsyncContextManager[RayControl]]
 
 
 class HeadConnector:
@@ -72,7 +72,7 @@ class HeadConnector:
         return None
 
     @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[Ray]:
+    async def connect(self) -> AsyncIterator[RayControl]:
         if dormant := self.dormant:
             raise dormant
         reader = replace(OPERATOR, reads_secrets=self._settings.read_secrets)

@@ -21,13 +21,14 @@ from lease_reaper.kube.api import EVENTS, Api, ApiError, Body, Resource
 from lease_reaper.kube.events import MANUAL_REAP, EventRecorder
 from lease_reaper.kube.objects import Cluster
 from lease_reaper.kube.report import fits_a_report
-from lease_reaper.model.findings import Outcome, PendingKill
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.reads.shared import SharedRead
 from lease_reaper.reporting.documents import Document, finding_document, total
 from lease_reaper.reporting.log import is_warning
 from lease_reaper.reporting.sentences import sentence
 from lease_reaper.runtime import tasks
 from lease_reaper.scanner import events
+from lease_reaper.scanner.finding import PendingKill
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ class ManualReapRecorder:
 
     async def announce(self, cluster: Cluster, kill: PendingKill) -> bool:
         """Whether an Event now says that this kill may follow. One Event serves every attempt."""
-        key = kill.finding.node.id, kill.finding.evidence.subject
+        key = kill.finding.node.id, kill.finding.subject
         if key not in self._announced:
             message = self._signed(events.KillPending(kill.finding))
             try:

@@ -9,7 +9,7 @@ import asyncio
 import logging
 from functools import partial
 
-from lease_reaper.checks.lists import REMOTE_KINDS
+from lease_reaper.kinds.registry import remote_kinds
 from lease_reaper.kube import report_store
 from lease_reaper.kube.api import ApiError, Login
 from lease_reaper.kube.cache import Cache
@@ -190,4 +190,4 @@ class Operator:
         api, leads = self._connections.api, self.election.leads
         policy = AnnotationPolicy(cluster, api, self.cache, self._settings, leads).policy
         error = ReadError(Cause.NOT_SCANNED, "No scanner is running for it.")
-        return Status(policy, Tally(REMOTE_KINDS), error)
+        return Status(policy, Tally(remote_kinds()), error)

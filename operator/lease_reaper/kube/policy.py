@@ -11,7 +11,7 @@ from lease_reaper.kube.api import Api, ApiError
 from lease_reaper.kube.cache import Cache, Store
 from lease_reaper.kube.objects import Cluster, Owner
 from lease_reaper.kube.precedence import DRY_RUN, Annotated, Decision, decide
-from lease_reaper.model.findings import Hold
+from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.reads.shared import SharedRead
 from lease_reaper.runtime import clock

@@ -8,14 +8,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from lease_reaper.checks.lists import REMOTE_KINDS
+from lease_reaper.kinds.registry import REMOTE_KINDS, kind_named
+from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.kube.api import Body
 from lease_reaper.kube.objects import Pod
 from lease_reaper.model.facts import Node
-from lease_reaper.model.findings import Evidence, Finding, Kind, Outcome, PendingKill
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.resources import Resources, added, number
 from lease_reaper.model.text import printable
 from lease_reaper.reporting.documents import Document, finding_document, moment, timestamp
+from lease_reaper.scanner.finding import Finding, PendingKill
 from lease_reaper.scanner.status import Status
 
 # With these bounds a report stays under 768 KiB, half of etcd's limit, whatever the cluster does.
@@ -65,7 +67,7 @@ def entry(finding: Document, by: str = "operator") -> Body:
 def fits_a_report(finding: Document) -> bool:
     """For a finding that another process has sent: a sidecar, or a person's command."""
     try:
-        Kind(finding["kind"])
+        kind_named(finding["kind"])
         Outcome(finding["outcome"])
         entry({**finding, "resources": finding["inherited"]})
         stored = entry(finding)
@@ -154,7 +156,7 @@ def _pending_entry(kill: PendingKill) -> Body:
 
 def has_pending(status: Body, kill: PendingKill) -> bool:
     pending = (each["finding"] for each in status.get("pendingKills", ()))
-    return (kill.finding.node.id, kill.finding.evidence.subject) in map(identity, pending)
+    return (kill.finding.node.id, kill.finding.subject) in map(identity, pending)
 
 
 def stored_leaks(status: Body) -> Iterator[tuple[Finding, str | None]]:
@@ -177,9 +179,8 @@ def _read_entry(stored: Body) -> Finding | None:
         worker_id = stored.get("workerID")
         bytes.fromhex(worker_id or "")
         details = dict(stored.get("evidence", {}))
+        kind, subject = kind_named(stored["kind"]), stored.get("subject") or stored["workerID"]
         evidence = Evidence(
-            kind=Kind(stored["kind"]),
-            subject=stored.get("subject") or stored["workerID"],
             reason=stored["reason"],
             grace=float(details.pop("grace_seconds", 0)),
             details=details,
@@ -193,8 +194,10 @@ def _read_entry(stored: Body) -> Finding | None:
         failover = moment(stored["failover"]) if "failover" in stored else None
     except (KeyError, TypeError, ValueError):
         return None
-    finding = Finding(evidence, node, outcome, None, first_seen, first_seen, failover=failover)
-    return finding if evidence.kind in REMOTE_KINDS and not evidence.kind.is_advice else None
+    finding = Finding(
+        kind, subject, evidence, node, outcome, None, first_seen, first_seen, failover=failover
+    )
+    return finding if kind.name in REMOTE_KINDS and not kind.is_advice else None
 
 
 def summed(*parts: Resources) -> dict[str, float]:

@@ -15,7 +15,7 @@ import aiohttp
 from lease_reaper.kube.objects import Pod
 from lease_reaper.kube.report import MALFORMED, fits_a_report
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.findings import Outcome
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Mode
 from lease_reaper.model.text import printable
 from lease_reaper.raycluster.address import Address

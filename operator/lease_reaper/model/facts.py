@@ -102,14 +102,14 @@ class Actor:
         return _job_of(self.id)
 
     @property
-    def is_serves(self) -> bool:
+    def belongs_to_serve(self) -> bool:
         """Whether it is Serve's controller, or a proxy or replica of that."""
         return self.namespace == "serve" and self.name.startswith("SERVE_")
 
     @property
     def deployment(self) -> str | None:
         """A replica's class is `ServeReplica:APPLICATION:DEPLOYMENT`."""
-        is_a_replica = self.is_serves and self.class_name.startswith("ServeReplica:")
+        is_a_replica = self.belongs_to_serve and self.class_name.startswith("ServeReplica:")
         return self.class_name.rpartition(":")[2] if is_a_replica else None
 
 
@@ -159,6 +159,10 @@ class PlacementGroup:
     @property
     def job_id(self) -> str:
         return _job_of(self.id)
+
+    def may_be_reserved_on(self, node_id: str) -> bool:
+        """While a placement group is being placed, its row does not say where yet."""
+        return node_id in self.reserved if self.state == "CREATED" else self.state != "REMOVED"
 
     @property
     def unplaced(self) -> list[Resources]:
@@ -285,7 +289,7 @@ class WorkerStats:
         return self.tasks_run > 1 or (self.tasks_run == 1 and not self.tasks_running)
 
     @property
-    def pristine(self) -> bool:
+    def is_unused(self) -> bool:
         return not (self.actor_id or self.tasks_run or self.tasks_running or self.owned)
 
     def details(self) -> dict[str, object]:

@@ -6,7 +6,7 @@ Ray's own operations pass through states that look like leaks. Each grace outlas
 import math
 from dataclasses import dataclass
 
-from lease_reaper.model.findings import Hold
+from lease_reaper.model.outcomes import Hold
 
 # After the graceful-shutdown timeout, Ray waits 5 s more before its own SIGKILL. The rest is slack.
 _AFTER_SHUTDOWN = 15
@@ -14,12 +14,12 @@ _AFTER_SHUTDOWN = 15
 
 @dataclass(frozen=True)
 class Graces:
-    """In seconds. Each is a setting, but for `witnessed_live` and `undelivered_reply`."""
+    """In seconds. Each is a setting, but for `confirmed_live` and `undelivered_reply`."""
 
     # A stale lease on an exposed node, once a live grant is ruled out: one dump to the next.
     exposed: float = 10
     # The same where the raylet's live balance stands in for that next dump.
-    witnessed_live: float = 0.5
+    confirmed_live: float = 0.5
     # A stale lease that no failover explains, or one that may be a live grant.
     stale_lease: float = 120
     # Where the GCS's counters cannot rule out a live grant, Ray has dropped its reply by then.

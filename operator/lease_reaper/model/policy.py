@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
-from lease_reaper.model.findings import Hold, Kind
+from lease_reaper.model.outcomes import Hold
 
 
 class Mode(StrEnum):
@@ -35,18 +35,10 @@ class Policy:
     reap_orphan_children: bool = False
     # Holds every kill for now.
     hold: Hold | None = None
-    # The kinds that a sidecar leaves to the operator.
-    delegated: frozenset[Kind] = frozenset()
+    # The names of the kinds that a sidecar leaves to the operator.
+    delegated: frozenset[str] = frozenset()
     # Why the mode is audit, where that is for want of an answer.
     audits_because: str | None = None
-
-    def reaps(self, kind: Kind) -> bool:
-        """Two kinds rest on weaker evidence, and are reaped only for users who opt in."""
-        opted_in = {
-            Kind.UNRESPONSIVE_WORKER: self.reap_unresponsive_workers,
-            Kind.ORPHAN_CHILD: self.reap_orphan_children,
-        }
-        return opted_in.get(kind, True)
 
 
 class PolicySource(Protocol):

@@ -20,9 +20,9 @@ class Tuning:
     # A node that takes longer to read makes room for the next. A healthy one takes milliseconds.
     slow_node: float = 0.25
     # The sidecar's pace. It has one node, and must see a child while its parent still lives.
-    look_interval: float | None = None
+    check_interval: float | None = None
     # So that one frozen worker does not hold up the others of its node.
     workers_at_once: int = 32
-    # With the table of live actors, a scan need not call their workers. A thousand sidecars would
-    # be too much for the GCS, so they do call them, and look up one actor at a time.
-    scan_reads_actor_table: bool = True
+    # A sidecar avoids reads of the whole cluster, because a thousand sidecars may share one GCS.
+    # It calls each actor's worker instead of reading the table of live actors in every scan.
+    reads_one_node: bool = False

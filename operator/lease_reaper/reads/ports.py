@@ -1,6 +1,7 @@
-"""Declares what the scanner needs from Ray. `raycluster` provides it, as does the tests' model.
+"""The interfaces through which the scanner reaches Ray. `raycluster` and the tests implement them.
 
-A read that fails raises ReadError. None returns a guess.
+`Ray` has only reads, and is all that a kind gets. `RayControl` adds the calls that can change a
+cluster, and only a remedy gets it. A read that fails raises `ReadError`, and never returns a guess.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -27,19 +28,23 @@ from lease_reaper.model.replies import Link
 
 T = TypeVar("T")
 
-# The names that two remedies' calls have had, the newest first.
-PUBLISH_CALLS = ("ControlPlanePubSubGcsService/GcsPublish", "InternalPubSubGcsService/GcsPublish")
-RELEASE_BUNDLE_CALLS = (
-    "NodeManagerService/RemovePlacementGroupBundles",
-    "NodeManagerService/CancelResourceReserve",
-)
-DROP_WORKER_CALL = "NodeManagerService/CancelLocalTask"
+
+class Server(Protocol):
+    """The GCS or a raylet."""
+
+    async def first_offered(self, *names: str) -> str | None:
+        """The first of these calls that this version of Ray has."""
 
 
-class Rpc(Protocol):
-    """A connection to one of Ray's servers, on which `raycluster/kill.py` makes its call."""
+class Worker(Protocol):
+    """A connection to one worker."""
 
-    async def first_offered(self, *names: str) -> str | None: ...
+    async def get_stats(self) -> WorkerStats | None:
+        """What the worker says about itself, or None if it does not answer."""
+
+
+class Rpc(Server, Protocol):
+    """One of Ray's servers, with the means to make any call to it."""
 
     async def request_fields(self, name: str) -> set[str]: ...
 
@@ -48,11 +53,8 @@ class Rpc(Protocol):
     ) -> T: ...
 
 
-class WorkerConnection(Rpc, Protocol):
-    """A connection to one worker."""
-
-    async def get_stats(self) -> WorkerStats | None:
-        """None if this worker does not answer."""
+class WorkerControl(Worker, Rpc, Protocol):
+    """A connection to one worker, with the means to make any call to it."""
 
 
 class Ray(Protocol):
@@ -72,13 +74,13 @@ class Ray(Protocol):
     async def live_actors(self, *, whole: bool = False) -> Sequence[Actor]: ...
 
     async def waiting_actors(self) -> Sequence[Actor]:
-        """Those that have asked for a worker, and have none yet."""
+        """The actors that have asked for a worker, and have none yet."""
 
     async def tasks(self, state: str) -> Sequence[Task]:
-        """From Ray's task events, which are lossy. Empty on a Ray that cannot pick them out."""
+        """The tasks in a state, from Ray's lossy task events. Empty if Ray cannot filter those."""
 
     async def finished_jobs(self) -> dict[str, bool]:
-        """By the id of every job: whether it has finished."""
+        """Whether each job has finished, by the job's id."""
 
     async def autoscaler(self) -> Autoscaler: ...
 
@@ -87,15 +89,15 @@ class Ray(Protocol):
     async def worker_row(self, worker_id: str) -> WorkerRow | None: ...
 
     async def live_workers(self) -> Sequence[WorkerRow]:
-        """With the drivers. The GCS reads its store for it."""
+        """The live workers and drivers. The GCS has to read its store to answer."""
 
     async def dead_workers(self, near: Sequence[float], most: int) -> Sequence[WorkerRow]:
-        """Those that died nearest to any of these moments. This is the dearest read."""
+        """The workers that died nearest to any of these times. This is the most expensive read."""
 
     async def placement_group(self, group_id: str) -> PlacementGroup | None: ...
 
     async def placement_groups(self) -> Sequence[PlacementGroup]:
-        """Those that have not been removed."""
+        """The placement groups that have not been removed."""
 
     async def loads(self) -> Loads:
         """Each node's load, as the GCS last heard it."""
@@ -109,16 +111,16 @@ class Ray(Protocol):
     async def dump(self, node: Node) -> Dump: ...
 
     async def node_stats(self, node: Node) -> NodeStats:
-        """It fails while any worker of the node is frozen."""
+        """What all the node's workers say. The call fails while any of them is frozen."""
 
     async def node_state(self, node: Node) -> tuple[Load, NodeStats]:
-        """Both at once, on a connection that is not kept."""
+        """`load` and `node_stats` together, on a connection that is then closed."""
 
     async def worker_tasks(self, node: Node, row: WorkerRow, most_owned: int) -> WorkerTasks | None:
-        """None if this worker does not answer."""
+        """The tasks that a worker runs and owns, or None if it does not answer."""
 
     async def live_pids(self, node: Node) -> set[int] | None:
-        """The workers that a raylet takes to be alive. None if this Ray cannot say."""
+        """The pids of the workers that a raylet counts as alive. None if this Ray cannot say."""
 
     async def is_worker_dead(self, node: Node, worker_id: str) -> bool:
         """Whether a raylet says that it has dropped this worker, and so its lease."""
@@ -127,19 +129,30 @@ class Ray(Protocol):
         """Whether the raylet has a compare-and-kill call of its own."""
 
     @property
+    def gcs_rpc(self) -> Server: ...
+
+    def raylet(self, node: Node) -> Server: ...
+
+    def worker(self, node: Node, row: WorkerRow) -> AbstractAsyncContextManager[Worker]:
+        """The connection is made at the first call."""
+
+
+class RayControl(Ray, Protocol):
+    """The same connection, with the means to change the cluster."""
+
+    @property
     def gcs_rpc(self) -> Rpc: ...
 
     def raylet(self, node: Node) -> Rpc: ...
 
-    def worker(self, node: Node, row: WorkerRow) -> AbstractAsyncContextManager[WorkerConnection]:
-        """It connects at the first call."""
+    def worker(self, node: Node, row: WorkerRow) -> AbstractAsyncContextManager[WorkerControl]: ...
 
 
-Connect = Callable[[], AbstractAsyncContextManager[Ray]]
+Connect = Callable[[], AbstractAsyncContextManager[RayControl]]
 
 
 class Dormant(Exception):
-    """Raised by a `Connect` when there is rightly nothing to inspect."""
+    """Raised by a `Connect` when there is nothing to inspect, and that is no fault."""
 
     def __init__(self, why: str, *, nodes_remain: bool) -> None:
         super().__init__(why)

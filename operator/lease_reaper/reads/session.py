@@ -1,4 +1,4 @@
-"""A session lasts as long as one connection to one GCS, and holds what the nodes' looks share.
+"""A session lasts as long as one connection to one GCS, and holds the reads that all nodes share.
 
 The GCS's tables are large, so one read serves every node that wants it at the same time.
 """
@@ -13,6 +13,7 @@ from lease_reaper.model.dump import Dump, oldest_dump
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import LiveActors, Load, Node
 from lease_reaper.model.tuning import Tuning
+from lease_reaper.processes.node import NodeProcesses
 from lease_reaper.reads.lanes import Lanes
 from lease_reaper.reads.ports import Ray
 from lease_reaper.reads.shared import SharedRead
@@ -25,10 +26,12 @@ _LOAD_REUSE_SECONDS = 6
 
 
 class Session:
-    """No read is carried over to the next session, since that may be with another GCS."""
+    """The reads of one connection. None is kept for the next, which may reach a new GCS."""
 
-    def __init__(self, ray: Ray, tuning: Tuning) -> None:
+    def __init__(self, ray: Ray, tuning: Tuning, processes: NodeProcesses | None = None) -> None:
         self.ray = ray
+        # Only a sidecar can see its node's processes.
+        self.processes = processes
         self.tuning = tuning
         self.started = clock.now()
         self.scans = 0
@@ -42,14 +45,14 @@ class Session:
         self.actors = SharedRead(self._read_actors)
         self.loads = SharedRead(ray.loads)
         self.links = SharedRead(ray.links)
-        # Up to a scan old. It tells which workers need not be called, and is never evidence.
+        # The live actors as of this scan. They show which workers need no call, but prove nothing.
         self.known_actors = LiveActors()
         self._shared: dict[object, SharedRead[Any]] = {}
         self._raylet_loads: dict[str, SharedRead[Load]] = {}
         self.lanes = Lanes(tuning.slow_node)
 
     def shared(self, read: Callable[..., Awaitable[T]], *arguments: Hashable) -> SharedRead[T]:
-        """For a check's own `read(session, *arguments)`. Its result is kept until the next scan."""
+        """Share a kind's `read(session, *arguments)`. Its result is kept until the next scan."""
         key = read, arguments
         if key not in self._shared:
             self._shared[key] = SharedRead(partial(read, self, *arguments))
@@ -58,14 +61,14 @@ class Session:
     async def begin_scan(self) -> None:
         self.scans += 1
         self._shared.clear()
-        if self.tuning.scan_reads_actor_table:
+        if not self.tuning.reads_one_node:
             await self.actors.fresh()
         else:
             self.actors.forget()
             self.known_actors = LiveActors()
 
     def close(self) -> None:
-        """Drop the tables now. A session is part of reference cycles, and may linger for long."""
+        """Free the tables now, because reference cycles can keep a session in memory for long."""
         self._shared.clear()
         self._raylet_loads.clear()
         for read in (self.nodes, self.actors, self.loads, self.links):
@@ -73,7 +76,7 @@ class Session:
         self.known_actors = LiveActors()
 
     async def current_dump(self, node: Node) -> Dump:
-        """Safety rule 2: one that is another node's, or is old, is refused."""
+        """The node's dump. A dump that is old or belongs to another node is refused (rule 2)."""
         dump = await self.ray.dump(node)
         if dump.node_id != node.id:
             fault = f"Its dump is that of node {dump.node_id}."
@@ -94,7 +97,7 @@ class Session:
         return self.head is not None and node.started < self.head.started
 
     def is_turn_of(self, node: Node) -> bool:
-        """For reads that are too dear to make on every node of a large cluster at every scan."""
+        """The nodes of a large cluster take turns at expensive reads, some in each scan."""
         return zlib.crc32(node.id.encode()) % self._rounds == self.scans % self._rounds
 
     async def _read_nodes(self) -> dict[str, Node]:

@@ -1,6 +1,6 @@
 """Builds the JSON of `lease-reaper gpus`. Fields may be added, and never changed."""
 
-from lease_reaper.allocation.holders import Allocation, Holder, NodeAllocation
+from lease_reaper.account.holders import Allocation, Holder, NodeAllocation
 from lease_reaper.model.resources import number
 from lease_reaper.model.waiting import Type
 from lease_reaper.reporting.documents import (

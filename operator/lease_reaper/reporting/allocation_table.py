@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from lease_reaper.allocation.holders import Allocation, Holder, NodeAllocation
+from lease_reaper.account.holders import Allocation, Holder, NodeAllocation
 from lease_reaper.model.resources import describe, number
 from lease_reaper.model.text import counted, duration, printable, short
 from lease_reaper.model.waiting import Type, Waiting

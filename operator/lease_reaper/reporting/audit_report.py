@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
-from lease_reaper.model.findings import Outcome
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.resources import number
 from lease_reaper.model.text import counted, duration, printable
 from lease_reaper.reporting.documents import SCHEMA, Document, timestamp

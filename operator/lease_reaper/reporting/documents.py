@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from lease_reaper.model.errors import ReadError
-from lease_reaper.model.findings import Credit, Finding
 from lease_reaper.model.resources import Resources, number, plain
 from lease_reaper.model.waiting import Waiting
+from lease_reaper.scanner.finding import AmountsByKind, Finding
 from lease_reaper.scanner.status import Status
 
 SCHEMA = 1
@@ -32,7 +32,7 @@ def amounts(resources: Resources) -> Document:
     return {name: number(amount) for name, amount in plain(resources).items()}
 
 
-def total(credit: Credit) -> Document:
+def total(credit: AmountsByKind) -> Document:
     """By resource, over all kinds."""
     summed: dict[str, float] = defaultdict(float)
     for (_, name), amount in credit.items():
@@ -60,14 +60,14 @@ def waiting_document(waiting: Waiting) -> Document:
 def finding_document(finding: Finding) -> Document:
     evidence = finding.evidence
     return {
-        "kind": evidence.kind.value,
+        "kind": finding.kind.name,
         "outcome": finding.outcome.value,
         "reason": evidence.reason,
         "held_because": finding.hold.value if finding.hold else None,
         "node_id": finding.node.id,
         "node_address": finding.node.address,
         "pod": finding.node.pod,
-        "subject": evidence.subject,
+        "subject": finding.subject,
         "worker_id": evidence.worker_id,
         "pid": evidence.pid,
         "class_name": evidence.class_name,

@@ -7,12 +7,12 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 
-from lease_reaper.model.findings import Outcome, PendingKill
-from lease_reaper.model.limits import Harm
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.reporting.documents import Document, finding_document, timestamp, total
 from lease_reaper.reporting.sentences import sentence
 from lease_reaper.runtime import streams
 from lease_reaper.scanner import events
+from lease_reaper.scanner.finding import PendingKill, WrongKill
 from lease_reaper.scanner.reap import Journal
 
 _audit = logging.getLogger("lease_reaper.audit")
@@ -115,7 +115,7 @@ def _details(event: events.Event) -> Document:
             return {"finding": finding_document(event.finding)}
         case events.KillSent() | events.KillRefused() | events.KillUnverified():
             return {"finding": finding_document(event.finding)}
-        case events.BreakerOpened(Harm(finding, actor)):
+        case events.BreakerOpened(WrongKill(finding, actor)):
             return {"finding": finding_document(finding), "harmed_actor_id": actor.id}
         case events.Reclaimed(resources):
             return {"resources": total(resources)}

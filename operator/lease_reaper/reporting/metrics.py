@@ -16,12 +16,13 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from lease_reaper.model.errors import Cause
-from lease_reaper.model.findings import Credit, Kind, Outcome
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Mode
 from lease_reaper.model.resources import ACCELERATORS
 from lease_reaper.model.text import printable
 from lease_reaper.model.waiting import Type
 from lease_reaper.reporting.documents import Statuses
+from lease_reaper.scanner.finding import AmountsByKind
 from lease_reaper.scanner.status import Histogram, Status
 
 Samples = Iterable[tuple[tuple[str, ...], float]]
@@ -75,11 +76,11 @@ class SidecarMetrics(Metrics):
         yield sight
 
 
-def _leak_kinds(status: Status) -> list[Kind]:
-    return [kind for kind in sorted(status.tally.kinds) if not kind.is_advice]
+def _leak_kinds(status: Status) -> list[str]:
+    return sorted(kind.name for kind in status.tally.kinds if not kind.is_advice)
 
 
-def _by_resource(status: Status, credit: Credit) -> Samples:
+def _by_resource(status: Status, credit: AmountsByKind) -> Samples:
     names = sorted(status.resource_names, key=lambda name: (name not in ("GPU", "CPU"), name))
     zeros = dict.fromkeys(product(_leak_kinds(status), names[:_MOST_ZEROS]), 0.0)
     # Two long names may be cut to the same label.
@@ -87,7 +88,7 @@ def _by_resource(status: Status, credit: Credit) -> Samples:
     for (kind, name), value in (zeros | credit).items():
         # The series of a name that was one node's own end with that node.
         if name in status.resource_names:
-            key = (kind.value, printable(name))
+            key = (kind, printable(name))
             samples[key] = samples.get(key, 0) + value
     return samples.items()
 
@@ -98,14 +99,14 @@ def _reaps(status: Status) -> Samples:
 
 
 def _findings(status: Status) -> Samples:
-    counts = Counter((finding.evidence.kind, finding.outcome) for finding in status.findings)
-    for kind, outcome in product(sorted(status.tally.kinds), Outcome):
+    counts = Counter((finding.kind.name, finding.outcome) for finding in status.findings)
+    for kind, outcome in product(status.tally.kinds, Outcome):
         if kind.is_advice == (outcome is Outcome.ADVICE):
-            yield (kind, outcome), counts[kind, outcome]
+            yield (kind.name, outcome), counts[kind.name, outcome]
 
 
 def _held(status: Status) -> Samples:
-    holds = Counter((each.evidence.kind, each.hold) for each in status.findings if each.hold)
+    holds = Counter((each.kind.name, each.hold) for each in status.findings if each.hold)
     return holds.items()
 
 
@@ -120,10 +121,10 @@ def _allocated(status: Status, holders: Iterable[Type | None]) -> Samples:
 
 
 def _blocked(status: Status) -> Samples:
-    blocked: dict[Kind, set[str]] = {kind: set() for kind in sorted(status.tally.kinds)}
+    blocked: dict[str, set[str]] = {kind.name: set() for kind in status.tally.kinds}
     for finding in status.findings:
         if finding.outcome.is_leaking or finding.outcome is Outcome.ADVICE:
-            blocked[finding.evidence.kind].update(each.id for each in finding.blocks)
+            blocked[finding.kind.name].update(each.id for each in finding.blocks)
     return [((kind,), len(requests)) for kind, requests in blocked.items()]
 
 

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from lease_reaper.model.errors import ReadError
 from lease_reaper.model.facts import Node
-from lease_reaper.model.findings import Finding, Outcome
-from lease_reaper.model.limits import Harm
-from lease_reaper.model.remedies import PublishDeaths, ReleaseBundles, Remedy
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.resources import describe, number
 from lease_reaper.model.text import counted, duration, printable, short
 from lease_reaper.reporting.documents import Document, finding_document, moment, total
 from lease_reaper.runtime import clock
 from lease_reaper.scanner import events
+from lease_reaper.scanner.finding import Finding, WrongKill
 
 
 def sentence(event: events.Event) -> str:
@@ -61,7 +60,7 @@ def _sentence(event: events.Event) -> str:
         case events.KillPending(finding):
             return f"Checking {_subject(finding)} one last time, to reap it."
         case events.KillSent(finding):
-            return f"{_deed(finding.evidence.remedy)} {_subject(finding)}."
+            return f"{finding.evidence.remedy.action} {_subject(finding)}."
         case events.KillRefused(finding, why):
             return f"The kill of {_subject(finding)} was refused. {why}"
         case events.KillUnverified(finding):
@@ -70,7 +69,7 @@ def _sentence(event: events.Event) -> str:
             return f"Reclaimed {describe(total(resources))}."
         case events.GcsRestarted():
             return "The GCS has restarted. The nodes that outlived it are being followed closely."
-        case events.BreakerOpened(Harm(finding, actor)):
+        case events.BreakerOpened(WrongKill(finding, actor)):
             name = printable(actor.name or actor.class_name, 60)
             return (
                 f"The breaker is open: the kill of {_subject(finding)} hit the live actor {name} "
@@ -84,15 +83,6 @@ def _sentence(event: events.Event) -> str:
             return not_inspected(node, error)
         case events.AdviceMissing(error):
             return f"Some advice cannot be given. Leaks are still looked for. {error}"
-
-
-def _deed(remedy: Remedy) -> str:
-    match remedy:
-        case PublishDeaths(worker_ids):
-            return f"Publishing {counted(len(worker_ids), 'death notice')} again, to end"
-        case ReleaseBundles():
-            return "Releasing"
-    return "Killing"
 
 
 def _change(finding: Finding) -> str:
@@ -116,6 +106,6 @@ def _change(finding: Finding) -> str:
 def _subject(finding: Finding) -> str:
     evidence = finding.evidence
     pid = f" pid {evidence.pid}" if evidence.pid else ""
-    is_holder = evidence.resources and not evidence.kind.is_advice
+    is_holder = evidence.resources and not finding.kind.is_advice
     held = f" with {describe(evidence.resources)}" if is_holder else ""
-    return f"{evidence.kind}{pid}{held} on node {place(finding.node)}"
+    return f"{finding.kind}{pid}{held} on node {place(finding.node)}"

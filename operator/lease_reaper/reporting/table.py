@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lease_reaper.model.findings import Outcome
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.resources import describe
 from lease_reaper.model.text import counted, printable
 from lease_reaper.reporting.documents import total
@@ -57,7 +57,7 @@ def print_findings(status: Status, out: Console, *, complete: bool) -> None:
         rows = (
             (
                 number,
-                each.evidence.kind,
+                each.kind.name,
                 each.outcome,
                 describe(each.evidence.resources),
                 each.evidence.pid,

@@ -1,5 +1,6 @@
-"""This is the loop that the CLI, the operator and the sidecar all run.
+"""The loop that the commands, the operator and the sidecar all run.
 
-`cluster.py` scans a cluster, `node.py` looks at one node and hands its dump to the checks, and
-`reap.py` is the only place that acts on what they find. The other modules keep time and count.
+`cluster.py` scans a cluster, and `node.py` checks one node by giving its snapshot to the kinds.
+`tracker.py` follows each finding through its grace period, and `reap.py` is the only code that
+acts on one. The other modules schedule the checks, limit the kills and count the results.
 """

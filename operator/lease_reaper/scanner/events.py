@@ -1,12 +1,12 @@
-"""Defines what a scanner tells its listeners: the log, the counters and Kubernetes."""
+"""The events that a scanner sends to its listeners: the log, the counters and Kubernetes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from lease_reaper.model.errors import ReadError
 from lease_reaper.model.facts import Node
-from lease_reaper.model.findings import Credit, Finding, Outcome
-from lease_reaper.model.limits import Harm
+from lease_reaper.model.outcomes import Outcome
+from lease_reaper.scanner.finding import AmountsByKind, Finding, WrongKill
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,14 @@ class FindingChanged:
 
 @dataclass(frozen=True)
 class FindingCleared:
-    """It was no leak, or it has ended, and not by this reaper's kill."""
+    """A finding was no leak, or has ended without a kill by this reaper."""
 
     finding: Finding
 
 
 @dataclass(frozen=True)
 class FindingUnwatched:
-    """It may still be there, but the mode is off, or another reaper has taken it over."""
+    """A leak may still be there, but the mode is off, or another reaper has taken it over."""
 
     finding: Finding
     handed_over: bool
@@ -41,7 +41,7 @@ class KillPending:
 
 @dataclass(frozen=True)
 class KillSent:
-    """Told just before the kill, with the evidence of the last check."""
+    """A kill is about to be sent. The finding has the evidence of the last check."""
 
     finding: Finding
     # The death notices for another finding are about to go out, and they fit this one too.
@@ -50,7 +50,7 @@ class KillSent:
 
 @dataclass(frozen=True)
 class KillRefused:
-    """Ray or the kernel has refused it."""
+    """Ray or the kernel has refused a kill."""
 
     finding: Finding
     why: str
@@ -69,7 +69,7 @@ class KillUnverified:
 class Reclaimed:
     """Reaps have freed these resources, and no new suspect has taken them."""
 
-    resources: Credit
+    resources: AmountsByKind
 
 
 @dataclass(frozen=True)
@@ -79,14 +79,14 @@ class GcsRestarted:
 
 @dataclass(frozen=True)
 class BreakerOpened:
-    """Reaps in a row have freed nothing, or else one has done harm."""
+    """Several kills in a row have freed nothing, or one has hit a live actor."""
 
-    harm: Harm | None = None
+    wrong_kill: WrongKill | None = None
 
 
 @dataclass(frozen=True)
 class NotInspected:
-    """Sent when the cause changes, not at every attempt. No node means the whole cluster."""
+    """A node cannot be read or, with no node, the whole cluster. Sent when the cause changes."""
 
     node: Node | None
     error: ReadError

@@ -1,256 +1,244 @@
-"""Looks at one node: fetches its dump, has the checks judge it, and acts on their verdicts.
+"""Checks one node: takes a snapshot, has the kinds judge it, and acts on their verdicts.
 
-A stale lease passes through `look` like this. `raycluster/dump.py` has parsed it from the dump.
-`checks/stale_lease.py` gives it the verdict `Leak`. That opens a finding, which waits out its grace
-over several looks in `model/tracked_finding.py`. Then `scanner/reap.py` takes over.
+A stale lease passes through `check` like this. `raycluster/dump.py` parses it from the raylet's
+dump, and `kinds/stale_lease.py` gives it the verdict `Leak`. That opens a finding, which waits out
+its grace period over several checks in `tracker.py`. Then `reap.py` takes over.
 
-Advice is any kind of finding that is never killed. It takes the same steps in `advise`, apart from
-the leaks, so that it cannot hold up a reap. `scanner/pace.py` decides when to call the two.
+Advice takes the same steps in `advise`. It runs apart from the leaks, so that it cannot delay a
+reap. `schedule.py` decides when to call the two methods.
 """
 
 import logging
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from lease_reaper.allocation.shares import Shares
-from lease_reaper.checks.check import Check
-from lease_reaper.model.census import Censuses
+from lease_reaper.account.shares import Shares
+from lease_reaper.account.snapshot import NodeSnapshot
+from lease_reaper.account.unlisted_workers import UnlistedHistory
+from lease_reaper.kinds.kind import Kind
+from lease_reaper.kinds.verdicts import Leak, Unknown
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.errors import GcsError, ReadError, internal
 from lease_reaper.model.facts import Node
-from lease_reaper.model.tracked_finding import State, TrackedFinding
-from lease_reaper.model.verdicts import Leak, Unknown, Verdict, combined
-from lease_reaper.reads.look import Look
+from lease_reaper.reads.ports import RayControl
 from lease_reaper.reads.session import Session
-from lease_reaper.runtime import clock, tasks
-from lease_reaper.scanner import context, events
-from lease_reaper.scanner.aftermath import Aftermath
-from lease_reaper.scanner.findings import NodeFindings
+from lease_reaper.runtime import clock
+from lease_reaper.scanner import events
+from lease_reaper.scanner.context import failover_behind, find_blocked_work
+from lease_reaper.scanner.coverage import Coverage, FailedReads
+from lease_reaper.scanner.judging import Judgement, judge_node, verify_kills
+from lease_reaper.scanner.open_findings import OpenFindings
 from lease_reaper.scanner.reap import Reaper
-from lease_reaper.scanner.sight import BlindSpots, Sight
 from lease_reaper.scanner.status import NodeStatus, Tally
+from lease_reaper.scanner.tracker import State, TrackedFinding
+from lease_reaper.scanner.wrong_kills import WrongKillCheck
 
 log = logging.getLogger(__name__)
 
 
 class NodeScanner:
-    """It outlives a GCS, so that a leak stays on show, and a kill is verified, after a failover."""
+    """Checks one node, and keeps its findings.
 
-    def __init__(self, node: Node, checks: Sequence[Check], reaper: Reaper, tally: Tally) -> None:
+    It outlives a GCS, so that a leak stays reported, and a kill is verified, after a failover.
+    """
+
+    def __init__(self, node: Node, kinds: Sequence[Kind], reaper: Reaper, tally: Tally) -> None:
         self.node = node
-        # These two only keep the books: of the open findings, and of what could not be seen.
-        self.findings = NodeFindings(tally)
-        self.sight = Sight(tally, self.findings, reaper.source)
-        self._checks = {check.kind: check for check in checks}
+        self.findings = OpenFindings(tally)
+        self.coverage = Coverage(tally, self.findings, reaper.source)
+        # The time from one dump to the next, once a dump has been read.
+        self.dump_period: float | None = None
+        # The node has outlived a GCS, and may still have that GCS's requests in its queue. Only
+        # there is a stale lease likely enough to get the short grace period.
+        self.exposed = False
+        self._kinds = kinds
         self._reaper = reaper
         self._tally = tally
-        self._aftermath = Aftermath()
-        # The time from one of its dumps to the next, once one has been read.
-        self.dump_period: float | None = None
-        # The GCS under which the raylet's queue was last seen empty.
-        self._queue_emptied_under: object = None
-        # The raylet's count of failovers then.
-        self._restarts_when_clear: int | None = None
-        self.exposed = False
+        self._wrong_kills = WrongKillCheck()
+        self._unlisted_history = UnlistedHistory()
         self._shares: Shares | None = None
-        # The GCS under which its running tasks were put to the test of having an owner, if that
-        # was since the last blind spell.
+        # The GCS under which the raylet's queue was last seen empty, and its count of failovers.
+        self._queue_emptied_under: object = None
+        self._restarts_when_empty: int | None = None
+        # The GCS under which the running tasks' owners were checked, if no outage has followed.
         self._owners_checked_under: object = None
-        self._censuses = Censuses()
-        # How many leaks a sidecar has taken over, and how many had been before the last whole look.
-        self._handed_over = self._looked_for_again = 0
+        # How many leaks a sidecar has taken over: so far, and before the last successful check.
+        self._handed_over = self._handed_over_when_checked = 0
 
-    async def look(self, session: Session) -> Look | None:
-        """None if the node could not be read. Every grace on it then begins anew."""
-        blind, handed_over = BlindSpots(), self._handed_over
+    async def check(self, session: Session, ray: RayControl) -> NodeSnapshot | None:
+        """Look for leaks, and reap those that are due. Returns None if the node cannot be read."""
+        failures, handed_over = FailedReads(), self._handed_over
         try:
-            # A lane bounds how many nodes are read at once. A dump that is old is refused.
             async with session.lanes.take():
-                look = self._begin(session, await session.current_dump(self.node))
-                verdicts = await self._judge(look, blind, advice=False)
-            self.sight.leave_to_operator(look.delegated)
-            self._observe(verdicts, look, advice=False)
-            self.findings.predecessors.forget_after(look.dump)
-            await self._check_for_harm(look, blind)
-            self.findings.count_reclaimed(look.dump, blind=bool(blind.errors))
-            await self._act(look, blind, advice=False)
+                dump = await session.current_dump(self.node)
+                delegated = self._reaper.source.policy.delegated
+                after_outage = self.coverage.has_a_gap(delegated) or self._has_lost_track
+                snapshot = self._take_snapshot(session, dump, after_outage=after_outage)
+                kinds = self._kinds_to_run(delegated, advice=False)
+                judgements = await verify_kills(snapshot, self.findings)
+                judgements |= await judge_node(snapshot, kinds, self.findings, failures)
+            self.coverage.leave_to_operator(delegated)
+            self._hand_over_to_operator(delegated, advice=False)
+            self._observe(judgements, snapshot, failures)
+            self.findings.ended.forget_after(dump)
+            await self._check_for_wrong_kills(snapshot, failures)
+            self.findings.count_reclaimed(dump, has_failed_reads=bool(failures.errors))
+            await self._act(snapshot, ray, failures, advice=False)
         except GcsError:
-            # Finding the dump took the GCS, which is lost. That is the cluster's to mend.
+            # The GCS is lost, which affects every node. `cluster.py` connects again.
             raise
         except ReadError as error:
-            self.sight.record_failure(self.node, error.without_traceback())
+            self.coverage.record_failure(self.node, error.without_traceback())
             return None
         except Exception as bug:
             log.exception("Could not inspect node %s", self.node.id)
-            self.sight.record_failure(self.node, internal(bug))
+            self.coverage.record_failure(self.node, internal(bug))
             return None
-        found_a_leak = any(isinstance(verdict, Leak) for verdict in verdicts.values())
-        self.sight.record(look, blind, found_a_leak=found_a_leak)
-        self._notice_an_empty_queue(look)
-        leaks = [each.evidence for each in self.findings.open.values() if each.is_leaking]
-        self._shares = Shares(look.balance, look.census_if_taken, leaks)
-        if not blind.errors:
-            self._owners_checked_under = _which_gcs(session, look.dump)
-            self._looked_for_again = handed_over
-        return look
 
-    def hand_over(self, finding: TrackedFinding) -> None:
-        """The leak may outlast that, so the node is not clean until it has been looked at anew."""
+        found_a_leak = any(isinstance(each.verdict, Leak) for each in judgements.values())
+        self.coverage.record(snapshot, delegated, failures, found_a_leak=found_a_leak)
+        self._notice_an_empty_queue(snapshot)
+        leaks = self.findings.proven_leaks()
+        self._shares = Shares(snapshot.balance, snapshot.unlisted_workers_if_read, leaks)
+        if not failures.errors:
+            self._owners_checked_under = _which_gcs(session, dump)
+            self._handed_over_when_checked = handed_over
+        return snapshot
+
+    async def advise(self, snapshot: NodeSnapshot, ray: RayControl) -> None:
+        """Look for advice, and for the work that each finding blocks."""
+        failures, delegated = FailedReads(), self._reaper.source.policy.delegated
+        try:
+            kinds = self._kinds_to_run(delegated, advice=True)
+            judgements = await judge_node(snapshot, kinds, self.findings, failures)
+            self._hand_over_to_operator(delegated, advice=True)
+            self._observe(judgements, snapshot, failures)
+            try:
+                for finding in list(self.findings.open.values()):
+                    await find_blocked_work(finding, snapshot)
+            except ReadError as error:
+                failures.add(error)
+            await self._act(snapshot, ray, failures, advice=True)
+        except Exception as bug:
+            log.exception("Could not give advice on node %s", self.node.id)
+            failures.add(internal(bug))
+        self.coverage.advice_error = next(iter(failures.errors), None)
+
+    def hand_over_to_sidecar(self, finding: TrackedFinding) -> None:
+        """The sidecar may not cure the leak, so the node is not clean until it is checked again."""
         self.findings.hand_over(finding)
         self._handed_over += 1
 
     @property
+    def status(self) -> NodeStatus:
+        status = self.coverage.status(self.node, self._shares, exposed=self.exposed)
+        return replace(status, undecided=True) if self._has_lost_track else status
+
+    @property
     def _has_lost_track(self) -> bool:
-        return self._handed_over != self._looked_for_again
+        return self._handed_over != self._handed_over_when_checked
 
-    async def advise(self, look: Look) -> None:
-        blind = BlindSpots()
-        try:
-            self._observe(await self._judge(look, blind, advice=True), look, advice=True)
-            await self._find_blocked_work(look, blind)
-            await self._act(look, blind, advice=True)
-        except Exception as bug:
-            log.exception("Could not give advice on node %s", self.node.id)
-            blind.add(internal(bug))
-        self.sight.advice_error = next(iter(blind.errors), None)
+    def _kinds_to_run(self, delegated: frozenset[str], *, advice: bool) -> list[Kind]:
+        return [x for x in self._kinds if x.is_advice == advice and x.name not in delegated]
 
-    async def _find_blocked_work(self, look: Look, blind: BlindSpots) -> None:
-        try:
-            for finding in list(self.findings.open.values()):
-                await context.find_blocked_work(finding, self._checks, look)
-        except ReadError as error:
-            blind.add(error)
+    def _hand_over_to_operator(self, delegated: frozenset[str], *, advice: bool) -> None:
+        """A sidecar drops the findings of kinds that it no longer runs, except after a kill."""
+        for finding in self.findings.of(advice=advice):
+            if finding.kind.name in delegated and finding.state is not State.KILLED:
+                self.findings.hand_over(finding)
 
-    def _begin(self, session: Session, dump: Dump) -> Look:
-        now, self.dump_period = clock.now(), dump.period
-        # An exposed node may still have a dead GCS's requests in its queue. Only there is a leak
-        # likely enough to be given the short grace.
-        outlived = session.outlived_a_gcs(self.node) or dump.gcs_restarts > 0
+    def _take_snapshot(self, session: Session, dump: Dump, *, after_outage: bool) -> NodeSnapshot:
+        self.dump_period = dump.period
+        has_outlived_a_gcs = session.outlived_a_gcs(self.node) or dump.gcs_restarts > 0
         gcs = _which_gcs(session, dump)
-        self.exposed = outlived and self._queue_emptied_under != gcs
-        longest = session.tuning.graces.longest_for_a_lease
-        delegated = self._reaper.source.policy.delegated
-        was_blind = self.sight.was_blind(delegated) or self._has_lost_track
-        if was_blind:
+        self.exposed = has_outlived_a_gcs and self._queue_emptied_under != gcs
+        if after_outage:
             self._owners_checked_under = None
-        if was_blind or not dump.unlisted_workers:
-            self._censuses = Censuses()
-        return Look(
+        if after_outage or not dump.unlisted_workers:
+            self._unlisted_history = UnlistedHistory()
+
+        may_have_missed_deaths = has_outlived_a_gcs and self._owners_checked_under != gcs
+        is_first_of_scan = self.coverage.is_full_check_due(session, after_outage=after_outage)
+        is_full = (
+            may_have_missed_deaths
+            # A large cluster's nodes take turns, but an exposed node has its turn in every scan.
+            or (is_first_of_scan and (self.exposed or session.is_turn_of(self.node)))
+            # A queue that has just emptied may have granted the request of a dead owner.
+            or (self.exposed and not dump.queued)
+            # A lease that the last dump left out may be listed in this one.
+            or self.findings.has_an_unlisted_leak
+        )
+        return NodeSnapshot(
             session,
             self.node,
             dump,
             exposed=self.exposed,
-            owners_in_doubt=outlived and self._owners_checked_under != gcs,
-            follows_an_unlisted_leak=self.findings.has_an_unlisted_leak,
-            censuses=self._censuses,
-            delegated=delegated,
-            after_blind_spell=was_blind,
-            thorough=self.sight.is_thorough_look_due(session, was_blind=was_blind),
-            findings={subject: each.evidence for subject, each in self.findings.open.items()},
-            suspects=self.findings.subjects(lambda each: each.state is State.SUSPECT),
-            killed=self.findings.subjects(lambda each: each.state is State.KILLED),
-            shown=self.findings.subjects(lambda each: each.shown is not None),
-            past_every_grace=self.findings.subjects(
-                lambda each: each.state is State.FAILED or each.has_lasted(longest, dump, now)
-            ),
+            is_full=is_full,
+            may_have_missed_deaths=may_have_missed_deaths,
+            follows_an_outage=after_outage,
+            history=self._unlisted_history,
+            known_leaks=self.findings.known_leaks(),
         )
 
-    async def _judge(self, look: Look, blind: BlindSpots, *, advice: bool) -> dict[str, Verdict]:
-        """Run the checks. A read that fails makes only that check's verdict `Unknown`."""
-        judges: dict[str, list[Check]] = defaultdict(list)
-        for check in (each for kind, each in self._checks.items() if kind.is_advice == advice):
-            subjects = [key for key, each in look.findings.items() if each.kind is check.kind]
-            try:
-                subjects += await check.subjects(look)
-            except ReadError as error:
-                blind.add(error)
-            for subject in dict.fromkeys(subjects):
-                if subject not in self.findings.just_reaped:
-                    judges[subject].append(check)
-
-        async def verdicts_on(subject: str) -> list[Verdict]:
-            given: list[Verdict] = []
-            for check in judges[subject]:
-                try:
-                    # A sidecar leaves some kinds to the operator, but sees its own kills through.
-                    if subject in look.killed or not await check.is_delegated(look, subject):
-                        given.append(await check.judge(look, subject))
-                except ReadError as error:
-                    given.append(Unknown(error.without_traceback()))
-            return given
-
-        each = await tasks.for_each(judges, verdicts_on, look.session.tuning.workers_at_once)
-        # A Leak wins, then Unknown. So a subject is clear only if every check says that it is.
-        verdicts = {key: combined(given) for key, given in zip(judges, each, strict=True) if given}
-        for subject, verdict in verdicts.items():
+    def _observe(
+        self, judgements: Mapping[str, Judgement], snapshot: NodeSnapshot, failures: FailedReads
+    ) -> None:
+        """Give each open finding its verdict, and then open a finding for each new leak."""
+        now, new = clock.now(), dict(judgements)
+        for subject, (_, verdict) in judgements.items():
             if isinstance(verdict, Unknown):
-                blind.add(verdict.why, of_a_finding=subject in look.findings)
-        return verdicts
-
-    def _observe(self, verdicts: dict[str, Verdict], look: Look, *, advice: bool) -> None:
-        """Give each open finding its verdict, and open a finding for each new leak."""
-        now, new = clock.now(), dict(verdicts)
-        for subject, finding in self.findings.of(advice=advice):
-            if subject in new:
-                finding.observe(new.pop(subject), look.dump, now)
-                self.findings.publish(finding)
-            elif subject in look.findings:
-                # No check has judged it, since this sidecar now leaves it to the operator.
-                self.findings.hand_over(finding)
-        for verdict in new.values():
+                failures.add(verdict.why, of_a_finding=subject in self.findings.open)
+        for finding in [each for each in self.findings.open.values() if each.subject in new]:
+            finding.observe(*new.pop(finding.subject), snapshot.dump, now)
+            self.findings.publish(finding)
+        for subject, (kind, verdict) in new.items():
             if isinstance(verdict, Leak):
-                finding = self.findings.add(verdict.evidence, self.node)
-                was_clear = self._restarts_when_clear == look.dump.gcs_restarts - 1
-                kind = verdict.evidence.kind
-                finding.failover = context.failover_behind(kind, look, was_clear_before=was_clear)
-                finding.may_be_overdue |= look.after_blind_spell
-                finding.observe(verdict, look.dump, now)
+                finding = self.findings.add(kind, subject, verdict.evidence, self.node)
+                was_empty = self._restarts_when_empty == snapshot.dump.gcs_restarts - 1
+                finding.failover = failover_behind(kind, snapshot, queue_was_empty_before=was_empty)
+                finding.may_be_overdue |= snapshot.follows_an_outage
+                finding.observe(kind, verdict, snapshot.dump, now)
                 self.findings.publish(finding)
 
-    async def _act(self, look: Look, blind: BlindSpots, *, advice: bool) -> None:
-        """Take each finding whose grace is over to the reaper."""
-        # Last checks of silent workers are slow. Those that do not fit wait for a newer dump.
-        deadline = clock.now() + look.dump.period
-        for _, finding in self.findings.of(advice=advice):
-            is_due = finding.is_due(look.dump, clock.now())
+    async def _act(
+        self, snapshot: NodeSnapshot, ray: RayControl, failures: FailedReads, *, advice: bool
+    ) -> None:
+        """Take each finding whose grace period is over to the reaper."""
+        # The last check of a silent worker is slow. Findings that miss this wait for a newer dump.
+        deadline = clock.now() + snapshot.dump.period
+        for finding in self.findings.of(advice=advice):
+            is_due = finding.is_due(snapshot.dump, clock.now())
             if is_due and clock.now() > deadline:
                 finding.may_be_overdue = True
             elif is_due:
                 try:
-                    await self._reaper.reap(finding, self._checks[finding.evidence.kind], look)
+                    await self._reaper.reap(finding, snapshot, ray)
                 except ReadError as error:
-                    finding.restart_clock(clock.now())
-                    blind.add(error, of_a_finding=True)
-                if finding.state is State.KILLED and finding.shown:
-                    self._aftermath.watch(finding.shown)
+                    finding.restart_grace(clock.now())
+                    failures.add(error, of_a_finding=True)
+                if finding.state is State.KILLED and finding.reported:
+                    self._wrong_kills.watch(finding.reported)
             self.findings.publish(finding)
 
-    async def _check_for_harm(self, look: Look, blind: BlindSpots) -> None:
-        """Safety rule 8. It comes before this look's own kills."""
+    async def _check_for_wrong_kills(self, snapshot: NodeSnapshot, failures: FailedReads) -> None:
+        """Safety rule 8. This runs before the check's own kills, so that it can stop them."""
         try:
-            async for harm in self._aftermath.harms(look):
+            async for wrong_kill in self._wrong_kills.find(snapshot, self.findings):
                 self._reaper.breaker.is_open = True
-                self._tally.emit(events.BreakerOpened(harm))
+                self._tally.emit(events.BreakerOpened(wrong_kill))
         except ReadError as error:
-            blind.add(error)
+            failures.add(error)
 
-    def _notice_an_empty_queue(self, look: Look) -> None:
-        """With no request queued and no suspect, nothing of a dead GCS is left on the node."""
-        dump, suspects = look.dump, self.findings.of(advice=False)
-        if dump.written > look.session.started and not (
-            self.sight.error or dump.queued or suspects
-        ):
-            self._queue_emptied_under, self.exposed = _which_gcs(look.session, dump), False
-            self._restarts_when_clear = dump.gcs_restarts
-
-    @property
-    def status(self) -> NodeStatus:
-        status = self.sight.status(self.node, self._shares, exposed=self.exposed)
-        return replace(status, undecided=True) if self._has_lost_track else status
+    def _notice_an_empty_queue(self, snapshot: NodeSnapshot) -> None:
+        """With no queued request and no suspect, nothing from a dead GCS is left on the node."""
+        dump, session = snapshot.dump, snapshot.session
+        is_clear = not (self.coverage.error or dump.queued or self.findings.of(advice=False))
+        if is_clear and dump.written > session.started:
+            self._queue_emptied_under, self.exposed = _which_gcs(session, dump), False
+            self._restarts_when_empty = dump.gcs_restarts
 
 
 def _which_gcs(session: Session, dump: Dump) -> object:
-    """It changes with each failover, whichever of these shows that first."""
+    """A value that changes with each failover, whichever of its parts shows the failover first."""
     gcs = session.ray.gcs
     return gcs.cluster_id, gcs.pid, session.head and session.head.id, dump.gcs_restarts

@@ -1,7 +1,7 @@
-"""Sums up what a scanner has seen and done in one cluster, for whoever reports it.
+"""Sums up what a scanner has seen and done in one cluster, for the code that reports it.
 
 `Status.complete` is the one test of whether "no leaks" may be said. It is false by default: with no
-nodes, with an error, or with a look that is missing or old.
+nodes, with an error, or with a check that is missing or old.
 """
 
 import logging
@@ -10,24 +10,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from lease_reaper.allocation.shares import Amounts, Shares
+from lease_reaper.account.shares import Amounts, Shares
+from lease_reaper.kinds.kind import Kind
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node
-from lease_reaper.model.findings import Credit, Finding, Kind, Outcome, PendingKill
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Policy
 from lease_reaper.model.resources import plain
 from lease_reaper.model.waiting import Type
 from lease_reaper.scanner.events import Event, FindingChanged, GcsRestarted, Listener, Reclaimed
+from lease_reaper.scanner.finding import AmountsByKind, Finding, PendingKill
 
 log = logging.getLogger(__name__)
 
 # How long a reaped finding stays in the status.
-_REMEMBER = 3600
+_KEEP_REAPED_SECONDS = 3600
 
 
 @dataclass
 class Histogram:
-    """As Prometheus has them: how many values were at most each bound."""
+    """A Prometheus histogram: how many values were less than or equal to each bound."""
 
     bounds: tuple[float, ...]
     at_most: Counter[float] = field(default_factory=Counter)
@@ -41,13 +43,13 @@ class Histogram:
 
 
 class Tally:
-    """Counts since this process began to scan the cluster. Every event passes through it."""
+    """Counts a cluster's events since this process began, and passes each to the listeners."""
 
-    def __init__(self, kinds: frozenset[Kind], listeners: Sequence[Listener] = ()) -> None:
+    def __init__(self, kinds: Sequence[Kind], listeners: Sequence[Listener] = ()) -> None:
         self.kinds = kinds
-        self.reaps: Counter[tuple[Kind, Outcome]] = Counter()
-        self.reclaimed: Credit = defaultdict(float)
-        self.leaked_seconds: Credit = defaultdict(float)
+        self.reaps: Counter[tuple[str, Outcome]] = Counter()
+        self.reclaimed: AmountsByKind = defaultdict(float)
+        self.leaked_seconds: AmountsByKind = defaultdict(float)
         self.gcs_restarts = 0
         self.errors: Counter[Cause] = Counter()
         self.time_to_reclaim = Histogram((10, 15, 20, 30, 45, 60, 90, 150, 300, 900, 3600, 86400))
@@ -68,7 +70,7 @@ class Tally:
     def _count(self, event: Event) -> None:
         match event:
             case FindingChanged(finding) if finding.outcome in (Outcome.REAPED, Outcome.FAILED):
-                self.reaps[finding.evidence.kind, finding.outcome] += 1
+                self.reaps[finding.kind.name, finding.outcome] += 1
                 if finding.outcome is Outcome.REAPED:
                     self._reaped.append(finding)
             case Reclaimed(resources):
@@ -78,7 +80,7 @@ class Tally:
                 self.gcs_restarts += 1
 
     def recently_reaped(self, now: float) -> list[Finding]:
-        while self._reaped and now - self._reaped[0].changed > _REMEMBER:
+        while self._reaped and now - self._reaped[0].changed > _KEEP_REAPED_SECONDS:
             self._reaped.popleft()
         return list(self._reaped)
 
@@ -88,10 +90,10 @@ class NodeStatus:
     """How much is known of one node."""
 
     node: Node
-    # The reaper can work there, at least in part. Where it cannot, the node's sidecar stands in.
+    # The reaper can check the node, at least in part. If it cannot, the node's sidecar takes over.
     judged: bool
     exposed: bool
-    # It has a suspect that may be an old leak, as when it turned up after a blind spell.
+    # It has a suspect that may be an old leak, as when it appeared right after an outage.
     undecided: bool
     error: ReadError | None
     advice_error: ReadError | None
@@ -112,12 +114,12 @@ class Status:
     # Why the GCS cannot be read, or else why there is nothing to inspect.
     error: ReadError | None = None
     dormant: str | None = None
-    # It is dormant as it is suspended or has no pods. One that is merely `off` may be leaking.
+    # The cluster is suspended or has no pods. A cluster whose mode is only `off` may be leaking.
     has_no_nodes: bool = False
     nodes: Sequence[NodeStatus] = ()
     findings: Sequence[Finding] = ()
-    # Proven, and not yet released.
-    leaked: Credit = field(default_factory=dict)
+    # The resources of the leaks that are proven and not yet released.
+    leaked: AmountsByKind = field(default_factory=dict)
     pending_kills: Sequence[PendingKill] = ()
     breaker_open: bool = False
 
@@ -145,7 +147,7 @@ class Status:
 
     @cached_property
     def resource_names(self) -> set[str]:
-        """Those of the live nodes and the findings. A node may have names that are its alone."""
+        """The names of the resources of all live nodes and all findings."""
         names = {"CPU", "GPU"}
         for each in self.nodes:
             names.update(plain(each.node.resources))

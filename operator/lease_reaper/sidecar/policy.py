@@ -14,9 +14,9 @@ from dataclasses import replace
 import aiohttp
 from pydantic import BaseModel, ValidationError
 
-from lease_reaper.checks.lists import REMOTE_KINDS
+from lease_reaper.kinds.registry import REMOTE_KINDS
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.findings import Hold, Kind
+from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.reads.ports import Dormant
 from lease_reaper.settings import Settings
@@ -42,10 +42,7 @@ class _Answer(BaseModel, strict=True):
     # None while the cluster has no LeaseReport.
     findings_key_digest: str | None = None
     # The kinds that the operator looks for. The first release does not say.
-    kinds: list[str] = [
-        *(Kind.STALE_LEASE, Kind.ZOMBIE_ACTOR, Kind.UNRESPONSIVE_WORKER),
-        *(Kind.STARVED_GPU, Kind.IDLE_PLACEMENT_GROUP),
-    ]
+    kinds: list[str]
 
 
 async def _get(url: str, query: Mapping[str, str]) -> bytes:

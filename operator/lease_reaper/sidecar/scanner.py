@@ -11,23 +11,23 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
 
-from lease_reaper.checks.lists import sidecar_checks
-from lease_reaper.checks.processes import NodeProcesses
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node
 from lease_reaper.model.tuning import Tuning
+from lease_reaper.processes.node import NodeProcesses
 from lease_reaper.processes.raylet import find_raylet
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.client import Hosts, RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.gcs import SHUTDOWN_VARIABLE, shutdown_seconds
 from lease_reaper.raycluster.rpc import SizeLimits
-from lease_reaper.reads.ports import Ray
+from lease_reaper.reads.ports import RayControl
 from lease_reaper.reporting.log import journal
 from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.scanner.events import Listener
 from lease_reaper.settings import Settings
 from lease_reaper.sidecar.dump_file import node_id_of, read_dump_file
+from lease_reaper.sidecar.kinds import sidecar_kinds
 from lease_reaper.sidecar.policy import RemotePolicy
 
 # These keep a sidecar well inside its container's memory limit, whatever the size of its cluster.
@@ -47,7 +47,7 @@ def sidecar_scanner(
     processes = NodeProcesses(settings.device_patterns)
 
     @contextlib.asynccontextmanager
-    async def connect() -> AsyncIterator[Ray]:
+    async def connect() -> AsyncIterator[RayControl]:
         source.raise_if_off()
         raylet = processes.raylet = find_raylet(settings.ray_temp_dir)
         address = gcs or Address.parse(raylet.flags["gcs_address"])
@@ -71,15 +71,15 @@ def sidecar_scanner(
         async with RayClient(target) as ray:
             yield ray
 
-    checks, tuning = sidecar_checks(processes), sidecar_tuning(settings)
-    return ClusterScanner(connect, checks, source, tuning, [listener], journal(listener))
+    kinds, tuning = sidecar_kinds(source), sidecar_tuning(settings)
+    return ClusterScanner(connect, kinds, source, tuning, [listener], journal(listener), processes)
 
 
 def sidecar_tuning(settings: Settings) -> Tuning:
     return replace(
         settings.tuning(),
-        look_interval=settings.look_interval_seconds,
+        check_interval=settings.look_interval_seconds,
         # It calls every actor's worker once a scan, and each open connection takes memory.
         workers_at_once=6,
-        scan_reads_actor_table=False,
+        reads_one_node=True,
     )
