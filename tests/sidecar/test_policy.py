@@ -17,6 +17,7 @@ ENFORCE = {
     "reap_orphan_children": False,
     "graceful_shutdown_seconds": 30,
     "operator_inspects_node": True,
+    "kinds": ["stale-lease"],
 }
 
 
@@ -50,6 +51,11 @@ async def test_it_enforces_only_if_neither_side_objects(theirs, own, expected):
 
 async def test_an_answer_that_it_cannot_read_means_audit():
     assert (await told(ENFORCE, {"mode": "enforce"})).policy.mode is Mode.AUDIT
+
+
+async def test_the_sidecar_leaves_to_the_operator_only_the_kinds_that_the_operator_names():
+    source = await told(ENFORCE | {"kinds": ["stale-lease", "a-kind-of-a-later-release"]})
+    assert source.policy.delegated == {"stale-lease"}
 
 
 async def test_no_answer_means_audit():

@@ -50,12 +50,3 @@ def put(parent: Tree, key: str, entry: Tree) -> None:
         entries[names.index(entry["name"])] = entry
     else:
         entries.append(entry)
-
-
-def remove(parent: Tree, key: str, name: str) -> None:
-    """Take the entry of that name out of a list, and the list too if nothing is left."""
-    entries = items(parent, key)
-    if kept := [each for each in entries if each.get("name") != name]:
-        parent[key] = kept
-    elif entries:
-        del parent[key]

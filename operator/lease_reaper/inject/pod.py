@@ -11,8 +11,6 @@ from lease_reaper.inject.fields import ManifestError, Tree
 from lease_reaper.sidecar_contract import SIDECAR_LABEL, SIDECAR_NAME, SIDECAR_PORT
 
 NAME_IS_TAKEN = f"The pod has a container named {SIDECAR_NAME} already"
-# The first release mounted this at /tmp/ray, which hid Ray's logs from KubeRay's own containers.
-_TEMP_VOLUME = "lease-reaper-ray-tmp"
 _TOKEN_VOLUME = "lease-reaper-ray-token"
 _TOKEN_FOLDER = "/var/run/secrets/ray.io/serviceaccount"
 # A mount over any of these would hide the sidecar's own program.
@@ -56,11 +54,7 @@ def add_sidecar(pod: Tree, ray: Tree, options: Options, *, kubernetes_tokens: bo
     A sidecar that the pod has already is replaced.
     """
     spec = pod["spec"]
-    containers = fields.items(spec, "containers")
     _refuse_a_pod_that_cannot_take_it(spec)
-    fields.remove(ray, "volumeMounts", _TEMP_VOLUME)
-    if not any(_mounts(container, _TEMP_VOLUME) for container in containers):
-        fields.remove(spec, "volumes", _TEMP_VOLUME)
 
     env = _own_settings(options)
     mounts: dict[str, Tree] = {}
@@ -162,7 +156,3 @@ def _mount_of(container: Tree, path: str) -> Tree | None:
         return None
     # These two need variables or privileges that the sidecar lacks.
     return None if mounts[folder].keys() & {"subPathExpr", "mountPropagation"} else mounts[folder]
-
-
-def _mounts(container: Tree, volume: str) -> bool:
-    return any(each.get("name") == volume for each in fields.items(container, "volumeMounts"))

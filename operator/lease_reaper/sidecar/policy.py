@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from lease_reaper.checks.lists import REMOTE_KINDS
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.findings import Hold, Kind
+from lease_reaper.model.findings import Hold
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.reads.ports import Dormant
 from lease_reaper.settings import Settings
@@ -41,11 +41,8 @@ class _Answer(BaseModel, strict=True):
     operator_inspects_node: bool
     # None while the cluster has no LeaseReport.
     findings_key_digest: str | None = None
-    # The kinds that the operator looks for. The first release does not say.
-    kinds: list[str] = [
-        *(Kind.STALE_LEASE, Kind.ZOMBIE_ACTOR, Kind.UNRESPONSIVE_WORKER),
-        *(Kind.STARVED_GPU, Kind.IDLE_PLACEMENT_GROUP),
-    ]
+    # The kinds that the operator looks for.
+    kinds: list[str]
 
 
 async def _get(url: str, query: Mapping[str, str]) -> bytes:
