@@ -92,10 +92,17 @@ def test_every_line_and_other_document_passes_through_and_twice_changes_nothing(
     assert inject(once) == once
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_file_saved_on_windows(tmp_path, encoding):
     (file := tmp_path / "ray.yaml").write_text(CLUSTER, encoding, newline="\r\n")
     assert inject("", file) == inject(CLUSTER)
+
+
+def test_a_file_in_a_legacy_encoding_is_refused_with_the_line_and_the_fix(tmp_path):
+    (file := tmp_path / "ray.yaml").write_text(f"# Ray\n# Größe\n{CLUSTER}", "cp1252")
+    said = refusal("inject", file, image="reaper:1")
+    assert "line 2" in said
+    assert "Save it as UTF-8" in said
 
 
 def test_it_takes_rays_user_token_and_tls_files_and_nothing_else():

@@ -42,9 +42,9 @@ def rewrite(content: bytes, source: str, change: Callable[[object], int]) -> tup
 
 
 def _decode(content: bytes, source: str) -> str:
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        return content.decode(encoding)
+        # YAML allows the same encodings as JSON, and tells them apart by the same first bytes.
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{source}, line {line}: this is not UTF-8. Save it as UTF-8.") from None

@@ -1,6 +1,7 @@
 """Reads one cluster's token and TLS files. No message or repr here shows their content."""
 
 import contextlib
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -69,8 +70,7 @@ def is_on(value: str | None) -> bool:
 
 def parse_token(content: bytes, source: str) -> str:
     """Editors and shells add line ends and byte-order marks, and PowerShell writes UTF-16."""
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    token = content.decode(encoding, errors="replace").strip()
+    token = content.decode(json.detect_encoding(content), errors="replace").strip()
     if not _TOKEN.fullmatch(token):
         fault = "must hold the token alone, on one line, in ASCII" if token else "is empty"
         raise ReadError(Cause.NO_CREDENTIALS, f"{source} {fault}.")
