@@ -20,9 +20,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import psutil
+from lease_reaper.model.errors import ReaperError, UsageError
 
-from lease_reaper.model.errors import ReaperError
+try:
+    import psutil
+except ModuleNotFoundError:
+    raise UsageError(
+        "The demo needs Ray and psutil, which come with the extra `demo`. "
+        "Install them with: pip install 'ray[default]>=2.61' psutil"
+    ) from None
 
 T = TypeVar("T")
 
