@@ -10,15 +10,15 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.raycluster.agent import DumpReader, Fetched, download
+from lease_reaper.raycluster.agent import DumpReader, FetchedDump, download
 from lease_reaper.raycluster.credentials import Credentials
-from lease_reaper.raycluster.dump import LARGEST_DUMP
+from lease_reaper.raycluster.dump import LARGEST_DUMP_BYTES
 from lease_reaper.raycluster.dump_timing import DumpTiming
 from lease_reaper.runtime import clock
 from tests.raycluster.test_dump import NEWEST
 
 
-def nth(number):
+def numbered_dump(number):
     return NEWEST.rstrip() + str(number).encode()
 
 
@@ -71,7 +71,7 @@ async def test_the_time_of_writing_comes_from_the_headers(tag, fraction):
         (lambda: web.Response(status=302, headers={"Location": "/elsewhere"}), Cause.UNREACHABLE),
         (lambda: web.Response(status=404), Cause.UNREACHABLE),
         (lambda: web.Response(status=403), Cause.UNAUTHENTICATED),
-        (lambda: web.Response(body=bytes(LARGEST_DUMP + 1)), Cause.TOO_LARGE),
+        (lambda: web.Response(body=bytes(LARGEST_DUMP_BYTES + 1)), Cause.TOO_LARGE),
     ],
 )
 async def test_a_bad_answer_is_named_and_no_redirect_is_followed(answer, cause):
@@ -84,31 +84,35 @@ async def test_a_bad_answer_is_named_and_no_redirect_is_followed(answer, cause):
 @pytest.mark.looptime
 class TestReader:
     async def test_a_node_whose_clock_is_wrong_still_gives_the_right_age(self):
-        dump = await reader_of([replaying(Fetched(NEWEST, (93, 100)))]).read()
+        dump = await reader_of([replaying(FetchedDump(NEWEST, (93, 100)))]).read()
         assert clock.now() - dump.written == pytest.approx(7, abs=0.01)
 
     async def test_an_empty_file_is_read_again(self):
-        route = replaying(Fetched(b"", (100, 100)), Fetched(NEWEST, (100, 100)))
+        route = replaying(FetchedDump(b"", (100, 100)), FetchedDump(NEWEST, (100, 100)))
         assert (await reader_of([route]).read()).leases
 
     async def test_a_file_that_stays_empty_is_an_error(self):
         with pytest.raises(ReadError, match="cut short"):
-            await reader_of([replaying(Fetched(b"", None))]).read()
+            await reader_of([replaying(FetchedDump(b"", None))]).read()
 
     async def test_the_relay_stands_in_and_is_believed_once_the_dump_changes(self):
         agent = replaying(ReadError(Cause.UNREACHABLE, "down"))
-        relay = replaying(*[Fetched(nth(1), None)] * 4, Fetched(nth(2), None))
+        relay = replaying(
+            *[FetchedDump(numbered_dump(1), None)] * 4, FetchedDump(numbered_dump(2), None)
+        )
         began = clock.now()
         dump = await reader_of([agent, relay]).read()
         assert dump.written - began == pytest.approx(4, abs=0.01)
 
     async def test_a_relayed_dump_that_never_changes_is_outdated(self):
         with pytest.raises(ReadError) as refused:
-            await reader_of([replaying(Fetched(NEWEST, None))]).read()
+            await reader_of([replaying(FetchedDump(NEWEST, None))]).read()
         assert refused.value.cause is Cause.OUTDATED
 
     async def test_a_dump_that_is_read_again_keeps_its_age(self):
-        reader = reader_of([replaying(Fetched(nth(1), None), Fetched(nth(2), None))])
+        reader = reader_of(
+            [replaying(FetchedDump(numbered_dump(1), None), FetchedDump(numbered_dump(2), None))]
+        )
         first = await reader.read()
         await asyncio.sleep(100)
         assert (await reader.read()).written == first.written

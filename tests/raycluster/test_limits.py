@@ -26,8 +26,8 @@ from lease_reaper.raycluster.credentials import Credentials, Tls
 from lease_reaper.raycluster.gcs import GcsClient
 from lease_reaper.raycluster.large_reply import LARGEST_REPLY_BYTES, receive
 from lease_reaper.raycluster.rpc import LARGEST_TABLE_READ_WHOLE_BYTES, Caller, SizeLimits
-from lease_reaper.raycluster.schema import LARGEST_SCHEMA
-from lease_reaper.raycluster.wire import FIELDS_A_PIECE, Cutter, FieldTooLarge
+from lease_reaper.raycluster.schema import LARGEST_SCHEMA_BYTES
+from lease_reaper.raycluster.wire import FIELDS_PER_PIECE, Cutter, FieldTooLarge
 from lease_reaper.runtime import tasks
 from tests.support.tiers import ROOT
 
@@ -36,7 +36,7 @@ KIB_ROW = b"\x0a\xfd\x07" + bytes(1021)
 LARGE_ROWS = 2 * LARGEST_TABLE_READ_WHOLE_BYTES // len(KIB_ROW)
 LIMITS = SizeLimits()
 # A quarter of what the chart allows the whole operator.
-MEMORY_CAP = 256 << 20
+MEMORY_CAP_BYTES = 256 << 20
 
 
 class TableClient(GcsClient):
@@ -87,22 +87,29 @@ async def count_rows(port, credentials=None, seconds=60, proxy=None):
 
 def count_side_by_side(*ports):
     """In one process under the memory cap, as the operator would."""
-    capped = ["prlimit", f"--data={MEMORY_CAP}", sys.executable, "-m", __name__, *map(str, ports)]
+    capped = [
+        "prlimit",
+        f"--data={MEMORY_CAP_BYTES}",
+        sys.executable,
+        "-m",
+        __name__,
+        *map(str, ports),
+    ]
     return json.loads(subprocess.run(capped, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
 
 
 @pytest.mark.parametrize(
-    "absurd",
+    "oversized_server",
     [
         lambda: serving(bytes(LARGEST_REPLY_BYTES + 1)),
         lambda: serving(b"\x0a\x80\x80\x80\x08" + bytes(LIMITS.message_bytes)),
         lambda: serving(EMPTY_ROW * (LIMITS.rows * 100)),
-        lambda: serving(b"", padding=LARGEST_SCHEMA),
+        lambda: serving(b"", padding=LARGEST_SCHEMA_BYTES),
     ],
     ids=["reply", "one row", "too many rows", "schema"],
 )
-def test_what_is_too_large_is_refused_and_another_cluster_is_read_meanwhile(absurd):
-    with absurd() as bad, serving(EMPTY_ROW * LIMITS.rows) as good:
+def test_what_is_too_large_is_refused_and_another_cluster_is_read_meanwhile(oversized_server):
+    with oversized_server() as bad, serving(EMPTY_ROW * LIMITS.rows) as good:
         assert count_side_by_side(bad, good) == ["too-large", LIMITS.rows]
 
 
@@ -227,12 +234,12 @@ def pieces(message, chunk_bytes):
 
 
 @pytest.mark.parametrize("chunk_bytes", [7, 1 << 20])
-@pytest.mark.parametrize("rows", [0, 1, FIELDS_A_PIECE, 2 * FIELDS_A_PIECE + 1])
+@pytest.mark.parametrize("rows", [0, 1, FIELDS_PER_PIECE, 2 * FIELDS_PER_PIECE + 1])
 def test_the_pieces_of_a_table_have_each_row_once(rows, chunk_bytes):
     table = FileDescriptorSet(file=[{"name": "x" * number} for number in range(rows)])
     parts = list(map(FileDescriptorSet.FromString, pieces(table.SerializeToString(), chunk_bytes)))
     assert [row for part in parts for row in part.file] == list(table.file)
-    assert all(len(part.file) <= FIELDS_A_PIECE for part in parts)
+    assert all(len(part.file) <= FIELDS_PER_PIECE for part in parts)
 
 
 @settings(derandomize=True, database=None, deadline=None)

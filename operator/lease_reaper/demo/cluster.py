@@ -33,13 +33,13 @@ except ModuleNotFoundError:
 T = TypeVar("T")
 
 # Marks every process of one node, however it has been reparented.
-_MARK = "RAY_LEASE_REAPER_LOCAL_NODE"
-_PATIENCE = 180
+_NODE_MARK_VARIABLE = "RAY_LEASE_REAPER_LOCAL_NODE"
+_TIMEOUT_SECONDS = 180
 # Below the range that the kernel hands out, so no outgoing connection takes one before Ray does.
 _PORTS = range(20000, 32000)
-_BAND_WIDTH = 300
-_MEMORY = "/dev/shm"
-_ROOM = 1 << 30
+_PORTS_PER_PROCESS = 300
+_RAM_DISK = "/dev/shm"
+_MIN_FREE_BYTES = 1 << 30
 
 
 class DemoError(ReaperError):
@@ -55,7 +55,7 @@ def raise_if_interrupted() -> None:
 
 
 def until(condition: Callable[[], T | None], what: str, *, cleaning_up: bool = False) -> T:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not (value := condition()):
         if not cleaning_up:
             raise_if_interrupted()
@@ -66,19 +66,19 @@ def until(condition: Callable[[], T | None], what: str, *, cleaning_up: bool = F
 
 
 @functools.cache
-def _own_band() -> Iterator[int]:
+def _reserved_ports() -> Iterator[int]:
     """Ports that no process running side by side will pick. Holding the first reserves the rest."""
-    for first in _PORTS[::_BAND_WIDTH]:
+    for first in _PORTS[::_PORTS_PER_PROCESS]:
         with contextlib.suppress(OSError):
             claim = socket.create_server(("127.0.0.1", first))
             atexit.register(claim.close)
-            return itertools.cycle(range(first + 1, first + _BAND_WIDTH))
+            return itertools.cycle(range(first + 1, first + _PORTS_PER_PROCESS))
     raise DemoError(f"No ports are free from {_PORTS.start} to {_PORTS.stop}.")
 
 
 def free_port() -> int:
     while True:
-        port = next(_own_band())
+        port = next(_reserved_ports())
         with contextlib.suppress(OSError), socket.create_server(("", port)):
             return port
 
@@ -90,8 +90,8 @@ def _scratch_space() -> str:
     longer than a scan waits, and the node is then not inspected.
     """
     with contextlib.suppress(OSError):
-        if os.access(_MEMORY, os.W_OK) and shutil.disk_usage(_MEMORY).free > _ROOM:
-            return _MEMORY
+        if os.access(_RAM_DISK, os.W_OK) and shutil.disk_usage(_RAM_DISK).free > _MIN_FREE_BYTES:
+            return _RAM_DISK
     return "/tmp"
 
 
@@ -111,7 +111,7 @@ class LocalNode:
             with contextlib.suppress(psutil.Error, OSError):
                 # Ray's process titles overwrite the environment, but a worker keeps its session.
                 ours = os.getsid(process.pid) in (each.pid for each in self.launched)
-                if ours or process.environ().get(_MARK) == self.mark:
+                if ours or process.environ().get(_NODE_MARK_VARIABLE) == self.mark:
                     found |= {each.pid: each for each in (process, *process.children(True))}
         return [process for process in found.values() if is_running(process)]
 
@@ -214,7 +214,7 @@ class LocalCluster:
 
     def spawn(self, node: LocalNode, command: Sequence[str], **options: Any) -> Any:
         """Start a process that belongs to a node, and ends with it."""
-        env = {**self.env, **options.pop("env", {}), _MARK: node.mark}
+        env = {**self.env, **options.pop("env", {}), _NODE_MARK_VARIABLE: node.mark}
         with (node.folder / "output.log").open("a") as log:
             options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, **options}
             process = subprocess.Popen(

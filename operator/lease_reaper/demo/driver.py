@@ -10,7 +10,7 @@ from lease_reaper.demo.cluster import DemoError, LocalCluster, LocalNode, until
 
 PROGRAM = Path(__file__).with_name("job.py")
 PIPES: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-_PATIENCE = 180
+_REPLY_TIMEOUT_SECONDS = 180
 
 
 class Driver:
@@ -27,7 +27,7 @@ class Driver:
     def run(self, code: str) -> Any:
         """Run Python beside the names of `job.py`. Returns the value of a last expression."""
         print(json.dumps(code), file=self._process.stdin, flush=True)
-        answered, _, _ = select.select([self._process.stdout], [], [], _PATIENCE)
+        answered, _, _ = select.select([self._process.stdout], [], [], _REPLY_TIMEOUT_SECONDS)
         line = self._process.stdout.readline() if answered else ""
         if not line:
             raise DemoError(f"The Ray driver did not answer: {self._log.read_text()[-700:]}")

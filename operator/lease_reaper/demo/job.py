@@ -27,10 +27,10 @@ def start(name: str, **options: Any) -> None:
     actors[name] = RemoteModel.options(name=name, **options).remote()
 
 
-def pid_of(name: str, patience: float = 1) -> int | None:
+def pid_of(name: str, timeout_seconds: float = 1) -> int | None:
     """None while the actor has not started."""
     try:
-        return int(ray.get(actors[name].pid.remote(), timeout=patience))
+        return int(ray.get(actors[name].pid.remote(), timeout=timeout_seconds))
     except ray.exceptions.GetTimeoutError:
         return None
 

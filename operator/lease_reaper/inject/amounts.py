@@ -23,24 +23,27 @@ _STORAGE_FOR_LOGS = "512Mi"
 def sidecar_amounts(pod_spec: Tree, cpu: str, memory: str) -> Tree:
     """The `resources` of the sidecar's container."""
     # Equal, or the pod would no longer be Guaranteed, and Ray would lose its pinned cores.
-    usual = {"cpu": cpu, "memory": memory}
-    return {bound: usual | others for bound, others in other_amounts(pod_spec).items()}
+    cpu_and_memory = {"cpu": cpu, "memory": memory}
+    return {bound: cpu_and_memory | others for bound, others in other_amounts(pod_spec).items()}
 
 
 def other_amounts(pod_spec: Tree) -> Tree:
     """The sidecar's requests and limits for everything but CPU and memory."""
-    limited = _named(pod_spec, "limits")
-    requested = limited | _named(pod_spec, "requests")
+    limited = _resources_named_by_other_containers(pod_spec, "limits")
+    requested = limited | _resources_named_by_other_containers(pod_spec, "requests")
     # Storage gets a limit only where the pod has one already. The kubelet holds the whole pod to
     # the sum of its containers' limits, so the sidecar's alone would get Ray evicted.
-    return {"requests": {STORAGE: "0"} | _least(requested), "limits": _least(limited)}
+    return {
+        "requests": {STORAGE: "0"} | _smallest_amounts(requested),
+        "limits": _smallest_amounts(limited),
+    }
 
 
-def _least(resources: set[str]) -> dict[str, str]:
+def _smallest_amounts(resources: set[str]) -> dict[str, str]:
     return {name: _STORAGE_FOR_LOGS if name == STORAGE else "0" for name in sorted(resources)}
 
 
-def _named(pod_spec: Tree, bound: str) -> set[str]:
+def _resources_named_by_other_containers(pod_spec: Tree, bound: str) -> set[str]:
     containers = [*fields.items(pod_spec, "containers"), *fields.items(pod_spec, "initContainers")]
     others = (each for each in containers if each.get("name") != SIDECAR_NAME)
     given = (fields.optional(fields.optional(each, "resources"), bound) for each in others)

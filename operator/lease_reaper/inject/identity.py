@@ -18,8 +18,8 @@ RAY_UID, RAY_GID = 1000, 100
 _RAY_IMAGE = re.compile(r"(.*/)?(rayproject|anyscale)/ray(-ml|-llm)?([:@][^/]*)?")
 # A container's name follows. Kubernetes 1.29 and the CRDs of older KubeRays know no other way to
 # name a profile, and later API servers copy the annotation into the field `appArmorProfile`.
-_APPARMOR_ANNOTATION = "container.apparmor.security.beta.kubernetes.io/"
-SIDECAR_APPARMOR_ANNOTATION = _APPARMOR_ANNOTATION + SIDECAR_NAME
+_APPARMOR_ANNOTATION_PREFIX = "container.apparmor.security.beta.kubernetes.io/"
+SIDECAR_APPARMOR_ANNOTATION = _APPARMOR_ANNOTATION_PREFIX + SIDECAR_NAME
 
 
 class DefaultUser(NamedTuple):
@@ -35,10 +35,10 @@ def match_ray(pod: Tree, ray: Tree, sidecar: Tree, default: DefaultUser) -> None
     """Write Ray's identity into the sidecar's securityContext, and keep the rest of that."""
     own, given = fields.optional(ray, "securityContext"), _effective_context(pod, ray)
     context = fields.ensured(sidecar, "securityContext")
-    context |= _user(_annotations(pod), given, default)
+    context |= _user_and_group(_annotations(pod), given, default)
     is_root = context.get("runAsUser") == 0
     context["runAsNonRoot"] = not is_root
-    context["capabilities"] = _capabilities_beside_root(own) if is_root else {"drop": ["ALL"]}
+    context["capabilities"] = _capabilities_for_root(own) if is_root else {"drop": ["ALL"]}
     if not context["capabilities"]:
         del context["capabilities"]
     if "seLinuxOptions" in own:
@@ -46,7 +46,7 @@ def match_ray(pod: Tree, ray: Tree, sidecar: Tree, default: DefaultUser) -> None
     _match_apparmor(pod, ray, context)
 
 
-def hardening(pod: Tree, ray: Tree) -> Tree:
+def hardened_context(pod: Tree, ray: Tree) -> Tree:
     """The part of the sidecar's securityContext that does not depend on who Ray is."""
     # OpenShift gives a pod a profile wherever its SecurityContextConstraints allow one.
     has_profile = "seccompProfile" in _effective_context(pod, ray)
@@ -75,7 +75,7 @@ def _effective_context(pod: Tree, container: Tree) -> Tree:
     return {**inherited, **fields.optional(container, "securityContext")}
 
 
-def _user(annotations: Tree, given: Tree, default: DefaultUser) -> Tree:
+def _user_and_group(annotations: Tree, given: Tree, default: DefaultUser) -> Tree:
     uid, gid = _named_user(annotations, given, default)
     if uid is None and default.is_assigned:
         return {} if gid is None else {"runAsGroup": gid}
@@ -100,7 +100,7 @@ def _named_user(
     return given.get("runAsUser", uid), given.get("runAsGroup", gid)
 
 
-def _capabilities_beside_root(context: Tree) -> Tree:
+def _capabilities_for_root(context: Tree) -> Tree:
     """Ray's own, so that any policy that admits Ray admits the sidecar. No other uid has any."""
     capabilities = fields.optional(context, "capabilities")
     if context.get("privileged") or "SYS_ADMIN" in str(capabilities.get("add")):
@@ -112,7 +112,7 @@ def _capabilities_beside_root(context: Tree) -> Tree:
 def _match_apparmor(pod: Tree, ray: Tree, sidecar_context: Tree) -> None:
     """A runtime's default profile lets a process look only into processes of the same profile."""
     own = fields.optional(ray, "securityContext")
-    annotated = _annotations(pod).get(f"{_APPARMOR_ANNOTATION}{ray.get('name')}")
+    annotated = _annotations(pod).get(f"{_APPARMOR_ANNOTATION_PREFIX}{ray.get('name')}")
     profile = fields.optional(_effective_context(pod, ray), "appArmorProfile")
     # A runtime applies no profile to a privileged container, unless it names one on the node.
     is_local = profile.get("type") == "Localhost" or str(annotated).startswith("localhost/")

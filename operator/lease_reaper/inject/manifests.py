@@ -11,15 +11,15 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from lease_reaper.inject.fields import ManifestError
-from lease_reaper.inject.outline import late_merge, load, outline
+from lease_reaper.inject.outline import find_overriding_merge, load, outline
 from lease_reaper.inject.splice import spliced
 from lease_reaper.model.errors import UsageError
 
 # A line that begins so always separates documents, even inside a block of text.
-_SEPARATOR = re.compile(r"^((?:---|\.\.\.)(?:[ \t]+#.*|[ \t]*)(?:\n|\Z))", re.MULTILINE)
+_DOCUMENT_SEPARATOR = re.compile(r"^((?:---|\.\.\.)(?:[ \t]+#.*|[ \t]*)(?:\n|\Z))", re.MULTILINE)
 
 
-class _Fault(Exception):
+class _LineError(Exception):
     """Its arguments are a line of a document, from 0, and what is wrong there."""
 
 
@@ -28,12 +28,12 @@ def rewrite(content: bytes, source: str, change: Callable[[object], int]) -> tup
     text = _decode(content, source)
     line_end = "\r\n" if "\r\n" in text else "\n"
     pieces, changes, first_line = [], 0, 1
-    for piece in _SEPARATOR.split(text.replace("\r\n", "\n").replace("\r", "\n")):
+    for piece in _DOCUMENT_SEPARATOR.split(text.replace("\r\n", "\n").replace("\r", "\n")):
         try:
             with warnings.catch_warnings(action="ignore"):
-                new, count = _rewrite_one(piece, change)
-        except (_Fault, YAMLError, RecursionError, TypeError, ValueError) as error:
-            line, fault = _locate(error, piece)
+                new, count = _rewrite_document(piece, change)
+        except (_LineError, YAMLError, RecursionError, TypeError, ValueError) as error:
+            line, fault = _line_and_message(error, piece)
             raise UsageError(f"{source}, line {first_line + line}: {fault}.") from None
         pieces.append(new)
         changes += count
@@ -50,8 +50,8 @@ def _decode(content: bytes, source: str) -> str:
         raise UsageError(f"{source}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
 
 
-def _rewrite_one(text: str, change: Callable[[object], int]) -> tuple[str, int]:
-    if _SEPARATOR.fullmatch(text) or text.startswith("%"):
+def _rewrite_document(text: str, change: Callable[[object], int]) -> tuple[str, int]:
+    if _DOCUMENT_SEPARATOR.fullmatch(text) or text.startswith("%"):
         return text, 0
     # As kubectl does, to which it matters after a block of text.
     whole = text.removesuffix("\n") + "\n"
@@ -62,19 +62,19 @@ def _rewrite_one(text: str, change: Callable[[object], int]) -> tuple[str, int]:
     except ManifestError as error:
         path = next(_paths_to(error.where, document), [])
         position = outline(text).nearest([*path, error.key] if error.key else path)
-        raise _Fault(text.count("\n", 0, position), str(error)) from None
+        raise _LineError(text.count("\n", 0, position), str(error)) from None
     if not count or document == before:
         return text, count
     if text.lstrip().startswith("{") and _is_json(text):
         return json.dumps(document, indent=2) + "\n", count
     new = spliced(whole, document)
-    if (merge := late_merge(new)) is not None:
+    if (merge := find_overriding_merge(new)) is not None:
         # Lines have been added since, but no `<<`.
-        before_it = text.split("<<")[: new.count("<<", 0, merge) + 1]
+        before_merge = text.split("<<")[: new.count("<<", 0, merge) + 1]
         fault = (
             "kubectl would let this << override a key above it. Move it to the top of its mapping"
         )
-        raise _Fault("".join(before_it).count("\n"), fault)
+        raise _LineError("".join(before_merge).count("\n"), fault)
     return new, count
 
 
@@ -94,8 +94,8 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _locate(error: Exception, text: str) -> tuple[int, str]:
-    if isinstance(error, _Fault):
+def _line_and_message(error: Exception, text: str) -> tuple[int, str]:
+    if isinstance(error, _LineError):
         return error.args
     if isinstance(error, ReaderError):
         return text.count("\n", 0, error.position), "a character that YAML does not allow"

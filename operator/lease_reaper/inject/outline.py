@@ -12,7 +12,7 @@ from ruamel.yaml.nodes import CollectionNode, MappingNode
 from ruamel.yaml.representer import SafeRepresenter
 
 
-class _AsKubectl(SafeConstructor):
+class _KubectlReader(SafeConstructor):
     """To kubectl, a date and `1:30` are text."""
 
     def construct_number(self, node: Any) -> Any:
@@ -22,13 +22,13 @@ class _AsKubectl(SafeConstructor):
         return self.construct_yaml_int(node) if is_whole else self.construct_yaml_float(node)
 
 
-_AsKubectl.add_constructor("tag:yaml.org,2002:timestamp", _AsKubectl.construct_scalar)
-_AsKubectl.add_constructor("tag:yaml.org,2002:value", _AsKubectl.construct_scalar)
-_AsKubectl.add_constructor("tag:yaml.org,2002:int", _AsKubectl.construct_number)
-_AsKubectl.add_constructor("tag:yaml.org,2002:float", _AsKubectl.construct_number)
+_KubectlReader.add_constructor("tag:yaml.org,2002:timestamp", _KubectlReader.construct_scalar)
+_KubectlReader.add_constructor("tag:yaml.org,2002:value", _KubectlReader.construct_scalar)
+_KubectlReader.add_constructor("tag:yaml.org,2002:int", _KubectlReader.construct_number)
+_KubectlReader.add_constructor("tag:yaml.org,2002:float", _KubectlReader.construct_number)
 
 
-class _ForKubectl(SafeRepresenter):
+class _KubectlWriter(SafeRepresenter):
     """kubectl takes more for a number than YAML does, such as `0123456789` and `0o17`."""
 
     def represent_text(self, text: str) -> Any:
@@ -36,14 +36,14 @@ class _ForKubectl(SafeRepresenter):
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
-_ForKubectl.add_representer(str, _ForKubectl.represent_text)
+_KubectlWriter.add_representer(str, _KubectlWriter.represent_text)
 
 
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
     # In which `on` is true, and `0644` is octal.
     yaml.version = (1, 1)
-    yaml.Constructor = _AsKubectl
+    yaml.Constructor = _KubectlReader
     return yaml
 
 
@@ -58,7 +58,7 @@ def load(text: str) -> Any:
     return unshared(_yaml().load(text))
 
 
-def late_merge(text: str) -> int | None:
+def find_overriding_merge(text: str) -> int | None:
     """Where a `<<` brings in a key that stands above it. kubectl then drops the one above."""
 
     def keys(node: Any) -> Iterator[str]:
@@ -85,7 +85,7 @@ def block(value: Any, column: int, list_indent: int) -> str:
     """Whole lines in block style, which begin at that column."""
     yaml, out = _yaml(), io.StringIO()
     yaml.default_flow_style, yaml.width = False, 1 << 20
-    yaml.Representer = _ForKubectl
+    yaml.Representer = _KubectlWriter
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.indent(mapping=2, sequence=list_indent + 2, offset=list_indent)
     yaml.dump(value, out)

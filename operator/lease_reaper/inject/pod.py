@@ -22,8 +22,13 @@ _OWN_FOLDERS = (
     "/usr/lib",
     "/lib",
 )
-_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_CA_CERT", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY")
-_SETTINGS = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_USE_TLS")
+_FILE_VARIABLES = (
+    "RAY_AUTH_TOKEN_PATH",
+    "RAY_TLS_CA_CERT",
+    "RAY_TLS_SERVER_CERT",
+    "RAY_TLS_SERVER_KEY",
+)
+_VALUE_VARIABLES = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_USE_TLS")
 
 
 @dataclass(frozen=True)
@@ -54,11 +59,11 @@ def add_sidecar(pod: Tree, ray: Tree, options: Options, *, kubernetes_tokens: bo
     A sidecar that the pod has already is replaced.
     """
     spec = pod["spec"]
-    _refuse_a_pod_that_cannot_take_it(spec)
+    _refuse_unsuitable_pod(spec)
 
-    env = _own_settings(options)
+    env = _sidecar_variables(options)
     mounts: dict[str, Tree] = {}
-    for variable, mount in _credentials(ray):
+    for variable, mount in _credentials_to_copy(ray):
         env.append(variable)
         mounts |= {mount["mountPath"]: mount} if mount else {}
     if kubernetes_tokens:
@@ -78,7 +83,7 @@ def add_sidecar(pod: Tree, ray: Tree, options: Options, *, kubernetes_tokens: bo
         "env": env,
         "ports": [] if spec.get("hostNetwork") else [port],
         "resources": sidecar_amounts(spec, options.cpu, options.memory),
-        "securityContext": identity.hardening(pod, ray),
+        "securityContext": identity.hardened_context(pod, ray),
         "volumeMounts": [{**mount, "readOnly": True} for mount in mounts.values()],
     }
     identity.match_ray(pod, ray, sidecar, options.default_user)
@@ -92,7 +97,7 @@ def sidecar_of(spec: Tree) -> Tree | None:
     return next((each for each in containers if each.get("name") == SIDECAR_NAME), None)
 
 
-def _refuse_a_pod_that_cannot_take_it(spec: Tree) -> None:
+def _refuse_unsuitable_pod(spec: Tree) -> None:
     if spec.get("hostPID"):
         message = "The sidecar needs shareProcessNamespace, which hostPID rules out"
         raise ManifestError(message, spec, "hostPID")
@@ -117,7 +122,7 @@ def _refuse_a_pod_that_cannot_take_it(spec: Tree) -> None:
                 raise ManifestError(message, port)
 
 
-def _own_settings(options: Options) -> list[Tree]:
+def _sidecar_variables(options: Options) -> list[Tree]:
     def from_pod(name: str, path: str) -> Tree:
         return {"name": f"LEASE_REAPER_{name}", "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
@@ -132,15 +137,15 @@ def _own_settings(options: Options) -> list[Tree]:
     ]
 
 
-def _credentials(ray: Tree) -> Iterator[tuple[Tree, Tree | None]]:
+def _credentials_to_copy(ray: Tree) -> Iterator[tuple[Tree, Tree | None]]:
     """What cannot be copied, the sidecar reads from the raylet's process when it runs."""
     for variable in fields.items(ray, "env"):
         value = str(variable.get("value", ""))
         if "$(" in value:
             continue
-        if variable.get("name") in _SETTINGS:
+        if variable.get("name") in _VALUE_VARIABLES:
             yield variable, None
-        elif variable.get("name") in _FILES and (mount := _mount_of(ray, value)):
+        elif variable.get("name") in _FILE_VARIABLES and (mount := _mount_of(ray, value)):
             yield variable, mount
 
 

@@ -9,10 +9,10 @@ from lease_reaper.inject.fields import ManifestError, Tree
 from lease_reaper.inject.pod import Options, add_sidecar
 from lease_reaper.model.text import printable
 
-_KINDS = ("RayCluster", "RayService", "RayJob", "RayCronJob")
+_RAY_KINDS = ("RayCluster", "RayService", "RayJob", "RayCronJob")
 # A Ray manifest inside a string, as a ConfigMap or an Argo Workflow holds one.
-_KIND_IN_TEXT = re.compile(rf"""\bkind["']?\s*:\s*["']?({"|".join(_KINDS)})\b""")
-_RECREATES = (
+_KIND_IN_TEXT = re.compile(rf"""\bkind["']?\s*:\s*["']?({"|".join(_RAY_KINDS)})\b""")
+_RECREATE_REFUSAL = (
     "With upgradeStrategy Recreate, KubeRay deletes every pod of this cluster, the head too, when "
     "the change is applied. Give --allow-recreate if you accept that, or use the webhook"
 )
@@ -60,12 +60,12 @@ def inject(
             )
     recreates = fields.optional(cluster, "upgradeStrategy").get("type") == "Recreate"
     if recreates and cluster != before and not allow_recreate:
-        raise ManifestError(_RECREATES, cluster, "upgradeStrategy")
+        raise ManifestError(_RECREATE_REFUSAL, cluster, "upgradeStrategy")
     return len(groups)
 
 
 def _is_a_ray_resource(value: Tree) -> bool:
-    return value.get("kind") in _KINDS and str(value.get("apiVersion")).startswith("ray.io/")
+    return value.get("kind") in _RAY_KINDS and str(value.get("apiVersion")).startswith("ray.io/")
 
 
 def _ray_resources_in(value: object) -> Iterator[str]:

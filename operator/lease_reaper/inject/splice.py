@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from lease_reaper.inject.outline import Span, block, load, outline
 
 # One for the change, and then one for each alias of an alias.
-_ROUNDS = 10
+_MAX_ROUNDS = 10
 
 
 class _Splice(NamedTuple):
@@ -20,17 +20,17 @@ class _Splice(NamedTuple):
     end: int
     text: str
     # It undoes sharing, which the round's other splices may make needless.
-    unshares: bool = False
+    ends_sharing: bool = False
 
 
 def spliced(text: str, wanted: Any) -> str:
     """The text must end with a line break."""
-    for _ in range(_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         if (present := load(text)) == wanted:
             return text
         root = outline(text)
         splices = list(_Editor(text, root).edit(root, present, wanted))
-        chosen = [each for each in splices if not each.unshares] or splices
+        chosen = [each for each in splices if not each.ends_sharing] or splices
         # From the end, so that positions hold. At one position, what is nested comes first.
         for each in sorted(chosen, key=lambda each: each.start)[::-1]:
             text = text[: each.start] + each.text + text[each.end :]
@@ -72,7 +72,7 @@ class _Editor:
         # A key that `<<` merges in is overridden by one that is written out.
         added = {k: v for k, v in new.items() if k not in entries and old.get(k, ...) != v}
         if added:
-            yield self._append(span, added, column)._replace(unshares="<<" in entries)
+            yield self._append(span, added, column)._replace(ends_sharing="<<" in entries)
 
     def _edit_list(self, span: Span, old: Any, new: Any) -> Iterator[_Splice]:
         items, column = list(zip(span.children, old, strict=True)), None

@@ -8,7 +8,7 @@ from pathlib import Path
 from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.processes.table import Process, Table
 
-_FILE_VARIABLES = ("_PATH", "_CERT", "_KEY")
+_FILE_SUFFIXES = ("_PATH", "_CERT", "_KEY")
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Raylet:
 
     def check_alive(self) -> None:
         if not self.process.is_alive():
-            raise blind("The raylet has exited. The sidecar waits for the next one.")
+            raise _no_processes("The raylet has exited. The sidecar waits for the next one.")
 
-    def path(self, as_it_sees_it: str) -> Path:
+    def path(self, path_in_raylet: str) -> Path:
         """Through its root, so it works whether or not the two containers share the volume."""
-        base = "root" if as_it_sees_it.startswith("/") else "cwd"
-        return self.process.folder / base / as_it_sees_it.lstrip("/")
+        base = "root" if path_in_raylet.startswith("/") else "cwd"
+        return self.process.folder / base / path_in_raylet.lstrip("/")
 
     def ray_environment(self) -> dict[str, str]:
         """KubeRay gives the token to Ray's container alone, from a Secret that it names late."""
@@ -39,14 +39,14 @@ class Raylet:
             return {}
         found = {}
         for name, _, value in (os.fsdecode(entry).partition("=") for entry in entries):
-            if name == "HOME" or (name.startswith("RAY_") and name.endswith(_FILE_VARIABLES)):
+            if name == "HOME" or (name.startswith("RAY_") and name.endswith(_FILE_SUFFIXES)):
                 found[name] = str(self.path(value))
             elif name.startswith("RAY_"):
                 found[name] = value
         return found
 
 
-def blind(message: str) -> GcsError:
+def _no_processes(message: str) -> GcsError:
     """Not seeing Ray's processes is never taken for their death."""
     return GcsError(Cause.NO_PROCESSES, message)
 
@@ -59,13 +59,13 @@ def find_raylet(temp_dir: str | None = None) -> Raylet:
         if raylet and (not temp_dir or Path(raylet.flags.get("temp_dir", "")) == Path(temp_dir))
     ]
     if not raylets:
-        raise blind(
+        raise _no_processes(
             "No raylet can be seen. If Ray is running, share its PID namespace "
             "(shareProcessNamespace: true in a pod)."
         )
     if len(raylets) > 1:
-        raise blind("Several raylets run here. Choose one with LEASE_REAPER_RAY_TEMP_DIR.")
-    _check_sight(raylets[0].process)
+        raise _no_processes("Several raylets run here. Choose one with LEASE_REAPER_RAY_TEMP_DIR.")
+    _check_access(raylets[0].process)
     return raylets[0]
 
 
@@ -79,16 +79,18 @@ def _read(process: Process) -> Raylet | None:
     return Raylet(process, flags) if "gcs_address" in flags else None
 
 
-def _check_sight(raylet: Process) -> None:
+def _check_access(raylet: Process) -> None:
     try:
         lines = (raylet.folder / "status").read_text(errors="replace").splitlines()
     except OSError:
-        raise blind("The raylet has exited.") from None
+        raise _no_processes("The raylet has exited.") from None
     status = {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
     if len(status.get("NSpid", ())) > 1:
         # Every pid in its dump would name another process here.
-        raise blind("The raylet is in a nested PID namespace. Run the sidecar inside that one.")
+        raise _no_processes(
+            "The raylet is in a nested PID namespace. Run the sidecar inside that one."
+        )
     # As root we could read it all, but another user's flags must not choose what root opens.
     if int(status["Uid"][0]) != os.getuid() or not raylet.open_files():
         user = f"uid {status['Uid'][0]} and gid {status['Gid'][0]}"
-        raise blind(f"Ray's processes cannot be looked into. Run the sidecar with {user}.")
+        raise _no_processes(f"Ray's processes cannot be looked into. Run the sidecar with {user}.")

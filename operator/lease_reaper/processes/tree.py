@@ -36,13 +36,13 @@ class WorkerProcessTree:
     def update(self, raylet: Raylet, table: Table) -> None:
         self.workers = {key: value for key, value in self.workers.items() if key in table}
         self.origins = {key: value for key, value in self.origins.items() if key in table}
-        self._identify(raylet, table)
+        self._identify_workers(raylet, table)
         # Not what an orphan starts later: that may be a person's work, under a daemon like tmux.
         for worker, worker_id in self.workers.items():
             for descendant in table.descendants(worker):
                 self.origins.setdefault(descendant, Origin(worker, worker_id))
 
-    def _identify(self, raylet: Raylet, table: Table) -> None:
+    def _identify_workers(self, raylet: Raylet, table: Table) -> None:
         unknown = set()
         # A runtime environment may put a wrapper between the raylet and a worker.
         pending = table.children(raylet.process)

@@ -7,10 +7,14 @@ from typing import NamedTuple
 from lease_reaper.model.errors import UsageError
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:\[\]]*)):(?P<port>[0-9]{1,5})")
-_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
-_WANTED = "Give the address of the GCS as HOST:PORT, usually the head node's port 6379."
-_OR_A_NAME = "Or name a cluster in Kubernetes: raycluster/NAME, rayservice/NAME or rayjob/NAME."
-_OTHER_DOORS = {"ray": "the Ray Client server", "http": "the dashboard", "https": "the dashboard"}
+_DNS_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+_ADDRESS_HINT = "Give the address of the GCS as HOST:PORT, usually the head node's port 6379."
+_NAME_HINT = "Or name a cluster in Kubernetes: raycluster/NAME, rayservice/NAME or rayjob/NAME."
+_SERVER_BY_SCHEME = {
+    "ray": "the Ray Client server",
+    "http": "the dashboard",
+    "https": "the dashboard",
+}
 
 
 class Address(NamedTuple):
@@ -41,7 +45,7 @@ class Address(NamedTuple):
 
 def is_host(text: str) -> bool:
     """A host from a cluster goes into a URL, so it must be nothing but a host."""
-    return bool(_NAME.fullmatch(text)) or (ip_of(text) is not None and "%" not in text)
+    return bool(_DNS_NAME.fullmatch(text)) or (ip_of(text) is not None and "%" not in text)
 
 
 def ip_of(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -53,11 +57,11 @@ def ip_of(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 def gcs_address(text: str | None) -> Address:
     if not text:
-        raise UsageError(f"Neither --address nor RAY_ADDRESS is set. {_WANTED} {_OR_A_NAME}")
+        raise UsageError(f"Neither --address nor RAY_ADDRESS is set. {_ADDRESS_HINT} {_NAME_HINT}")
     scheme, found, _ = text.strip().partition("://")
     if found:
-        door = _OTHER_DOORS.get(scheme.lower(), "something else")
-        raise UsageError(f"An address that begins with {scheme}:// names {door}. {_WANTED}")
+        server = _SERVER_BY_SCHEME.get(scheme.lower(), "something else")
+        raise UsageError(f"An address that begins with {scheme}:// names {server}. {_ADDRESS_HINT}")
     if address := Address.parse(text):
         return address
-    raise UsageError(f"{text!r} is not an address. {_WANTED}")
+    raise UsageError(f"{text!r} is not an address. {_ADDRESS_HINT}")

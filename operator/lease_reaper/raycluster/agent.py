@@ -12,16 +12,16 @@ import aiohttp
 from lease_reaper.model.dump import Dump, oldest_dump
 from lease_reaper.model.errors import Cause, GcsError, ReadError
 from lease_reaper.raycluster.credentials import Credentials
-from lease_reaper.raycluster.dump import LARGEST_DUMP, TornDump, parse_dump
+from lease_reaper.raycluster.dump import LARGEST_DUMP_BYTES, TornDump, parse_dump
 from lease_reaper.raycluster.dump_timing import DumpTiming
 from lease_reaper.runtime import clock
 
-_TRIES_IF_TORN = 3
+_ATTEMPTS_FOR_A_TORN_DUMP = 3
 # The agent makes it of the file's time in nanoseconds, and its size.
 _ETAG = re.compile(r'"([0-9a-f]{1,17})-[0-9a-f]+"')
 
 
-class Fetched(NamedTuple):
+class FetchedDump(NamedTuple):
     """A dump's bytes, as one route has delivered them."""
 
     content: bytes
@@ -29,16 +29,16 @@ class Fetched(NamedTuple):
     times: tuple[float, float] | None
 
 
-Route = Callable[[], Awaitable[Fetched]]
+Route = Callable[[], Awaitable[FetchedDump]]
 
 
-def too_large() -> ReadError:
-    return ReadError(Cause.TOO_LARGE, f"Its dump is larger than {LARGEST_DUMP >> 20} MiB.")
+def dump_too_large() -> ReadError:
+    return ReadError(Cause.TOO_LARGE, f"Its dump is larger than {LARGEST_DUMP_BYTES >> 20} MiB.")
 
 
 async def download(
     http: aiohttp.ClientSession, url: str, server: str, credentials: Credentials, authority: str
-) -> Fetched:
+) -> FetchedDump:
     headers = {**credentials.headers, "host": authority}
     try:
         # A redirect would take the token somewhere else.
@@ -51,9 +51,9 @@ async def download(
             content = bytearray()
             async for chunk in reply.content.iter_any():
                 content += chunk
-                if len(content) > LARGEST_DUMP:
-                    raise too_large()
-            return Fetched(bytes(content), _times(reply))
+                if len(content) > LARGEST_DUMP_BYTES:
+                    raise dump_too_large()
+            return FetchedDump(bytes(content), _write_and_read_times(reply))
     except aiohttp.ClientPayloadError:
         raise TornDump from None
     except (aiohttp.ClientError, TimeoutError) as error:
@@ -62,9 +62,9 @@ async def download(
         raise ReadError(Cause.UNREACHABLE, f"{server} {fault}. {cure}") from None
 
 
-def _times(reply: aiohttp.ClientResponse) -> tuple[float, float] | None:
+def _write_and_read_times(reply: aiohttp.ClientResponse) -> tuple[float, float] | None:
     try:
-        written, read = (_seconds(reply.headers[name]) for name in ("Last-Modified", "Date"))
+        written, read = (_unix_time(reply.headers[name]) for name in ("Last-Modified", "Date"))
     except (KeyError, ValueError):
         return None
     # `Last-Modified` has only whole seconds.
@@ -75,7 +75,7 @@ def _times(reply: aiohttp.ClientResponse) -> tuple[float, float] | None:
 
 # The thousands of replies of one scan have a few dates among them.
 @lru_cache(maxsize=64)
-def _seconds(http_date: str) -> float:
+def _unix_time(http_date: str) -> float:
     return parsedate_to_datetime(http_date).timestamp()
 
 
@@ -107,29 +107,29 @@ class DumpReader:
         raise first_error
 
     async def _read(self, route: Route) -> Dump:
-        dump, times = await self._whole(route)
+        dump, times = await self._fetch_complete_dump(route)
         if self._last and dump.digest == self._last.digest:
             return self._last
         if times:
             return self._timing.stamped(dump, *times)
         if self._last is None:
-            dump = await self._next_after(dump, route)
+            dump = await self._wait_for_next_dump(dump, route)
         return self._timing.just_written(dump)
 
-    async def _next_after(self, first: Dump, route: Route) -> Dump:
+    async def _wait_for_next_dump(self, first: Dump, route: Route) -> Dump:
         """The relay does not say how old a dump is. It is known to be new once it has changed."""
         period = self._timing.period
         deadline = clock.now() + oldest_dump(period) - period / 2
         while clock.now() < deadline:
             await asyncio.sleep(period / 10)
-            dump, _ = await self._whole(route)
+            dump, _ = await self._fetch_complete_dump(route)
             if dump.digest != first.digest:
                 return dump
         message = "Its dump does not change. Check that the raylet is running."
         raise ReadError(Cause.OUTDATED, message)
 
-    async def _whole(self, route: Route) -> tuple[Dump, tuple[float, float] | None]:
-        for attempt in range(_TRIES_IF_TORN):
+    async def _fetch_complete_dump(self, route: Route) -> tuple[Dump, tuple[float, float] | None]:
+        for attempt in range(_ATTEMPTS_FOR_A_TORN_DUMP):
             await asyncio.sleep(0.1 * attempt)
             try:
                 fetched = await route()

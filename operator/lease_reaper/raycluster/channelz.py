@@ -11,7 +11,7 @@ from lease_reaper.raycluster.rpc import RpcClient, name_of
 _LIST_CHANNELS = "grpc.channelz.v1.Channelz/GetTopChannels"
 
 
-class _Row(NamedTuple):
+class _ChannelRow(NamedTuple):
     """One channel as channelz lists it. Both times are on the GCS's clock."""
 
     id: int
@@ -26,10 +26,10 @@ class _Row(NamedTuple):
 
 async def read_links(gcs: RpcClient) -> dict[str, Link]:
     """The GCS's links to other servers, by `HOST:PORT`. Empty if it does not serve channelz."""
-    by_target: dict[str, list[_Row]] = defaultdict(list)
+    by_target: dict[str, list[_ChannelRow]] = defaultdict(list)
     next_id, count, is_last_page = 0, 0, not await gcs.offers(_LIST_CHANNELS)
     while not is_last_page:
-        rows, is_last_page = await gcs.call(_LIST_CHANNELS, _page, 1, start_channel_id=next_id)
+        rows, is_last_page = await gcs.call(_LIST_CHANNELS, _read_page, 1, start_channel_id=next_id)
         for row in rows:
             by_target[row.target].append(row)
             next_id, count = row.id + 1, count + 1
@@ -40,11 +40,11 @@ async def read_links(gcs: RpcClient) -> dict[str, Link]:
     return {target: _link(rows) for target, rows in by_target.items()}
 
 
-def _page(reply: Any) -> tuple[list[_Row], bool]:
+def _read_page(reply: Any) -> tuple[list[_ChannelRow], bool]:
     return [_row(channel) for channel in reply.channel], reply.end
 
 
-def _row(message: Any) -> _Row:
+def _row(message: Any) -> _ChannelRow:
     data, channel_id = message.data, message.ref.channel_id
     state = name_of(data.state, "state")
     # A subchannel is one connection. A channel that names several is not taken to share any.
@@ -58,7 +58,7 @@ def _row(message: Any) -> _Row:
         succeeded=data.calls_succeeded,
         failed=data.calls_failed,
     )
-    return _Row(
+    return _ChannelRow(
         id=channel_id,
         # Newer versions of Ray put `dns:///` in front.
         target=unquote(data.target).rpartition("/")[2],
@@ -69,7 +69,7 @@ def _row(message: Any) -> _Row:
     )
 
 
-def _link(rows: list[_Row]) -> Link:
+def _link(rows: list[_ChannelRow]) -> Link:
     # The GCS calls each raylet every second, so its latest call tells the time on its clock.
     now = max(row.last_call for row in rows)
     age = min(now - (row.last_state_change or now) for row in rows)

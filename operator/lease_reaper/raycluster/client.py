@@ -30,7 +30,7 @@ from lease_reaper.model.facts import (
 )
 from lease_reaper.model.replies import Link
 from lease_reaper.raycluster.address import Address, is_host
-from lease_reaper.raycluster.agent import DumpReader, Fetched, Route, download
+from lease_reaper.raycluster.agent import DumpReader, FetchedDump, Route, download
 from lease_reaper.raycluster.channelz import read_links
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.dump_timing import DumpTiming
@@ -80,28 +80,28 @@ class RayClient:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._resources = contextlib.AsyncExitStack()
+        self._exit_stack = contextlib.AsyncExitStack()
         self._caller = Caller(target.credentials, target.timeout, target.proxy, target.limits)
         self._readers: dict[str, DumpReader] = {}
         self._raylets: dict[str, RayletClient] = {}
-        self._identified: dict[str, Dump] = {}
+        self._dumps_with_ids: dict[str, Dump] = {}
         self._reaches_nodes = False
 
     async def __aenter__(self) -> Self:
         try:
             await self._open()
         except BaseException:
-            await self._resources.aclose()
+            await self._exit_stack.aclose()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._resources.aclose()
+        await self._exit_stack.aclose()
 
     async def _open(self) -> None:
-        enter = self._resources.enter_async_context
+        enter = self._exit_stack.enter_async_context
         self._gcs = await enter(GcsClient(self._target.gcs, self._caller))
-        self._introduction = await self._gcs.introduce()
+        self._gcs_info = await self._gcs.introduce()
         http = aiohttp.ClientSession(
             # The session bounds how many nodes are read at once. Idle sockets would be one a node.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -112,15 +112,15 @@ class RayClient:
             skip_auto_headers=["Accept-Encoding"],
         )
         self._http = await enter(http)
-        self._resources.push_async_callback(self._forget_all_but, set())
+        self._exit_stack.push_async_callback(self._forget_all_but, set())
 
     @property
     def gcs(self) -> Gcs:
-        gcs, shutdown = self._introduction, self._target.graceful_shutdown()
+        gcs, shutdown = self._gcs_info, self._target.graceful_shutdown()
         return replace(gcs, graceful_shutdown=shutdown) if shutdown > gcs.graceful_shutdown else gcs
 
     async def until_broken(self) -> NoReturn:
-        await self._gcs.until_broken(self._introduction)
+        await self._gcs.until_broken(self._gcs_info)
 
     async def nodes(self) -> Sequence[Node]:
         nodes = await self._gcs.nodes(only=self._target.only_node)
@@ -180,19 +180,21 @@ class RayClient:
         return await self.raylet(node).load()
 
     async def node_stats(self, node: Node) -> NodeStats:
-        async with self._passing_raylet(node) as raylet:
+        async with self._temporary_raylet(node) as raylet:
             return await raylet.node_stats()
 
     async def node_state(self, node: Node) -> tuple[Load, NodeStats]:
-        async with self._passing_raylet(node) as raylet:
+        async with self._temporary_raylet(node) as raylet:
             return await raylet.load(), await raylet.node_stats()
 
-    def _passing_raylet(self, node: Node) -> RayletClient:
+    def _temporary_raylet(self, node: Node) -> RayletClient:
         """Every node is asked in its turn, and an open channel to each would take much memory."""
-        return RayletClient(self._on(node, node.raylet_port), self._caller, shares_schema=True)
+        return RayletClient(
+            self._address_on(node, node.raylet_port), self._caller, shares_schema=True
+        )
 
     async def worker_tasks(self, node: Node, row: WorkerRow, most_owned: int) -> WorkerTasks | None:
-        address = self._on(node, row.port)
+        address = self._address_on(node, row.port)
         async with WorkerClient(row.id, address, self._caller, shares_schema=True) as worker:
             return await worker.get_tasks(most_owned)
 
@@ -207,43 +209,43 @@ class RayClient:
 
     async def dump(self, node: Node) -> Dump:
         # Not even through the dashboard, which would carry the token there for us.
-        self._on(node, 0)
+        self._address_on(node, 0)
         if node.id not in self._readers:
             timing = DumpTiming(self.gcs.dump_period, node.started)
             self._readers[node.id] = DumpReader(self._routes(node), timing)
         dump = await self._readers[node.id].read()
-        return await self._with_worker_ids(node, dump) if _unidentified(dump) else dump
+        return await self._with_worker_ids(node, dump) if _pids_without_worker_id(dump) else dump
 
     async def _with_worker_ids(self, node: Node, dump: Dump) -> Dump:
         """Safety rule 4. Once for each dump, or a killed worker would seem to vanish from it."""
-        last = self._identified.get(node.id)
+        last = self._dumps_with_ids.get(node.id)
         if last and last.digest == dump.digest:
             return last
         ids = {each.pid: each.id for each in (await self.node_stats(node)).workers.values()}
         leases = (replace(lease, worker_id=ids.get(lease.pid)) for lease in dump.leases)
         dump = replace(dump, leases=tuple(leases))
         # A pid that has just left the raylet's list gets no id, and is not in the next dump.
-        if last and (unknown := _unidentified(last) & _unidentified(dump)):
+        if last and (unknown := _pids_without_worker_id(last) & _pids_without_worker_id(dump)):
             message = f"Its raylet does not say which worker pid {min(unknown)} is. Check that pid."
             raise ReadError(Cause.PARTIAL, message)
-        self._identified[node.id] = dump
+        self._dumps_with_ids[node.id] = dump
         return dump
 
     def worker(self, node: Node, row: WorkerRow) -> WorkerClient:
         # The host is the node's, whatever the row says.
-        return WorkerClient(row.id, self._on(node, row.port), self._caller)
+        return WorkerClient(row.id, self._address_on(node, row.port), self._caller)
 
     @property
     def gcs_rpc(self) -> GcsClient:
         return self._gcs
 
     def raylet(self, node: Node) -> RayletClient:
-        address = self._on(node, node.raylet_port)
+        address = self._address_on(node, node.raylet_port)
         if node.id not in self._raylets:
             self._raylets[node.id] = RayletClient(address, self._caller)
         return self._raylets[node.id]
 
-    def _on(self, node: Node, port: int) -> Address:
+    def _address_on(self, node: Node, port: int) -> Address:
         if not (is_host(node.address) and (host := self._target.hosts.host_of(node))):
             message = f"Its address {node.address} is not that of a running pod of this cluster."
             cure = "Ray soon drops a node whose pod has ended. Any other needs the sidecar."
@@ -253,15 +255,17 @@ class RayClient:
     def _routes(self, node: Node) -> list[Route]:
         port = node.agent_port
 
-        async def agent() -> Fetched:
+        async def agent() -> FetchedDump:
             nonlocal port
             port = port if port > 0 else await self._gcs.agent_port(node) or 0
             if not port:
                 message = "It has no dashboard agent. Install ray[default], or run the sidecar."
                 raise ReadError(Cause.UNREACHABLE, message)
-            return await self._get("Its agent", self._on(node, port), "/logs/debug_state.txt")
+            return await self._get(
+                "Its agent", self._address_on(node, port), "/logs/debug_state.txt"
+            )
 
-        async def dashboard() -> Fetched:
+        async def dashboard() -> FetchedDump:
             address = self._target.dashboard
             if not address and (stored := await self._gcs.dashboard()):
                 address = Address(self._target.gcs.host, stored.port)
@@ -273,16 +277,18 @@ class RayClient:
         file = self._target.dump_file
         return [file, agent] if file else [agent, dashboard]
 
-    async def _get(self, role: str, address: Address, path: str) -> Fetched:
+    async def _get(self, role: str, address: Address, path: str) -> FetchedDump:
         url, server = f"http://{address}{path}", f"{role} at {address}"
         return await download(self._http, url, server, self._target.credentials, address.authority)
 
     async def _forget_all_but(self, node_ids: set[str]) -> None:
         self._readers = {key: value for key, value in self._readers.items() if key in node_ids}
-        self._identified = {key: x for key, x in self._identified.items() if key in node_ids}
+        self._dumps_with_ids = {
+            key: x for key, x in self._dumps_with_ids.items() if key in node_ids
+        }
         for gone in [self._raylets.pop(key) for key in self._raylets.keys() - node_ids]:
             await gone.__aexit__()
 
 
-def _unidentified(dump: Dump) -> set[int]:
+def _pids_without_worker_id(dump: Dump) -> set[int]:
     return {lease.pid for lease in dump.leases if not lease.worker_id}

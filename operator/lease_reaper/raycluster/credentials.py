@@ -9,9 +9,9 @@ from pathlib import Path
 
 from lease_reaper.model.errors import Cause, ReadError
 
-_LARGEST_FILE = 1 << 20
+_LARGEST_FILE_BYTES = 1 << 20
 _TOKEN = re.compile(r"[!-~]{1,16384}")
-_KUBERNETES_TOKEN = "/var/run/secrets/ray.io/serviceaccount/token"
+_KUBERNETES_TOKEN_PATH = "/var/run/secrets/ray.io/serviceaccount/token"
 TLS_VARIABLES = ("RAY_TLS_CA_CERT", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY")
 
 
@@ -50,7 +50,7 @@ class Credentials:
         if self.token_file:
             # If the file is being replaced just now, the server is the judge of the old token.
             with contextlib.suppress(ReadError):
-                token = _token_in(self.token_file, "The token file")
+                token = _read_token_file(self.token_file, "The token file")
         return {"authorization": f"Bearer {token}"} if token else {}
 
     def refused_by(self, server: str) -> str:
@@ -60,7 +60,7 @@ class Credentials:
     @classmethod
     def from_environment(cls, env: Mapping[str, str]) -> "Credentials":
         """By Ray's own variables."""
-        token, file = _token(env)
+        token, file = _token_and_its_file(env)
         return cls(token, _tls(env), token_file=file)
 
 
@@ -77,7 +77,7 @@ def parse_token(content: bytes, source: str) -> str:
     return token
 
 
-def _token(env: Mapping[str, str]) -> tuple[str | None, str | None]:
+def _token_and_its_file(env: Mapping[str, str]) -> tuple[str | None, str | None]:
     """And the file that it is from."""
     mode = env.get("RAY_AUTH_MODE", "").strip().lower()
     if mode == "disabled":
@@ -85,19 +85,21 @@ def _token(env: Mapping[str, str]) -> tuple[str | None, str | None]:
     if token := env.get("RAY_AUTH_TOKEN"):
         return parse_token(token.encode(errors="replace"), "RAY_AUTH_TOKEN"), None
     if path := env.get("RAY_AUTH_TOKEN_PATH"):
-        return _token_in(path, "RAY_AUTH_TOKEN_PATH"), path
+        return _read_token_file(path, "RAY_AUTH_TOKEN_PATH"), path
     if is_on(env.get("RAY_ENABLE_K8S_TOKEN_AUTH")):
-        return _token_in(_KUBERNETES_TOKEN, "The pod's Ray token"), _KUBERNETES_TOKEN
+        return _read_token_file(
+            _KUBERNETES_TOKEN_PATH, "The pod's Ray token"
+        ), _KUBERNETES_TOKEN_PATH
     default = Path(env.get("HOME", "/"), ".ray", "auth_token")
     if _exists(default):
-        return _token_in(str(default), "The token file"), str(default)
+        return _read_token_file(str(default), "The token file"), str(default)
     if mode == "token":
         message = f"RAY_AUTH_MODE is token, but there is none. {Credentials.token_cure}"
         raise ReadError(Cause.NO_CREDENTIALS, message)
     return None, None
 
 
-def _token_in(path: str, name: str) -> str:
+def _read_token_file(path: str, name: str) -> str:
     return parse_token(_read(path, name), f"The token file {path}")
 
 
@@ -119,10 +121,10 @@ def _exists(path: Path) -> bool:
 def _read(path: str, name: str) -> bytes:
     try:
         with Path(path).open("rb") as file:
-            content = file.read(_LARGEST_FILE + 1)
+            content = file.read(_LARGEST_FILE_BYTES + 1)
     except OSError as error:
         message = f"{name} ({path}) cannot be read: {error.strerror}."
         raise ReadError(Cause.NO_CREDENTIALS, message) from None
-    if len(content) > _LARGEST_FILE:
+    if len(content) > _LARGEST_FILE_BYTES:
         raise ReadError(Cause.NO_CREDENTIALS, f"{name} ({path}) is too large to be a credential.")
     return content

@@ -6,7 +6,7 @@ count only its own kills.
 
 import re
 
-_NAMED = re.compile(r"Killed by ray-lease-reaper \((?P<reaper>[^\s()]{1,100})\)")
+_REAPER_IN_DEATH_CAUSE = re.compile(r"Killed by ray-lease-reaper \((?P<reaper>[^\s()]{1,100})\)")
 
 
 def death_cause(reaper: str, kind: str, reason: str) -> str:
@@ -14,5 +14,5 @@ def death_cause(reaper: str, kind: str, reason: str) -> str:
 
 
 def reaper_named_in(exit_detail: str) -> str | None:
-    named = _NAMED.search(exit_detail)
+    named = _REAPER_IN_DEATH_CAUSE.search(exit_detail)
     return named["reaper"] if named else None

@@ -16,21 +16,21 @@ from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.resources import ACCELERATORS, Name, Resources, without_memory
 
 # A node of 1,000 workers writes under 1 MiB.
-LARGEST_DUMP = 16 << 20
-_MOST_GRANTS = 100_000
+LARGEST_DUMP_BYTES = 16 << 20
+_MAX_GRANTS = 100_000
 
 # An old dashboard puts a 1 before the text.
-_HEAD = re.compile(
+_HEADER = re.compile(
     r"1?NodeManager:\nNode ID: (?P<node_id>[0-9a-f]{56})\nNode name: .*\n"
     r"InitialConfigResources: \{(?P<resources>.*)\}\n"
 )
-_END = re.compile(r"\nDebugString\(\) time ms: \d+\s*")
-_USAGE = "\nResource usage {\n"
+_LAST_LINE = re.compile(r"\nDebugString\(\) time ms: \d+\s*")
+_LEASE_LIST_START = "\nResource usage {\n"
 _LEASE_START = re.compile(r" *- \(language=(?P<language>[A-Z]+) actor_or_task=?")
 _LEASE_END = re.compile(
     r"(?P<pid>\d{1,10})(?: worker_id=(?P<worker_id>[0-9a-f]{56}))?\): \{(?P<resources>.*)\}"
 )
-_QUEUES = (
+_QUEUE_LABELS = (
     r"Infeasible queue length",
     r"Schedule queue length",
     r"(?:Dispatch|Grant) queue length",
@@ -40,8 +40,8 @@ _QUEUES = (
 _LOCAL_RESOURCES = re.compile(
     r' Local resources: \{"total":\{(.*?)\}\}?, "available": \{(.*?)\}\}?, "labels"', re.DOTALL
 )
-_DEVICES = re.compile(r"(.+?): \[((?:-?\d{1,20}(?:, -?\d{1,20})*)?)\](?:, |$)", re.DOTALL)
-_GRANTS = re.compile(
+_AMOUNTS_BY_DEVICE = re.compile(r"(.+?): \[((?:-?\d{1,20}(?:, -?\d{1,20})*)?)\](?:, |$)", re.DOTALL)
+_GRANT_SECTION = re.compile(
     r"\n(?:Running tasks|Granted leases) by scheduling class:(.*?)\n={50}\n", re.DOTALL
 )
 _GRANT = re.compile(
@@ -50,8 +50,8 @@ _GRANT = re.compile(
     re.DOTALL,
 )
 _FUNCTION = re.compile(r", class_name=(.*), function_name=(.*), [a-z_]+=[^,]*", re.DOTALL)
-_WORKERS = re.compile(r"\n- num [A-Z]+ workers: (\d{1,9})\n")
-_CALLS = re.compile(
+_WORKER_COUNT = re.compile(r"\n- num [A-Z]+ workers: (\d{1,9})\n")
+_EVENT_COUNT = re.compile(
     r"\n\tNodeManager(?:Service\.grpc_server|\.deadline_timer)"
     r"\.(NotifyGCSRestart|debug_state_dump) - (\d{1,15}) total"
 )
@@ -67,16 +67,16 @@ class TornDump(ReadError):
 def parse_dump(content: bytes, earlier: Dump | None = None) -> Dump:
     """Most of the work is the leases and the amounts, which are often as in the `earlier` dump."""
     text = content.decode(errors="replace")
-    if not _END.fullmatch(text, max(0, text.rfind("\nDebugString()"))):
+    if not _LAST_LINE.fullmatch(text, max(0, text.rfind("\nDebugString()"))):
         raise TornDump
-    head = _HEAD.match(text)
-    before, usage, after = text.partition(_USAGE)
-    workers = _WORKERS.findall(after)
+    head = _HEADER.match(text)
+    before, usage, after = text.partition(_LEASE_LIST_START)
+    workers = _WORKER_COUNT.findall(after)
     local = _LOCAL_RESOURCES.search(before)
     if not (head and usage and workers and local):
-        raise _unknown("layout")
+        raise _unknown_format("layout")
 
-    calls = {name: int(count) for name, count in _CALLS.findall(after)}
+    calls = {name: int(count) for name, count in _EVENT_COUNT.findall(after)}
     end_of_list = after.find("\n}\n", max(0, after.rfind(" pid=")))
     digest = _digest(f"{head['resources']}{local[0]}{after[:end_of_list]}".encode())
     if earlier and earlier.holdings_digest == digest:
@@ -89,7 +89,7 @@ def parse_dump(content: bytes, earlier: Dump | None = None) -> Dump:
         digest=_digest(content.removeprefix(b"1")),
         leases=leases,
         holdings_digest=digest,
-        queued=sum(_count(rf"\n{queue}", before) for queue in _QUEUES),
+        queued=sum(_count(rf"\n{queue}", before) for queue in _QUEUE_LABELS),
         starting=_count(r"\nnum_(?:tasks|leases)_waiting_for_workers", before),
         draining=bool(_count(r" is_draining", before)),
         workers=sum(map(int, workers)),
@@ -110,7 +110,7 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def _unknown(part: str) -> ReadError:
+def _unknown_format(part: str) -> ReadError:
     message = f"Its dump has an unknown {part}. This version of Ray cannot be inspected."
     return ReadError(Cause.UNSUPPORTED, message)
 
@@ -120,7 +120,7 @@ def _count(label: str, text: str, default: int | None = None) -> int:
     if match := re.search(rf"{label}: (\d{{1,15}})\b", text):
         return int(match[1])
     if default is None:
-        raise _unknown("set of counters")
+        raise _unknown_format("set of counters")
     return default
 
 
@@ -129,7 +129,7 @@ def _scale(node_resources: str) -> float:
     for name, amount in _amounts(node_resources).items():
         if name.startswith("node:") and amount in (1, 10_000):
             return amount
-    raise _unknown("unit")
+    raise _unknown_format("unit")
 
 
 def _amounts(text: str) -> dict[str, float]:
@@ -139,9 +139,9 @@ def _amounts(text: str) -> dict[str, float]:
         try:
             amounts[name] = float(amount)
         except ValueError:
-            raise _unknown("amount") from None
+            raise _unknown_format("amount") from None
         if not name or not math.isfinite(amounts[name]):
-            raise _unknown("amount")
+            raise _unknown_format("amount")
     return amounts
 
 
@@ -162,8 +162,8 @@ def _by_device(text: str) -> dict[str, tuple[float, ...]]:
     """Every version has these in ten-thousandths: `GPU: [10000, 4000]`."""
     amounts, at = {}, 0
     while at < len(text):
-        if not (entry := _DEVICES.match(text, at)):
-            raise _unknown("list of resources")
+        if not (entry := _AMOUNTS_BY_DEVICE.match(text, at)):
+            raise _unknown_format("list of resources")
         amounts[sys.intern(entry[1])], at = _numbers(entry[2]), entry.end()
     return amounts
 
@@ -181,13 +181,13 @@ def _paired(total: tuple[float, ...], free: tuple[float, ...]) -> tuple[tuple[fl
 
 def _grants(text: str) -> list[Grant] | None:
     """None if they are in an unknown form. The leases that are listed can still be judged."""
-    section = _GRANTS.search(text)
+    section = _GRANT_SECTION.search(text)
     if not section:
         return None
     before_the_first, *entries = section[1].split("\n    - {depth=")
     grants: list[Grant] = []
     for entry in map(_GRANT.fullmatch, entries):
-        if not entry or len(grants) > _MOST_GRANTS:
+        if not entry or len(grants) > _MAX_GRANTS:
             return None
         try:
             held = _amounts(entry["resources"].replace(" : ", ": "))
@@ -208,9 +208,9 @@ def _leases(text: str, scale: float) -> tuple[Lease, ...]:
     shapes: dict[str, Resources] = {}
     for line in text.split("\n"):
         if not entry and line == "}":
-            return _distinct(leases)
+            return _without_duplicate_workers(leases)
         if not entry and not _LEASE_START.match(line):
-            raise _unknown("lease line")
+            raise _unknown_format("lease line")
         # A class name may hold a line break, so an entry runs until a line ends as a lease does.
         front, found, back = line.rpartition(" pid=")
         end = _LEASE_END.fullmatch(back) if found else None
@@ -219,16 +219,16 @@ def _leases(text: str, scale: float) -> tuple[Lease, ...]:
             whole, entry = "\n".join(entry), []
             start = _LEASE_START.match(whole)
             if not start or _LEASE_START.search(whole, start.end()):
-                raise _unknown("lease line")
+                raise _unknown_format("lease line")
             language, function = map(sys.intern, (start["language"], whole[start.end() :]))
             if (listed := end["resources"]) not in shapes:
                 shapes[listed] = {name: x / scale for name, x in _amounts(listed).items()}
             pid = int(end["pid"])
             leases.append(Lease(language, function, pid, end["worker_id"], shapes[listed]))
-    raise _unknown("lease line")
+    raise _unknown_format("lease line")
 
 
-def _distinct(leases: list[Lease]) -> tuple[Lease, ...]:
+def _without_duplicate_workers(leases: list[Lease]) -> tuple[Lease, ...]:
     if len({lease.worker_id or lease.pid for lease in leases}) < len(leases):
-        raise _unknown("list of leases, with one worker in it twice")
+        raise _unknown_format("list of leases, with one worker in it twice")
     return tuple(leases)

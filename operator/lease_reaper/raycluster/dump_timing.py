@@ -11,12 +11,12 @@ from lease_reaper.model.dump import Dump
 from lease_reaper.runtime import clock
 
 # `Date` is cut to whole seconds, so our estimate of a node's clock wobbles by one.
-_CLOCK_WOBBLE = 2
+_CLOCK_TOLERANCE_SECONDS = 2
 # A stall makes one estimate of the period too long, and a step of the node's clock one too short.
-_ESTIMATES = 3
+_PERIOD_ESTIMATES_KEPT = 3
 # Before this, the time that a raylet takes to start would be most of its age.
-_FIRST_USEFUL_DUMP = 3
-_TO_WRITE_A_DUMP = 0.05
+_FIRST_USEFUL_SERIAL = 3
+_SECONDS_TO_WRITE_A_DUMP = 0.05
 
 
 class DumpTiming:
@@ -34,16 +34,16 @@ class DumpTiming:
     def stamped(self, dump: Dump, stamp: float, read: float) -> Dump:
         """For a new dump, with the times at which it was written and read by the node's clock."""
         now = clock.now()
-        if abs(now - read - self._offset) > _CLOCK_WOBBLE:
+        if abs(now - read - self._offset) > _CLOCK_TOLERANCE_SECONDS:
             self._offset = self._least_offset = now - read
         self._least_offset = min(self._least_offset, now - read)
         if dump.serial is not None:
-            self._learn(dump.serial, stamp)
+            self._update_period(dump.serial, stamp)
         return replace(
             dump,
-            written=min(stamp + self._offset, now + _CLOCK_WOBBLE),
+            written=min(stamp + self._offset, now + _CLOCK_TOLERANCE_SECONDS),
             period=self.period,
-            next_due=min(stamp + self._least_offset, now) + self.period + _TO_WRITE_A_DUMP,
+            next_due=min(stamp + self._least_offset, now) + self.period + _SECONDS_TO_WRITE_A_DUMP,
         )
 
     def just_written(self, dump: Dump) -> Dump:
@@ -51,12 +51,12 @@ class DumpTiming:
         now = clock.now()
         return replace(dump, written=now, period=self.period, next_due=now + self.period)
 
-    def _learn(self, serial: int, stamp: float) -> None:
+    def _update_period(self, serial: int, stamp: float) -> None:
         (last_serial, last_stamp), self._last = self._last, (serial, stamp)
-        if not last_serial and (serial < _FIRST_USEFUL_DUMP or not last_stamp):
+        if not last_serial and (serial < _FIRST_USEFUL_SERIAL or not last_stamp):
             return
         if serial > last_serial and stamp > last_stamp:
             estimate = (stamp - last_stamp) / (serial - last_serial)
-            self._estimates = (*self._estimates, estimate)[-_ESTIMATES:]
+            self._estimates = (*self._estimates, estimate)[-_PERIOD_ESTIMATES_KEPT:]
             # The median, or the shorter of two.
             self.period = sorted(self._estimates)[(len(self._estimates) - 1) // 2]

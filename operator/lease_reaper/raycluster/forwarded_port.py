@@ -10,7 +10,7 @@ from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.facts import Node
 from lease_reaper.raycluster.address import Address, ip_of, is_host
 
-_NODES_TRIED = 3
+_MAX_NODES_TO_TRY = 3
 
 
 async def refuse_a_forwarded_port(gcs: Address, nodes: Sequence[Node], seconds: float) -> None:
@@ -28,7 +28,7 @@ async def refuse_a_forwarded_port(gcs: Address, nodes: Sequence[Node], seconds: 
     if not is_local or any(node.address == gcs.host for node in nodes):
         return
     newest_first = sorted((x for x in nodes if is_host(x.address)), key=lambda x: -x.started)
-    if (tried := newest_first[:_NODES_TRIED]) and not any(
+    if (tried := newest_first[:_MAX_NODES_TO_TRY]) and not any(
         await asyncio.gather(*map(accepts, tried))
     ):
         raise GcsError(

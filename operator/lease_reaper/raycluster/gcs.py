@@ -43,11 +43,11 @@ _ACTORS = "ActorInfoGcsService/GetAllActorInfo"
 _GROUPS = "PlacementGroupInfoGcsService/GetAllPlacementGroup"
 _TASKS = "TaskInfoGcsService/GetTaskEvents"
 _JOBS = "JobInfoGcsService/GetAllJobInfo"
-_PROBE_INTERVAL = 2
+_PROBE_INTERVAL_SECONDS = 2
 # A whole table may take this many times as long as one row.
-_BULK = 6
+_TABLE_TIMEOUT_FACTOR = 6
 _OK, _NOT_FOUND = 0, 17
-_MOST_TASKS = 10_000
+_MAX_TASK_EVENTS = 10_000
 # In the order of an actor's life, so that none slips between two reads. A restart goes backwards,
 # but an actor that does so has left its worker.
 LIVE_STATES = (
@@ -83,7 +83,7 @@ class GcsClient(RpcClient):
         """gRPC would reconnect silently, perhaps to a new GCS. So any break is an error."""
         disconnected = asyncio.create_task(self.until_disconnected())
         try:
-            while not (await asyncio.wait([disconnected], timeout=_PROBE_INTERVAL))[0]:
+            while not (await asyncio.wait([disconnected], timeout=_PROBE_INTERVAL_SECONDS))[0]:
                 # A pod that is gone closes no socket, and nor does a proxy in front of the GCS.
                 if await self._pid() != gcs.pid and gcs.pid:
                     break
@@ -104,8 +104,10 @@ class GcsClient(RpcClient):
         if only:
             # Each generation of Ray has its own way to ask for one node, and the oldest has none.
             one = {"node_id": bytes.fromhex(only)}
-            ways = {"node_selectors": [one], "filters": one}
-            fields = {key: ways[key] for key in ways.keys() & await self.request_fields(_NODES)}
+            selectors = {"node_selectors": [one], "filters": one}
+            fields = {
+                key: selectors[key] for key in selectors.keys() & await self.request_fields(_NODES)
+            }
         nodes = await self._read_table(_NODES, read, **fields)
         return [node for node in nodes if only in (None, node.id)]
 
@@ -196,7 +198,9 @@ class GcsClient(RpcClient):
             nodes = {row.node_id.hex(): read_load(row) for row in usage.batch}
             return Loads(nodes, [group for group in groups if group.unplaced])
 
-        return await self._read("NodeResourceInfoGcsService/GetAllResourceUsage", read, _BULK)
+        return await self._read(
+            "NodeResourceInfoGcsService/GetAllResourceUsage", read, _TABLE_TIMEOUT_FACTOR
+        )
 
     async def placement_groups(self) -> list[PlacementGroup]:
         def read(reply: Any) -> list[PlacementGroup]:
@@ -220,7 +224,7 @@ class GcsClient(RpcClient):
         if "state_filters" not in await self.request_fields(_TASKS, "filters"):
             return []
         filters = {"state_filters": [{"predicate": "EQUAL", "state": state}]}
-        return await self._read_table(_TASKS, read, limit=_MOST_TASKS, filters=filters)
+        return await self._read_table(_TASKS, read, limit=_MAX_TASK_EVENTS, filters=filters)
 
     async def finished_jobs(self) -> dict[str, bool]:
         def read(reply: Any) -> list[tuple[str, bool]]:
@@ -247,7 +251,11 @@ class GcsClient(RpcClient):
             )
 
         name = "autoscaler.AutoscalerStateService/GetClusterStatus"
-        return await self.call(name, read, _BULK) if await self.offers(name) else Autoscaler()
+        return (
+            await self.call(name, read, _TABLE_TIMEOUT_FACTOR)
+            if await self.offers(name)
+            else Autoscaler()
+        )
 
     async def agent_port(self, node: Node) -> int | None:
         """Before Ray 2.55 only the key-value store has it: `[ip, http, grpc]` or `[http, grpc]`."""
@@ -270,17 +278,21 @@ class GcsClient(RpcClient):
         return (await self.value("", "gcs_pid") or b"").decode(errors="replace")
 
     async def _read(
-        self, name: str, read: Callable[[Any], T], patience: float = 1, /, **fields: object
+        self, name: str, read: Callable[[Any], T], timeout_factor: float = 1, /, **fields: object
     ) -> T:
-        checked = self._checking(name, read, _OK, _NOT_FOUND)
-        return await self.call(name, checked, patience, **fields)
+        checked = self._with_status_check(name, read, _OK, _NOT_FOUND)
+        return await self.call(name, checked, timeout_factor, **fields)
 
     async def _read_table(
         self, name: str, read: Callable[[Any], Iterable[T]], **fields: object
     ) -> list[T]:
-        return await self.call_for_table(name, self._checking(name, read, _OK), _BULK, **fields)
+        return await self.call_for_table(
+            name, self._with_status_check(name, read, _OK), _TABLE_TIMEOUT_FACTOR, **fields
+        )
 
-    def _checking(self, name: str, read: Callable[[Any], T], *codes: int) -> Callable[[Any], T]:
+    def _with_status_check(
+        self, name: str, read: Callable[[Any], T], *codes: int
+    ) -> Callable[[Any], T]:
         def checked(reply: Any) -> T:
             # The GCS reports its own failures inside a reply that gRPC calls a success.
             if reply.status.code not in codes:

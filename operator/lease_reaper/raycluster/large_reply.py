@@ -40,8 +40,8 @@ _PROGRESS_BYTES = 1 << 20
 _REPLIES_AT_ONCE = 2
 # A reply that has kept us waiting for this long in all gives its turn to the next, and goes on.
 _SLOW_SERVER_SECONDS = 2
-_STREAM = 1
-_CODES = {str(code.value[0]): code for code in grpc.StatusCode}
+_STREAM_ID = 1
+_STATUS_BY_NUMBER = {str(code.value[0]): code for code in grpc.StatusCode}
 
 
 async def receive(
@@ -66,12 +66,12 @@ async def receive(
     ]
     with _as_grpc_errors(), contextlib.ExitStack() as stack:
         loop = asyncio.get_running_loop()
-        await _turns(loop).acquire()
-        turn = stack.enter_context(contextlib.closing(_Turn(loop)))
+        await _read_slots(loop).acquire()
+        slot = stack.enter_context(contextlib.closing(_ReadSlot(loop)))
         now = loop.time
         deadline, next_progress = now() + timeout_seconds, _PROGRESS_BYTES
         async with asyncio.timeout_at(deadline):
-            reader, writer = await turn.wait_for(_connect(address, tls, proxy, stack))
+            reader, writer = await slot.wait_for(_connect(address, tls, proxy, stack))
         connection, reply = _begin_call(headers, request), _Reply()
         while not reply.has_ended:
             writer.write(connection.data_to_send())
@@ -79,24 +79,24 @@ async def receive(
                 deadline = now() + timeout_seconds
                 next_progress = reply.received_bytes + _PROGRESS_BYTES
             async with asyncio.timeout_at(deadline):
-                data = await turn.wait_for(reader.read(_CHUNK_BYTES))
+                data = await slot.wait_for(reader.read(_CHUNK_BYTES))
             if not data:
                 raise EOFError
             yield b"".join(reply.take(event, connection) for event in connection.receive_data(data))
 
 
 @lru_cache(maxsize=1)
-def _turns(_: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+def _read_slots(_: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
     """All the clusters of a process share these."""
     return asyncio.Semaphore(_REPLIES_AT_ONCE)
 
 
-class _Turn:
+class _ReadSlot:
     """One of the `_turns`. It ends early for a slow server, which then holds up no other."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._turns: asyncio.Semaphore | None = _turns(loop)
+        self._read_slots: asyncio.Semaphore | None = _read_slots(loop)
         self._seconds_left: float = _SLOW_SERVER_SECONDS
 
     async def wait_for(self, server: Awaitable[T]) -> T:
@@ -108,9 +108,9 @@ class _Turn:
             self._seconds_left -= self._loop.time() - began
 
     def close(self) -> None:
-        if self._turns:
-            self._turns.release()
-        self._turns = None
+        if self._read_slots:
+            self._read_slots.release()
+        self._read_slots = None
 
 
 class _Reply:
@@ -126,12 +126,12 @@ class _Reply:
         """Returns the part of the message that this event carries."""
         match event:
             case events.DataReceived():
-                connection.acknowledge_received_data(event.flow_controlled_length, _STREAM)
+                connection.acknowledge_received_data(event.flow_controlled_length, _STREAM_ID)
                 return self._without_prefix(event.data)
             case events.ResponseReceived() | events.TrailersReceived():
                 self._headers.update(event.headers)
             case events.StreamEnded():
-                self._check_the_end()
+                self._check_status_and_length()
                 self.has_ended = True
             case events.StreamReset() if not self.has_ended:
                 raise ConnectionResetError("connection reset")
@@ -149,8 +149,8 @@ class _Reply:
             raise _failure(grpc.StatusCode.RESOURCE_EXHAUSTED, f"(vs. {LARGEST_REPLY_BYTES})")
         return data[missing:]
 
-    def _check_the_end(self) -> None:
-        code = _CODES.get(str(self._headers.get("grpc-status")), grpc.StatusCode.UNKNOWN)
+    def _check_status_and_length(self) -> None:
+        code = _STATUS_BY_NUMBER.get(str(self._headers.get("grpc-status")), grpc.StatusCode.UNKNOWN)
         if code is not grpc.StatusCode.OK:
             raise _failure(code, str(self._headers.get("grpc-message", "")))
         if self._prefix != _prefix_for(self.received_bytes):
@@ -160,10 +160,10 @@ class _Reply:
 def _begin_call(headers: Sequence[tuple[str, str]], request: bytes) -> H2Connection:
     connection = H2Connection(H2Configuration(header_encoding="latin-1"))
     connection.initiate_connection()
-    connection.send_headers(_STREAM, headers)
+    connection.send_headers(_STREAM_ID, headers)
     connection.increment_flow_control_window(_WINDOW_BYTES)
-    connection.increment_flow_control_window(_WINDOW_BYTES, _STREAM)
-    connection.send_data(_STREAM, _prefix_for(len(request)) + request, end_stream=True)
+    connection.increment_flow_control_window(_WINDOW_BYTES, _STREAM_ID)
+    connection.send_data(_STREAM_ID, _prefix_for(len(request)) + request, end_stream=True)
     return connection
 
 

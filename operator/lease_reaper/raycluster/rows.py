@@ -46,7 +46,7 @@ def actor(row: Any, *, whole: bool = False) -> Actor:
     mapping = [x for x in row.resource_mapping if _is_a_device(x.name)] if whole else ()
     return Actor(
         *known,
-        resources=_shared(row.required_resources) if whole or not worker_id else {},
+        resources=_interned_resources(row.required_resources) if whole or not worker_id else {},
         class_name=sys.intern(row.class_name),
         namespace=sys.intern(row.ray_namespace),
         detached=row.is_detached,
@@ -113,7 +113,7 @@ def task(info: Any, since: float | None = None, worker_id: str | None = None) ->
     return Task(
         task_id,
         sys.intern(info.name or info.func_or_class_name),
-        _shared(info.required_resources),
+        _interned_resources(info.required_resources),
         since,
         worker_id,
         job_id=id_of(info.job_id),
@@ -129,7 +129,7 @@ def task_event(row: Any) -> Task:
     return task(row.task_info, since or None, id_of(updates.worker_id))
 
 
-def _shared(resources: Mapping[str, float]) -> Resources:
+def _interned_resources(resources: Mapping[str, float]) -> Resources:
     """Tens of thousands of rows ask for the same few amounts, and need only one copy of each."""
     return _resources_from(tuple(sorted(resources.items())))
 

@@ -28,7 +28,7 @@ T = TypeVar("T")
 # A larger table is read as it arrives, so that many clusters can be read at once.
 LARGEST_TABLE_READ_WHOLE_BYTES = 1 << 20
 
-_OPTIONS = (
+_CHANNEL_OPTIONS = (
     # A kill must never be sent twice (safety rule 5).
     ("grpc.enable_retries", 0),
     # Or a new channel inherits the back-off of an earlier one to the same address.
@@ -80,13 +80,19 @@ class RpcClient:
         self._address = address
         self._name = f"{self.role} at {address}"
         self._services: dict[str, ServiceDescriptor | None] = {}
-        self._shared = caller.schemas if shares_schema else {}
-        self._reflecting = asyncio.Lock()
+        self._shared_schemas = caller.schemas if shares_schema else {}
+        self._reflection_lock = asyncio.Lock()
         # The requests whose replies have been too large to read whole.
-        self._large: set[tuple[str, bytes]] = set()
+        self._requests_with_large_replies: set[tuple[str, bytes]] = set()
         target = f"dns:///{address}"
-        way = ("grpc.http_proxy", caller.proxy) if caller.proxy else ("grpc.enable_http_proxy", 0)
-        options = [*_OPTIONS, way, ("grpc.service_config", _service_config(self.tables))]
+        proxy_option = (
+            ("grpc.http_proxy", caller.proxy) if caller.proxy else ("grpc.enable_http_proxy", 0)
+        )
+        options = [
+            *_CHANNEL_OPTIONS,
+            proxy_option,
+            ("grpc.service_config", _service_config(self.tables)),
+        ]
         options.append(("grpc.max_receive_message_length", caller.limits.message_bytes))
         if address.name:
             options.append(("grpc.ssl_target_name_override", address.name))
@@ -123,18 +129,18 @@ class RpcClient:
         return set(fields)
 
     async def call(
-        self, name: str, read: Callable[[Any], T], patience: float = 1, /, **fields: object
+        self, name: str, read: Callable[[Any], T], timeout_factor: float = 1, /, **fields: object
     ) -> T:
         """Call `Service/Method`. A field that `read` does not find is an error, never a default."""
-        with self._translating(name):
+        with self._as_read_errors(name):
             reply_type, request = await self._prepare(name, fields)
-            return read(reply_type.FromString(await self._send(name, request, patience)))
+            return read(reply_type.FromString(await self._send(name, request, timeout_factor)))
 
     async def call_for_table(
         self,
         name: str,
         read: Callable[[Any], Iterable[T]],
-        patience: float = 1,
+        timeout_factor: float = 1,
         /,
         **fields: object,
     ) -> list[T]:
@@ -144,11 +150,11 @@ class RpcClient:
         """
         kept: list[T] = []
         cutter = wire.Cutter(self.caller.limits.message_bytes)
-        with self._translating(name):
+        with self._as_read_errors(name):
             reply_type, request = await self._prepare(name, fields)
             # An empty table must have the fields that `read` expects, too.
             kept += read(reply_type())
-            async with contextlib.aclosing(self._chunks(name, request, patience)) as chunks:
+            async with contextlib.aclosing(self._chunks(name, request, timeout_factor)) as chunks:
                 async for chunk in chunks:
                     for piece in cutter.pieces(chunk):
                         kept += read(reply_type.FromString(piece))
@@ -162,16 +168,18 @@ class RpcClient:
         if rows > (most := self.caller.limits.rows):
             raise self._too_large(name, f"{most:,} rows")
 
-    async def _chunks(self, name: str, request: bytes, patience: float) -> AsyncGenerator[bytes]:
-        if (name, request) not in self._large:
+    async def _chunks(
+        self, name: str, request: bytes, timeout_factor: float
+    ) -> AsyncGenerator[bytes]:
+        if (name, request) not in self._requests_with_large_replies:
             try:
-                yield await self._send(name, request, patience)
+                yield await self._send(name, request, timeout_factor)
                 return
             except grpc.aio.AioRpcError as error:
                 # gRPC refuses a reply by the length in its first bytes, and stores none of it.
                 if error.code() is not grpc.StatusCode.RESOURCE_EXHAUSTED:
                     raise
-            self._large.add((name, request))
+            self._requests_with_large_replies.add((name, request))
         # Most processes never need it, and a sidecar's memory is paid for in every pod.
         from lease_reaper.raycluster import large_reply
 
@@ -182,7 +190,7 @@ class RpcClient:
             metadata=self.caller.metadata,
             tls=self.caller.credentials.tls,
             proxy=self.caller.proxy,
-            timeout_seconds=self.caller.timeout * patience,
+            timeout_seconds=self.caller.timeout * timeout_factor,
         )
         async with contextlib.aclosing(chunks):
             async for chunk in chunks:
@@ -196,9 +204,9 @@ class RpcClient:
         request = GetMessageClass(method.input_type)(**fields).SerializeToString()
         return GetMessageClass(method.output_type), request
 
-    async def _send(self, name: str, request: bytes, patience: float) -> bytes:
+    async def _send(self, name: str, request: bytes, timeout_factor: float) -> bytes:
         stub: Any = self._channel.unary_unary(f"/{schema.full_name(name)}")
-        seconds = self.caller.timeout * patience
+        seconds = self.caller.timeout * timeout_factor
         reply: bytes = await stub(request, metadata=self.caller.metadata, timeout=seconds)
         return reply
 
@@ -214,16 +222,16 @@ class RpcClient:
         return found.methods_by_name.get(method) if found else None
 
     async def _reflect(self, service: str) -> None:
-        async with self._reflecting:
+        async with self._reflection_lock:
             if service not in self._services:
-                with self._translating("reflection"):
-                    found = self._shared.get(service) or await schema.describe(
+                with self._as_read_errors("reflection"):
+                    found = self._shared_schemas.get(service) or await schema.describe(
                         self._channel, service, self.caller.metadata, self.caller.timeout
                     )
-                self._services[service] = self._shared[service] = found
+                self._services[service] = self._shared_schemas[service] = found
 
     @contextlib.contextmanager
-    def _translating(self, name: str) -> Iterator[None]:
+    def _as_read_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except grpc.aio.AioRpcError as error:

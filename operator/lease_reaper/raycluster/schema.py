@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 _REFLECT = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 # Ray 2.61's largest is under 100 KiB.
-LARGEST_SCHEMA = 4 << 20
+LARGEST_SCHEMA_BYTES = 4 << 20
 
 
 class SchemaTooLarge(Exception):
@@ -47,7 +47,7 @@ async def describe(
     if reply is grpc.aio.EOF or not reply.HasField("file_descriptor_response"):
         return None
     files = tuple(reply.file_descriptor_response.file_descriptor_proto)
-    if sum(map(len, files)) > LARGEST_SCHEMA:
+    if sum(map(len, files)) > LARGEST_SCHEMA_BYTES:
         raise SchemaTooLarge
     found: ServiceDescriptor = _pool(files).FindServiceByName(symbol)
     return found

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
-FIELDS_A_PIECE = 500
+FIELDS_PER_PIECE = 500
 _VARINT, _LENGTH_PREFIXED = 0, 2
-_FIXED_WIDTHS = {1: 8, 5: 4}
+_BYTES_BY_FIXED_WIRE_TYPE = {1: 8, 5: 4}
 
 
 class FieldTooLarge(Exception):
     pass
 
 
-class _CutShort(Exception):
+class _NeedsMoreBytes(Exception):
     pass
 
 
@@ -26,27 +26,27 @@ class Cutter:
 
     def __init__(self, largest_field_bytes: int) -> None:
         self._largest_field_bytes = largest_field_bytes
-        self._rest = bytearray()
+        self._buffer = bytearray()
 
     def pieces(self, chunk: bytes) -> Iterator[bytes]:
-        self._rest += chunk
+        self._buffer += chunk
         while end := self._end_of_piece():
-            piece = bytes(self._rest[:end])
-            del self._rest[:end]
+            piece = bytes(self._buffer[:end])
+            del self._buffer[:end]
             yield piece
 
     def finish(self) -> None:
-        if self._rest:
+        if self._buffer:
             raise DecodeError("the last field does not end")
 
     def _end_of_piece(self) -> int:
         end = 0
-        with contextlib.suppress(_CutShort):
-            for _ in range(FIELDS_A_PIECE):
-                after = _skip_field(self._rest, end)
+        with contextlib.suppress(_NeedsMoreBytes):
+            for _ in range(FIELDS_PER_PIECE):
+                after = _skip_field(self._buffer, end)
                 if after - end > self._largest_field_bytes:
                     raise FieldTooLarge
-                if after > len(self._rest):
+                if after > len(self._buffer):
                     break
                 end = after
         return end
@@ -54,8 +54,8 @@ class Cutter:
 
 def _skip_field(message: bytearray, at: int) -> int:
     tag, at = _varint(message, at)
-    if (wire_type := tag & 7) in _FIXED_WIDTHS:
-        return at + _FIXED_WIDTHS[wire_type]
+    if (wire_type := tag & 7) in _BYTES_BY_FIXED_WIRE_TYPE:
+        return at + _BYTES_BY_FIXED_WIRE_TYPE[wire_type]
     if wire_type not in (_VARINT, _LENGTH_PREFIXED):
         raise DecodeError("a field has an unknown wire type")
     value, at = _varint(message, at)
@@ -75,5 +75,5 @@ def _varint(message: bytearray, at: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, at + count + 1
     if at + 10 > len(message):
-        raise _CutShort
+        raise _NeedsMoreBytes
     raise DecodeError("a number does not end")

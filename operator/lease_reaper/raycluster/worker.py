@@ -14,7 +14,7 @@ from lease_reaper.raycluster.rpc import Caller, RpcClient, id_of, name_of
 
 _STATS = "CoreWorkerService/GetCoreWorkerStats"
 # An owner keeps a finished task for as long as it may have to run it again.
-_NOT_RUNNING = ("PENDING_ARGS_AVAIL", "FINISHED")
+_STATES_WITHOUT_A_LEASE = ("PENDING_ARGS_AVAIL", "FINISHED")
 
 
 class WorkerClient(RpcClient):
@@ -34,34 +34,38 @@ class WorkerClient(RpcClient):
 
     async def get_stats(self) -> WorkerStats | None:
         def read(reply: Any) -> WorkerStats | None:
-            return read_stats(reply.core_worker_stats) if self._is_ours(reply) else None
+            return (
+                read_stats(reply.core_worker_stats)
+                if self._is_from_expected_worker(reply)
+                else None
+            )
 
-        with _unless_silent():
+        with _suppress_unreachable():
             return await self.call(_STATS, read)
         return None
 
     async def get_tasks(self, most_owned: int) -> WorkerTasks | None:
-        tasks, is_ours = _TaskList(), False
+        tasks, is_expected_worker = _TaskList(), False
 
         def read(reply: Any) -> tuple[()]:
-            nonlocal is_ours
-            is_ours |= self._is_ours(reply)
+            nonlocal is_expected_worker
+            is_expected_worker |= self._is_from_expected_worker(reply)
             tasks.add(reply)
             self._limit_rows(_STATS, len(tasks.owned) + len(tasks.waiting))
             return ()
 
-        with _unless_silent():
+        with _suppress_unreachable():
             await self.call_for_table(_STATS, read, include_task_info=True, limit=most_owned)
-            return tasks.result() if is_ours else None
+            return tasks.result() if is_expected_worker else None
         return None
 
-    def _is_ours(self, reply: Any) -> bool:
+    def _is_from_expected_worker(self, reply: Any) -> bool:
         """Safety rule 4. Ports are reused, and a worker answers whomever the call was meant for."""
         return bool(reply.core_worker_stats.worker_id.hex() == self.worker_id)
 
 
 @contextlib.contextmanager
-def _unless_silent() -> Iterator[None]:
+def _suppress_unreachable() -> Iterator[None]:
     try:
         yield
     except ReadError as error:
@@ -107,7 +111,7 @@ class _TaskList:
             kind, state = name_of(entry, "type"), name_of(entry, "scheduling_state")
             if kind == "NORMAL_TASK" and state == "PENDING_NODE_ASSIGNMENT":
                 self._add_waiting(entry)
-            elif kind != "ACTOR_TASK" and state not in _NOT_RUNNING:
+            elif kind != "ACTOR_TASK" and state not in _STATES_WITHOUT_A_LEASE:
                 self.owned.add(entry.task_id.hex())
 
     def _add_waiting(self, entry: Any) -> None:

@@ -18,11 +18,11 @@ class Output(io.FileIO):
     first_error: OSError | None = None
     # None if the latest write succeeded.
     latest_error: OSError | None = None
-    _is_inside_a_line = False
+    _is_mid_line = False
 
     def write(self, data: Any) -> int:
         try:
-            if self.latest_error and self._is_inside_a_line:
+            if self.latest_error and self._is_mid_line:
                 # The disk filled up in the middle of a line. The next line must not join it.
                 self._write(b"\n")
             written = self._write(data)
@@ -36,7 +36,7 @@ class Output(io.FileIO):
         written: int | None = super().write(data)
         if written is None:
             raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
-        self._is_inside_a_line = bytes(data[written - 1 : written]) != b"\n"
+        self._is_mid_line = bytes(data[written - 1 : written]) != b"\n"
         return written
 
 

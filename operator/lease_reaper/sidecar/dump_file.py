@@ -5,26 +5,26 @@ import time
 
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.processes.raylet import Raylet
-from lease_reaper.raycluster.agent import Fetched, too_large
-from lease_reaper.raycluster.dump import LARGEST_DUMP, TornDump, parse_dump
+from lease_reaper.raycluster.agent import FetchedDump, dump_too_large
+from lease_reaper.raycluster.dump import LARGEST_DUMP_BYTES, TornDump, parse_dump
 
 
-async def read_dump_file(raylet: Raylet) -> Fetched:
+async def read_dump_file(raylet: Raylet) -> FetchedDump:
     # The file outlives its raylet.
     raylet.check_alive()
     path = raylet.logs / "debug_state.txt"
     try:
         with path.open("rb") as file:
             written = os.fstat(file.fileno())
-            if written.st_size > LARGEST_DUMP:
-                raise too_large()
+            if written.st_size > LARGEST_DUMP_BYTES:
+                raise dump_too_large()
             content = file.read(written.st_size)
             if os.fstat(file.fileno()).st_mtime != written.st_mtime:
                 raise TornDump
     except OSError as error:
         message = f"Its dump cannot be read from {path}: {error.strerror}."
         raise ReadError(Cause.UNREACHABLE, message) from None
-    return Fetched(content, (written.st_mtime, time.time()))
+    return FetchedDump(content, (written.st_mtime, time.time()))
 
 
 async def node_id_of(raylet: Raylet) -> str:

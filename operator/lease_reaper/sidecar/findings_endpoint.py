@@ -14,8 +14,8 @@ from lease_reaper.reporting.documents import Document, Statuses, findings_docume
 from lease_reaper.sidecar.policy import RemotePolicy
 from lease_reaper.sidecar_contract import key_digest
 
-_WITHHELD = "The sidecar's log has the names and the evidence."
-_NO_NAMES = {"name": "", "deployment": None, "job_id": None, "reason": None}
+_REASON_WITHOUT_KEY = "The sidecar's log has the names and the evidence."
+_BLANKED_FIELDS = {"name": "", "deployment": None, "job_id": None, "reason": None}
 
 
 class FindingsEndpoint:
@@ -42,5 +42,10 @@ class FindingsEndpoint:
 
 def _without_names(finding: Document) -> Document:
     """The operator can still count what is left, so a missing key hides no leak."""
-    blocks = [each | _NO_NAMES for each in finding["blocks"]]
-    return finding | {"reason": _WITHHELD, "class_name": None, "evidence": {}, "blocks": blocks}
+    blocks = [each | _BLANKED_FIELDS for each in finding["blocks"]]
+    return finding | {
+        "reason": _REASON_WITHOUT_KEY,
+        "class_name": None,
+        "evidence": {},
+        "blocks": blocks,
+    }

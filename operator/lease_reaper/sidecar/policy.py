@@ -28,10 +28,10 @@ Get = Callable[[str, Mapping[str, str]], Awaitable[bytes]]
 
 _TIMEOUT = aiohttp.ClientTimeout(total=5)
 # After so many questions with no answer, nobody can be assumed to be watching this node's leases.
-_MISSES_TO_STAND_IN = 3
+_MISSED_ANSWERS_BEFORE_TAKEOVER = 3
 
 
-class _Answer(BaseModel, strict=True):
+class _OperatorAnswer(BaseModel, strict=True):
     mode: Mode
     hold: Hold | None
     reap_unresponsive_workers: bool
@@ -63,13 +63,13 @@ class RemotePolicy:
         self._settings = settings
         self._get = get
         self._url = settings.operator_url and settings.operator_url.rstrip("/") + POLICY_ROUTE
-        self._asking = asyncio.Lock()
-        self._misses = 0
+        self._request_lock = asyncio.Lock()
+        self._missed_answers = 0
         self._node_id = ""
         self.graceful_shutdown = 0.0
         self.findings_key_digest: str | None = None
-        unasked = Policy(audits_because="The operator has not answered yet.")
-        self.policy = unasked if self._url else settings.policy()
+        before_first_answer = Policy(audits_because="The operator has not answered yet.")
+        self.policy = before_first_answer if self._url else settings.policy()
 
     async def refresh(self) -> None:
         await self._ask({"fresh": "true"})
@@ -100,38 +100,42 @@ class RemotePolicy:
         if not self._url:
             return
         # One at a time, or a slow old answer could overwrite the one that a kill relies on.
-        async with self._asking:
+        async with self._request_lock:
             place = {"namespace": self._settings.namespace, "cluster": self._settings.cluster}
             try:
                 reply = await self._get(self._url, {**query, **place, "node": self._node_id})
-                self._accept(_Answer.model_validate_json(reply))
+                self._accept(_OperatorAnswer.model_validate_json(reply))
             except ReadError as error:
-                self._miss(str(error))
+                self._fall_back_to_audit(str(error))
             except ValidationError:
-                self._miss("its answer is not one that this version can read")
+                self._fall_back_to_audit("its answer is not one that this version can read")
 
-    def _accept(self, answer: _Answer) -> None:
+    def _accept(self, answer: _OperatorAnswer) -> None:
         settings, shutdown = self._settings, answer.graceful_shutdown_seconds
-        self._misses = 0
+        self._missed_answers = 0
         self.findings_key_digest = answer.findings_key_digest
         self.graceful_shutdown = math.inf if shutdown is None else shutdown
         # A mode that is set here can only hold the operator's back.
-        restrained = "mode" in settings.model_fields_set and answer.mode is Mode.ENFORCE
-        theirs = answer.kinds if answer.operator_inspects_node else ()
+        own_mode_applies = "mode" in settings.model_fields_set and answer.mode is Mode.ENFORCE
+        operator_kinds = answer.kinds if answer.operator_inspects_node else ()
         self.policy = Policy(
-            mode=settings.policy(None if restrained else answer.mode).mode,
+            mode=settings.policy(None if own_mode_applies else answer.mode).mode,
             reap_unresponsive_workers=answer.reap_unresponsive_workers,
             reap_orphan_children=answer.reap_orphan_children,
             hold=answer.hold,
-            delegated=frozenset(kind for kind in REMOTE_KINDS if kind in theirs),
+            delegated=frozenset(kind for kind in REMOTE_KINDS if kind in operator_kinds),
         )
 
-    def _miss(self, cause: str) -> None:
+    def _fall_back_to_audit(self, cause: str) -> None:
         because = f"The operator does not answer, so nothing is killed: {cause}"
-        self._misses += 1
-        if self._misses == 1:
+        self._missed_answers += 1
+        if self._missed_answers == 1:
             log.warning("%s", because)
-        delegated = self.policy.delegated if self._misses < _MISSES_TO_STAND_IN else frozenset()
+        delegated = (
+            self.policy.delegated
+            if self._missed_answers < _MISSED_ANSWERS_BEFORE_TAKEOVER
+            else frozenset()
+        )
         self.policy = replace(
             self.policy, mode=Mode.AUDIT, delegated=delegated, audits_because=because
         )

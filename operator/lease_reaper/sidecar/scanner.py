@@ -31,7 +31,7 @@ from lease_reaper.sidecar.dump_file import node_id_of, read_dump_file
 from lease_reaper.sidecar.policy import RemotePolicy
 
 # These keep a sidecar well inside its container's memory limit, whatever the size of its cluster.
-_LIMITS = SizeLimits(message_bytes=4 << 20, rows=50_000)
+_SIZE_LIMITS = SizeLimits(message_bytes=4 << 20, rows=50_000)
 
 
 class _OwnPod(Hosts):
@@ -53,20 +53,20 @@ def sidecar_scanner(
         address = gcs or Address.parse(raylet.flags["gcs_address"])
         if address is None:
             raise ReadError(Cause.NOT_RAY, "The raylet's GCS address is unclear. Give --address.")
-        theirs = raylet.ray_environment()
-        ours = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
-        shutdown = shutdown_seconds(theirs.get(SHUTDOWN_VARIABLE, ""))
+        raylet_env = raylet.ray_environment()
+        sidecar_env = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+        shutdown = shutdown_seconds(raylet_env.get(SHUTDOWN_VARIABLE, ""))
         node_id = await node_id_of(raylet)
         await source.introduce(node_id)
         target = Target(
             address,
-            Credentials.from_environment(theirs | ours),
+            Credentials.from_environment(raylet_env | sidecar_env),
             settings.call_timeout_seconds,
             graceful_shutdown=lambda: max(shutdown, source.graceful_shutdown),
             hosts=_OwnPod(),
             only_node=node_id,
             dump_file=partial(read_dump_file, raylet),
-            limits=_LIMITS,
+            limits=_SIZE_LIMITS,
         )
         async with RayClient(target) as ray:
             yield ray
