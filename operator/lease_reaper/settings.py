@@ -29,13 +29,13 @@ def _split_words(value: object) -> object:
 
 def _check_url(url: str) -> str:
     if not re.fullmatch(r"https?://[^\s/?#]+/?", url):
-        raise ValueError("the form is http://HOST:PORT")
+        raise ValueError("write it as http://HOST:PORT")
     return url
 
 
 def _check_cpu(text: str) -> str:
     if not re.fullmatch(r"(?=.*[1-9])(\d+m|\d*\.?\d{1,3}|\d+)", text):
-        raise ValueError("the form is 200m or 0.5")
+        raise ValueError("give an amount of CPU above zero, such as 200m or 0.5")
     return text
 
 
@@ -44,7 +44,7 @@ def _check_memory(text: str) -> str:
     units = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
     match = re.fullmatch(r"(\d*\.?\d+)([A-Za-z]*)", text)
     if not match or float(match[1]) * units.get(match[2], 0) < 96 << 20:
-        raise ValueError("the form is 192Mi or 1Gi, and the sidecar needs at least 96Mi")
+        raise ValueError("give an amount such as 192Mi or 1Gi. The sidecar needs at least 96Mi")
     return text
 
 

@@ -50,7 +50,7 @@ async def fetch(answer):
     async with TestServer(app) as server, aiohttp.ClientSession() as http:
         try:
             url = str(server.make_url("/dump"))
-            return await download(http, url, "Its agent", Credentials("sesame"), "agent")
+            return await download(http, url, "The agent", Credentials("sesame"), "agent")
         finally:
             assert [each.headers["Authorization"] for each in requests] == ["Bearer sesame"]
 

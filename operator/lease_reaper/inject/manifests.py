@@ -47,7 +47,8 @@ def _decode(content: bytes, source: str) -> str:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{source}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+        message = f"{source}, line {line}: the file is not valid UTF-8. Save it as UTF-8."
+        raise UsageError(message) from None
 
 
 def _rewrite_document(text: str, change: Callable[[object], int]) -> tuple[str, int]:
@@ -72,7 +73,8 @@ def _rewrite_document(text: str, change: Callable[[object], int]) -> tuple[str, 
         # Lines have been added since, but no `<<`.
         before_merge = text.split("<<")[: new.count("<<", 0, merge) + 1]
         fault = (
-            "kubectl would let this << override a key above it. Move it to the top of its mapping"
+            "kubectl would let this << override a key above it. "
+            "Move the << line to the top of its mapping"
         )
         raise _LineError("".join(before_merge).count("\n"), fault)
     return new, count
@@ -98,7 +100,7 @@ def _line_and_message(error: Exception, text: str) -> tuple[int, str]:
     if isinstance(error, _LineError):
         return error.args
     if isinstance(error, ReaderError):
-        return text.count("\n", 0, error.position), "a character that YAML does not allow"
+        return text.count("\n", 0, error.position), "remove the character that YAML does not allow"
     if isinstance(error, MarkedYAMLError) and error.problem_mark:
         # The rest of this message would quote the values, which may be a Secret's.
         return error.problem_mark.line, str(error.problem).partition(" with value")[0]

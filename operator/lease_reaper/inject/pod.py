@@ -99,7 +99,10 @@ def sidecar_of(spec: Tree) -> Tree | None:
 
 def _refuse_unsuitable_pod(spec: Tree) -> None:
     if spec.get("hostPID"):
-        message = "The sidecar needs shareProcessNamespace, which hostPID rules out"
+        message = (
+            "The sidecar needs shareProcessNamespace, which Kubernetes does not allow together "
+            "with hostPID. Remove hostPID, or run this pod without the sidecar"
+        )
         raise ManifestError(message, spec, "hostPID")
     if spec.get("shareProcessNamespace") is False:
         message = (
@@ -109,7 +112,7 @@ def _refuse_unsuitable_pod(spec: Tree) -> None:
         raise ManifestError(message, spec, "shareProcessNamespace")
     for key, name in (("nodeSelector", "kubernetes.io/os"), ("os", "name")):
         if fields.optional(spec, key).get(name) == "windows":
-            raise ManifestError("The sidecar needs Linux", spec, key)
+            raise ManifestError("The sidecar needs Linux, but this pod asks for Windows", spec, key)
     earlier = sidecar_of(spec)
     for container in (*fields.items(spec, "containers"), *fields.items(spec, "initContainers")):
         if container is earlier:
@@ -118,7 +121,10 @@ def _refuse_unsuitable_pod(spec: Tree) -> None:
             raise ManifestError(NAME_IS_TAKEN, container, "name")
         for port in fields.items(container, "ports"):
             if port.get("containerPort") == SIDECAR_PORT or port.get("name") == SIDECAR_NAME:
-                message = f"The pod uses the sidecar's port, {SIDECAR_PORT}, or its name"
+                message = (
+                    f"The pod uses the sidecar's port, {SIDECAR_PORT}, or the port name "
+                    f"{SIDECAR_NAME}. Give the pod's own port another number or name"
+                )
                 raise ManifestError(message, port)
 
 

@@ -24,7 +24,7 @@ class Raylet:
 
     def check_alive(self) -> None:
         if not self.process.is_alive():
-            raise _no_processes("The raylet has exited. The sidecar waits for the next one.")
+            raise _no_processes("The raylet has exited. The sidecar waits for a new raylet.")
 
     def path(self, path_in_raylet: str) -> Path:
         """Through its root, so it works whether or not the two containers share the volume."""
@@ -88,9 +88,11 @@ def _check_access(raylet: Process) -> None:
     if len(status.get("NSpid", ())) > 1:
         # Every pid in its dump would name another process here.
         raise _no_processes(
-            "The raylet is in a nested PID namespace. Run the sidecar inside that one."
+            "The raylet is in a nested PID namespace. Run the sidecar in that namespace."
         )
     # As root we could read it all, but another user's flags must not choose what root opens.
     if int(status["Uid"][0]) != os.getuid() or not raylet.open_files():
         user = f"uid {status['Uid'][0]} and gid {status['Gid'][0]}"
-        raise _no_processes(f"Ray's processes cannot be looked into. Run the sidecar with {user}.")
+        raise _no_processes(
+            f"The sidecar may not read Ray's processes. Run the sidecar with {user}."
+        )

@@ -33,7 +33,9 @@ Route = Callable[[], Awaitable[FetchedDump]]
 
 
 def dump_too_large() -> ReadError:
-    return ReadError(Cause.TOO_LARGE, f"Its dump is larger than {LARGEST_DUMP_BYTES >> 20} MiB.")
+    return ReadError(
+        Cause.TOO_LARGE, f"The raylet's dump is larger than {LARGEST_DUMP_BYTES >> 20} MiB."
+    )
 
 
 async def download(
@@ -125,7 +127,7 @@ class DumpReader:
             dump, _ = await self._fetch_complete_dump(route)
             if dump.digest != first.digest:
                 return dump
-        message = "Its dump does not change. Check that the raylet is running."
+        message = "The raylet's dump does not change. Check that the raylet is running."
         raise ReadError(Cause.OUTDATED, message)
 
     async def _fetch_complete_dump(self, route: Route) -> tuple[Dump, tuple[float, float] | None]:

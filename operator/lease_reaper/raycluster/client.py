@@ -226,7 +226,10 @@ class RayClient:
         dump = replace(dump, leases=tuple(leases))
         # A pid that has just left the raylet's list gets no id, and is not in the next dump.
         if last and (unknown := _pids_without_worker_id(last) & _pids_without_worker_id(dump)):
-            message = f"Its raylet does not say which worker pid {min(unknown)} is. Check that pid."
+            message = (
+                f"The raylet does not say which worker pid {min(unknown)} is, though that process "
+                "has a lease. Check the process on the node."
+            )
             raise ReadError(Cause.PARTIAL, message)
         self._dumps_with_ids[node.id] = dump
         return dump
@@ -247,8 +250,11 @@ class RayClient:
 
     def _address_on(self, node: Node, port: int) -> Address:
         if not (is_host(node.address) and (host := self._target.hosts.host_of(node))):
-            message = f"Its address {node.address} is not that of a running pod of this cluster."
-            cure = "Ray soon drops a node whose pod has ended. Any other needs the sidecar."
+            message = f"The address {node.address} is not that of a running pod of this cluster."
+            cure = (
+                "If the node's pod has ended, Ray will soon drop the node. "
+                "A node outside the cluster's pods needs the sidecar."
+            )
             raise ReadError(Cause.NOT_OWNED, f"{message} {cure}")
         return Address(host, port, node.address if host != node.address else None)
 
@@ -259,10 +265,12 @@ class RayClient:
             nonlocal port
             port = port if port > 0 else await self._gcs.agent_port(node) or 0
             if not port:
-                message = "It has no dashboard agent. Install ray[default], or run the sidecar."
+                message = (
+                    "The node has no dashboard agent. Install ray[default], or run the sidecar."
+                )
                 raise ReadError(Cause.UNREACHABLE, message)
             return await self._get(
-                "Its agent", self._address_on(node, port), "/logs/debug_state.txt"
+                "The node's agent", self._address_on(node, port), "/logs/debug_state.txt"
             )
 
         async def dashboard() -> FetchedDump:

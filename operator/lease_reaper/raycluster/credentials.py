@@ -94,7 +94,7 @@ def _token_and_its_file(env: Mapping[str, str]) -> tuple[str | None, str | None]
     if _exists(default):
         return _read_token_file(str(default), "The token file"), str(default)
     if mode == "token":
-        message = f"RAY_AUTH_MODE is token, but there is none. {Credentials.token_cure}"
+        message = f"RAY_AUTH_MODE is token, but no token was found. {Credentials.token_cure}"
         raise ReadError(Cause.NO_CREDENTIALS, message)
     return None, None
 

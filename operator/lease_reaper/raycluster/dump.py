@@ -61,7 +61,8 @@ class TornDump(ReadError):
     """The raylet rewrites the file in place, so a second try usually gets all of it."""
 
     def __init__(self) -> None:
-        super().__init__(Cause.PARTIAL, "Its dump is cut short. Check that its disk is not full.")
+        message = "The raylet's dump is cut short. Check that the node's disk is not full."
+        super().__init__(Cause.PARTIAL, message)
 
 
 def parse_dump(content: bytes, earlier: Dump | None = None) -> Dump:
@@ -111,7 +112,7 @@ def _digest(content: bytes) -> str:
 
 
 def _unknown_format(part: str) -> ReadError:
-    message = f"Its dump has an unknown {part}. This version of Ray cannot be inspected."
+    message = f"The raylet's dump has an unknown {part}. This version of Ray cannot be inspected."
     return ReadError(Cause.UNSUPPORTED, message)
 
 

@@ -133,7 +133,8 @@ class GcsClient(RpcClient):
         # `show_dead_jobs` stays false: true reads the store, which lags behind the GCS.
         for state in states:
             if sum(await self._read_table(_ACTORS, read, filters={"state": state.value})) != 0:
-                raise GcsError(Cause.PARTIAL, f"{self._name} miscounted the actors that it listed.")
+                fault = "miscounted the actors that it listed, so some may be missing"
+                raise GcsError(Cause.PARTIAL, f"{self._name} {fault}.")
         return actors
 
     async def actor(self, actor_id: str) -> Actor | None:

@@ -22,7 +22,7 @@ async def read_dump_file(raylet: Raylet) -> FetchedDump:
             if os.fstat(file.fileno()).st_mtime != written.st_mtime:
                 raise TornDump
     except OSError as error:
-        message = f"Its dump cannot be read from {path}: {error.strerror}."
+        message = f"The raylet's dump cannot be read from {path}: {error.strerror}."
         raise ReadError(Cause.UNREACHABLE, message) from None
     return FetchedDump(content, (written.st_mtime, time.time()))
 

@@ -108,7 +108,10 @@ class RemotePolicy:
             except ReadError as error:
                 self._fall_back_to_audit(str(error))
             except ValidationError:
-                self._fall_back_to_audit("its answer is not one that this version can read")
+                self._fall_back_to_audit(
+                    "this sidecar cannot read the operator's reply. "
+                    "Give the sidecar and the operator the same release."
+                )
 
     def _accept(self, answer: _OperatorAnswer) -> None:
         settings, shutdown = self._settings, answer.graceful_shutdown_seconds

@@ -52,7 +52,8 @@ def sidecar_scanner(
         raylet = processes.raylet = find_raylet(settings.ray_temp_dir)
         address = gcs or Address.parse(raylet.flags["gcs_address"])
         if address is None:
-            raise ReadError(Cause.NOT_RAY, "The raylet's GCS address is unclear. Give --address.")
+            message = "The raylet's --gcs-address is not HOST:PORT. Give the sidecar --address."
+            raise ReadError(Cause.NOT_RAY, message)
         raylet_env = raylet.ray_environment()
         sidecar_env = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
         shutdown = shutdown_seconds(raylet_env.get(SHUTDOWN_VARIABLE, ""))
