@@ -1,4 +1,7 @@
-"""Rewrites a stream of manifests. A document that needs no change comes out as it went in."""
+"""Applies a change to each document in a file of YAML or JSON manifests.
+
+A document that needs no change keeps its text, comments included.
+"""
 
 import copy
 import json
@@ -15,16 +18,20 @@ from lease_reaper.inject.outline import find_overriding_merge, load, outline
 from lease_reaper.inject.splice import spliced
 from lease_reaper.model.errors import UsageError
 
-# A line that begins so always separates documents, even inside a block of text.
+# In YAML, a line of `---` or `...` always ends a document, even inside a block scalar.
 _DOCUMENT_SEPARATOR = re.compile(r"^((?:---|\.\.\.)(?:[ \t]+#.*|[ \t]*)(?:\n|\Z))", re.MULTILINE)
 
 
 class _LineError(Exception):
-    """Its arguments are a line of a document, from 0, and what is wrong there."""
+    """An error in one document. The arguments are the line, counted from 0, and the message."""
 
 
 def rewrite(content: bytes, source: str, change: Callable[[object], int]) -> tuple[str, int]:
-    """The new text, and the sum of what `change` returned for each document."""
+    """Return the file's new text, and the sum of what `change` returned for each document.
+
+    `change` edits one parsed document in place, and returns 0 if the document is to be left alone.
+    `source` is the file's name, for error messages.
+    """
     text = _decode(content, source)
     line_end = "\r\n" if "\r\n" in text else "\n"
     pieces, changes, first_line = [], 0, 1
@@ -54,7 +61,8 @@ def _decode(content: bytes, source: str) -> str:
 def _rewrite_document(text: str, change: Callable[[object], int]) -> tuple[str, int]:
     if _DOCUMENT_SEPARATOR.fullmatch(text) or text.startswith("%"):
         return text, 0
-    # As kubectl does, to which it matters after a block of text.
+    # kubectl ends the last line with a line break. That changes the value of a block scalar at the
+    # end of the document, so do the same.
     whole = text.removesuffix("\n") + "\n"
     document = load(whole)
     before = copy.deepcopy(document)
@@ -70,7 +78,8 @@ def _rewrite_document(text: str, change: Callable[[object], int]) -> tuple[str, 
         return json.dumps(document, indent=2) + "\n", count
     new = spliced(whole, document)
     if (merge := find_overriding_merge(new)) is not None:
-        # Lines have been added since, but no `<<`.
+        # The error must name a line of the original text. Splicing adds lines but never a `<<`, so
+        # count the `<<` to find the same one there.
         before_merge = text.split("<<")[: new.count("<<", 0, merge) + 1]
         fault = (
             "kubectl would let this << override a key above it. "
@@ -81,6 +90,7 @@ def _rewrite_document(text: str, change: Callable[[object], int]) -> tuple[str, 
 
 
 def _paths_to(target: object, value: Any) -> Iterator[list[object]]:
+    """Yield each path of keys and indexes that leads from `value` to the very object `target`."""
     if value is target:
         yield []
     elif isinstance(value, dict | list):
@@ -97,11 +107,12 @@ def _is_json(text: str) -> bool:
 
 
 def _line_and_message(error: Exception, text: str) -> tuple[int, str]:
+    """Return the line of an error in its document, counted from 0, and a message for the user."""
     if isinstance(error, _LineError):
         return error.args
     if isinstance(error, ReaderError):
         return text.count("\n", 0, error.position), "remove the character that YAML does not allow"
     if isinstance(error, MarkedYAMLError) and error.problem_mark:
-        # The rest of this message would quote the values, which may be a Secret's.
+        # The rest of the library's message would quote values, which may come from a Secret.
         return error.problem_mark.line, str(error.problem).partition(" with value")[0]
     return 0, f"this document cannot be read as YAML ({type(error).__name__})"

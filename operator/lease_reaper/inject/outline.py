@@ -1,4 +1,8 @@
-"""Reads one YAML document as kubectl does, and knows where in the text each value stands."""
+"""Parses one YAML document as kubectl does, and finds the position of each value in the text.
+
+The "outline" of a document is the tree of these positions. `splice.py` uses the outline to edit the
+text in place.
+"""
 
 import io
 import re
@@ -13,7 +17,7 @@ from ruamel.yaml.representer import SafeRepresenter
 
 
 class _KubectlReader(SafeConstructor):
-    """To kubectl, a date and `1:30` are text."""
+    """A YAML constructor that, like kubectl, reads a date or `1:30` as a string."""
 
     def construct_number(self, node: Any) -> Any:
         if ":" in node.value:
@@ -29,7 +33,10 @@ _KubectlReader.add_constructor("tag:yaml.org,2002:float", _KubectlReader.constru
 
 
 class _KubectlWriter(SafeRepresenter):
-    """kubectl takes more for a number than YAML does, such as `0123456789` and `0o17`."""
+    """A YAML representer that quotes every string that begins like a number.
+
+    kubectl reads more strings as numbers than YAML 1.1 does, such as `0123456789` and `0o17`.
+    """
 
     def represent_text(self, text: str) -> Any:
         style = '"' if re.match(r"[-+.]*\d", text) else None
@@ -41,14 +48,14 @@ _KubectlWriter.add_representer(str, _KubectlWriter.represent_text)
 
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
-    # In which `on` is true, and `0644` is octal.
+    # kubectl reads YAML 1.1, in which `on` is true and `0644` is octal.
     yaml.version = (1, 1)
     yaml.Constructor = _KubectlReader
     return yaml
 
 
 def load(text: str) -> Any:
-    """Each alias becomes a copy, so that a change in one place is none in another."""
+    """Parse a document. Each alias becomes a copy, so an edit changes only one place."""
 
     def unshared(value: Any) -> Any:
         if isinstance(value, dict):
@@ -59,7 +66,11 @@ def load(text: str) -> Any:
 
 
 def find_overriding_merge(text: str) -> int | None:
-    """Where a `<<` brings in a key that stands above it. kubectl then drops the one above."""
+    """Return the position of the first `<<` that merges in a key already written above it.
+
+    YAML says that the written key wins, but kubectl would use the merged key. Returns None if the
+    document has no such `<<`.
+    """
 
     def keys(node: Any) -> Iterator[str]:
         for each in [node] if isinstance(node, MappingNode) else node.value:
@@ -82,7 +93,7 @@ def find_overriding_merge(text: str) -> int | None:
 
 
 def block(value: Any, column: int, list_indent: int) -> str:
-    """Whole lines in block style, which begin at that column."""
+    """Format a value as whole lines of block-style YAML, indented to `column`."""
     yaml, out = _yaml(), io.StringIO()
     yaml.default_flow_style, yaml.width = False, 1 << 20
     yaml.Representer = _KubectlWriter
@@ -96,7 +107,10 @@ def block(value: Any, column: int, list_indent: int) -> str:
 
 @dataclass
 class Span:
-    """Where a value stands. The children of a mapping are its keys and values in turn."""
+    """The range of the text that one YAML value takes, with the spans of its children.
+
+    The children of a mapping alternate: a key, its value, the next key, and so on.
+    """
 
     start: int
     end: int
@@ -121,11 +135,15 @@ class Span:
 
     @property
     def entries(self) -> dict[Any, tuple["Span", "Span"]]:
+        """The spans of each key and its value in a mapping, by the key's text."""
         pairs = zip(self.children[::2], self.children[1::2], strict=True)
         return {getattr(key.event, "value", None): (key, value) for key, value in pairs}
 
     def nearest(self, path: Sequence[object]) -> int:
-        """Where the key or item at that path begins, or else the last one on the way to it."""
+        """Return the position of the key or list item at `path`.
+
+        If the text does not have the whole path, return the position of the last value on the way.
+        """
         key = value = None
         if path and self.is_mapping:
             key, value = self.entries.get(path[0], (None, None))
@@ -137,6 +155,7 @@ class Span:
 
 
 def outline(text: str) -> Span:
+    """Return the span of a document's top-level value."""
     stream = iter(_yaml().parse(text))
     return _span(next(each for each in stream if isinstance(each, events.NodeEvent)), stream, text)
 
@@ -148,10 +167,11 @@ def _span(event: Any, stream: Iterator[Any], text: str) -> Span:
     while not isinstance(event := next(stream), events.CollectionEndEvent):
         child = _span(event, stream, text)
         if child.start == child.end and span.is_mapping and len(span.children) % 2:
-            # The parser puts a missing value at whatever comes next. It belongs after its colon.
+            # The parser places an empty value at the next token. Move it to just after its colon.
             key = span.children[-1]
             child.start = child.end = text.find(":", key.end, child.end) + 1 or key.end
         span.children.append(child)
-    # Likewise the end of a block, which would take in the comments of what follows.
+    # The parser also ends a block at the next token, which would include the comments above that
+    # token. So end a block with its last child.
     span.end = span.children[-1].end if span.is_block else event.end_mark.index
     return span

@@ -1,4 +1,4 @@
-"""Builds the sidecar for one Ray pod, or for the template of one."""
+"""Adds the sidecar container to one Ray pod, or to a pod template."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from lease_reaper.sidecar_contract import SIDECAR_LABEL, SIDECAR_NAME, SIDECAR_P
 NAME_IS_TAKEN = f"The pod has a container named {SIDECAR_NAME} already"
 _TOKEN_VOLUME = "lease-reaper-ray-token"
 _TOKEN_FOLDER = "/var/run/secrets/ray.io/serviceaccount"
-# A mount over any of these would hide the sidecar's own program.
+# The folders that hold the sidecar's own program. No volume may be mounted over them.
 _OWN_FOLDERS = (
     "/opt/lease-reaper",
     "/usr/local/bin",
@@ -22,30 +22,32 @@ _OWN_FOLDERS = (
     "/usr/lib",
     "/lib",
 )
+# Ray's variables that name a credential file. The sidecar also needs the volume with the file.
 _FILE_VARIABLES = (
     "RAY_AUTH_TOKEN_PATH",
     "RAY_TLS_CA_CERT",
     "RAY_TLS_SERVER_CERT",
     "RAY_TLS_SERVER_KEY",
 )
+# Ray's variables for authentication and TLS that can be copied on their own.
 _VALUE_VARIABLES = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_USE_TLS")
 
 
 @dataclass(frozen=True)
 class Options:
-    """The flags of `inject`, or the webhook's settings."""
+    """The choices for a sidecar, from the flags of `inject` or the webhook's settings."""
 
     image: str
-    # Without one the sidecar runs alone, in the mode that `enforce` says.
+    # If this is None, the sidecar runs without an operator, and `enforce` sets its mode.
     operator_url: str | None
     cpu: str
     memory: str
     enforce: bool = False
     uid: int | None = None
     gid: int | None = None
-    # The platform gives every container of a pod one uid, as OpenShift does.
+    # True if the platform assigns one uid to all the containers of a pod, as OpenShift does.
     assigned_uid: bool = False
-    # More of the sidecar's own variables.
+    # Extra environment variables for the sidecar.
     env: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -54,9 +56,10 @@ class Options:
 
 
 def add_sidecar(pod: Tree, ray: Tree, options: Options, *, kubernetes_tokens: bool = False) -> None:
-    """Change a pod, or a pod template, in place. `ray` is its container that runs Ray.
+    """Add the sidecar to a pod or a pod template, in place. An existing sidecar is replaced.
 
-    A sidecar that the pod has already is replaced.
+    `ray` is the pod's container that runs Ray. Set `kubernetes_tokens` if the cluster authenticates
+    with ServiceAccount tokens. Raises ManifestError if the pod cannot have a sidecar.
     """
     spec = pod["spec"]
     _refuse_unsuitable_pod(spec)
@@ -73,8 +76,9 @@ def add_sidecar(pod: Tree, ray: Tree, options: Options, *, kubernetes_tokens: bo
         env.append({"name": "RAY_ENABLE_K8S_TOKEN_AUTH", "value": "true"})
 
     port = {"name": SIDECAR_NAME, "containerPort": SIDECAR_PORT}
-    # A native sidecar: it restarts whatever the pod's policy, and Ray stays container 0. It has no
-    # probes, so it can neither hold up Ray's start nor make the pod unready.
+    # This is a native sidecar: an init container with `restartPolicy: Always`. So it restarts
+    # whatever the pod's own policy is, and Ray stays the first of `containers`. It has no probes,
+    # so it can neither delay Ray's start nor make the pod unready.
     sidecar = {
         "name": SIDECAR_NAME,
         "image": options.image,
@@ -93,6 +97,7 @@ def add_sidecar(pod: Tree, ray: Tree, options: Options, *, kubernetes_tokens: bo
 
 
 def sidecar_of(spec: Tree) -> Tree | None:
+    """Return the sidecar's container in a pod spec, or None if the pod has no sidecar."""
     containers = fields.items(spec, "initContainers")
     return next((each for each in containers if each.get("name") == SIDECAR_NAME), None)
 
@@ -144,7 +149,11 @@ def _sidecar_variables(options: Options) -> list[Tree]:
 
 
 def _credentials_to_copy(ray: Tree) -> Iterator[tuple[Tree, Tree | None]]:
-    """What cannot be copied, the sidecar reads from the raylet's process when it runs."""
+    """Yield each of Ray's credential variables that the sidecar can use, and the mount it needs.
+
+    A variable is left out if it refers to another variable, or to a file that the sidecar cannot
+    mount. The running sidecar reads such credentials through the raylet's process instead.
+    """
     for variable in fields.items(ray, "env"):
         value = str(variable.get("value", ""))
         if "$(" in value:
@@ -156,7 +165,7 @@ def _credentials_to_copy(ray: Tree) -> Iterator[tuple[Tree, Tree | None]]:
 
 
 def _mount_of(container: Tree, path: str) -> Tree | None:
-    """The mount that has a file, if the sidecar can have it too."""
+    """Return the volume mount that holds a file, or None if the sidecar cannot share that mount."""
     mounts = {
         PurePosixPath(mount["mountPath"]): mount
         for mount in fields.items(container, "volumeMounts")
@@ -165,5 +174,5 @@ def _mount_of(container: Tree, path: str) -> Tree | None:
     folder = max(filter(PurePosixPath(path).is_relative_to, mounts), default=None)
     if folder is None or any(PurePosixPath(each).is_relative_to(folder) for each in _OWN_FOLDERS):
         return None
-    # These two need variables or privileges that the sidecar lacks.
+    # `subPathExpr` needs variables, and `mountPropagation` privileges, that the sidecar lacks.
     return None if mounts[folder].keys() & {"subPathExpr", "mountPropagation"} else mounts[folder]

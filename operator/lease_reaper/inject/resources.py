@@ -1,4 +1,4 @@
-"""Finds the pod templates of a RayCluster, RayService, RayJob or RayCronJob."""
+"""Adds the sidecar to each pod template of a RayCluster, RayService, RayJob or RayCronJob."""
 
 import copy
 import re
@@ -10,7 +10,7 @@ from lease_reaper.inject.pod import Options, add_sidecar
 from lease_reaper.model.text import printable
 
 _RAY_KINDS = ("RayCluster", "RayService", "RayJob", "RayCronJob")
-# A Ray manifest inside a string, as a ConfigMap or an Argo Workflow holds one.
+# Finds a Ray manifest inside a string, such as a value of a ConfigMap or an Argo Workflow.
 _KIND_IN_TEXT = re.compile(rf"""\bkind["']?\s*:\s*["']?({"|".join(_RAY_KINDS)})\b""")
 _RECREATE_REFUSAL = (
     "With upgradeStrategy Recreate, KubeRay deletes every pod of this cluster, the head too, when "
@@ -25,9 +25,10 @@ def inject(
     allow_recreate: bool = False,
     notify: Callable[[str], None] = lambda _: None,
 ) -> int:
-    """Change a parsed manifest in place. Returns how many pod templates it has.
+    """Add the sidecar to a parsed manifest, in place. Return the number of Ray pod templates.
 
-    `notify` is given a sentence for each thing that was left out or guessed.
+    `notify` is called with a message for the user whenever a nested Ray resource gets no sidecar,
+    or Ray's uid has to be guessed.
     """
     if isinstance(document, dict) and str(document.get("kind")).endswith("List"):
         return sum(
@@ -69,12 +70,12 @@ def _is_a_ray_resource(value: Tree) -> bool:
 
 
 def _ray_resources_in(value: object) -> Iterator[str]:
-    """The names of the Ray resources that another kind wraps, at any depth."""
+    """Yield the name of each Ray resource that is nested, at any depth, in another object."""
     if isinstance(value, str):
         if "headGroupSpec" in value:
             yield from (f"a {kind}" for kind in _KIND_IN_TEXT.findall(value))
     elif isinstance(value, dict) and _is_a_ray_resource(value):
-        # An ownerReference, or a RayJob for an existing cluster, has no pods of its own.
+        # Skip an ownerReference, and a RayJob for an existing cluster. Neither defines pods.
         if "headGroupSpec" in str(value):
             yield _name(value)
     elif isinstance(value, dict | list):
@@ -91,7 +92,7 @@ def _name(resource: object) -> str:
 
 
 def _ray_container(template: Tree) -> Tree:
-    """KubeRay runs Ray in the first container of a template."""
+    """Return the first container of a pod template, which is where KubeRay runs Ray."""
     spec = fields.required(template, "spec")
     if not (containers := fields.items(spec, "containers")):
         raise ManifestError("A pod template has no containers", spec)
@@ -99,13 +100,14 @@ def _ray_container(template: Tree) -> Tree:
 
 
 def _cluster_spec(kind: str, spec: Tree) -> Tree | None:
+    """Return the RayCluster spec inside a resource's spec, or None if it defines no cluster."""
     if kind == "RayCluster":
         return spec
     if kind == "RayService":
         return fields.required(spec, "rayClusterConfig")
     if kind == "RayCronJob":
-        # In KubeRay 1.7 the template is a RayJob's spec. From 1.8 it has metadata and a spec.
+        # In KubeRay 1.7, `jobTemplate` is a RayJob's spec. From 1.8 it has `metadata` and `spec`.
         template = fields.required(spec, "jobTemplate")
         spec = fields.optional(template, "spec") or template
-    # A job without one runs on a cluster that exists already.
+    # A RayJob without `rayClusterSpec` runs on a cluster that already exists.
     return fields.required(spec, "rayClusterSpec") if "rayClusterSpec" in spec else None

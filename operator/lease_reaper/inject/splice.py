@@ -1,8 +1,11 @@
-"""Makes a YAML document say something else, with as little of its text changed as can be.
+"""Edits the text of a YAML document to match new data, and changes as little text as possible.
 
-A library that loads and dumps a document indents it anew, and changes every use of an anchor at
-once. So the differences are spliced into the text, which is then read again, until none is left.
-An alias that a splice has changed along with its anchor is written out in a later round.
+Loading and dumping the document with a YAML library would indent it anew, and would change every
+use of an anchor at once. So this module replaces only the ranges of text that differ. Each
+replacement is a "splice". It then parses the result and repeats, until the text matches the data.
+
+A splice inside an anchored value also changes every alias of that value. A later round corrects
+such an alias by writing out its own value.
 """
 
 import json
@@ -11,39 +14,48 @@ from typing import Any, NamedTuple
 
 from lease_reaper.inject.outline import Span, block, load, outline
 
-# One for the change, and then one for each alias of an alias.
+# One round makes the change, and each level of aliases takes one more round.
 _MAX_ROUNDS = 10
 
 
 class _Splice(NamedTuple):
+    """An edit that replaces the text from `start` to `end`."""
+
     start: int
     end: int
     text: str
-    # It undoes sharing, which the round's other splices may make needless.
+    # True if the edit writes out a value that an alias or a `<<` supplies. Such edits wait until no
+    # other edit is left, because an edit of the anchor may make them needless.
     ends_sharing: bool = False
 
 
 def spliced(text: str, wanted: Any) -> str:
-    """The text must end with a line break."""
+    """Return the text, edited to parse as `wanted`. The text must end with a line break."""
     for _ in range(_MAX_ROUNDS):
         if (present := load(text)) == wanted:
             return text
         root = outline(text)
         splices = list(_Editor(text, root).edit(root, present, wanted))
         chosen = [each for each in splices if not each.ends_sharing] or splices
-        # From the end, so that positions hold. At one position, what is nested comes first.
+        # Apply the splices from the end of the text, so that the earlier positions stay valid. Of
+        # two insertions at one position, the more deeply nested must end up first.
         for each in sorted(chosen, key=lambda each: each.start)[::-1]:
             text = text[: each.start] + each.text + text[each.end :]
     raise RecursionError
 
 
 class _Editor:
+    """Works out the splices for one round, in the indentation style that the document uses."""
+
     def __init__(self, text: str, root: Span) -> None:
         self._text = text
         self._list_indent = next(self._list_indents(root), 0)
 
     def edit(self, span: Span, old: Any, new: Any, column: int | None = None) -> Iterator[_Splice]:
-        """`column` is that of its key, if it is a value in a block mapping."""
+        """Yield the splices that turn the value at `span` from `old` into `new`.
+
+        If the value belongs to a block mapping, `column` is the column of its key.
+        """
         if old == new:
             return
         if span.is_mapping and isinstance(new, dict) and self._can_edit(span, old, new):
@@ -57,7 +69,10 @@ class _Editor:
             yield self._replace(span, new)
 
     def _can_edit(self, span: Span, old: Any, new: Any) -> bool:
-        """A key can be taken out only if it has lines of its own."""
+        """Return whether a mapping can be edited key by key, instead of being replaced whole.
+
+        A key can be removed only if it has lines of its own.
+        """
         keys = (span.entries.get(name) for name in old if name not in new)
         return all(each and span.is_block and self._begins_a_line(each[0]) for each in keys)
 
@@ -69,7 +84,7 @@ class _Editor:
                 yield from self.edit(value, old[name], new[name], column)
             elif name in old:
                 yield _Splice(self._line_start(key.start), self._next_line(value.end), "")
-        # A key that `<<` merges in is overridden by one that is written out.
+        # To change a key that `<<` merges in, write the key out. The written key wins.
         added = {k: v for k, v in new.items() if k not in entries and old.get(k, ...) != v}
         if added:
             yield self._append(span, added, column)._replace(ends_sharing="<<" in entries)
@@ -101,14 +116,14 @@ class _Editor:
         has_anchor = span.event.anchor and not span.is_alias
         before = f"&{span.event.anchor} " if has_anchor else ""
         if span.start == span.end:
-            # In flow style, a key with no value may lack its colon too.
+            # In flow style, a key with no value may have no colon either.
             before = " " if self._text[span.start - 1] in ":-" else ": "
-        # A block of text ends after its line break.
+        # The span of a block scalar includes its last line break, which must be kept.
         after = "\n" * (self._text[span.end - 1] == "\n")
         return _Splice(span.start, span.end, before + _flow(new) + after, span.is_alias)
 
     def _list_indents(self, span: Span) -> Iterator[int]:
-        """How far each list's dashes stand in from its key."""
+        """Yield, for each block list, how many columns its dashes are indented from its key."""
         for key, value in span.entries.values() if span.is_mapping else ():
             if value.is_list and value.is_block:
                 yield self._column(self._dash(value.children[0])) - self._column(key.start)
@@ -116,7 +131,10 @@ class _Editor:
             yield from self._list_indents(child)
 
     def _dash(self, item: Span) -> int:
-        """An item may begin on a later line than its dash, with comments in between."""
+        """Return the position of a list item's dash.
+
+        The item may begin on a later line than its dash, with comments in between.
+        """
         line = self._line_start(item.start)
         while not (front := self._text[line : item.start]).lstrip(" ").startswith("-"):
             line = self._line_start(line - 1)
@@ -136,5 +154,5 @@ class _Editor:
 
 
 def _flow(value: Any) -> str:
-    """JSON is YAML that every reader takes for the same."""
+    """Format a value as JSON, which is flow-style YAML that all parsers read in the same way."""
     return json.dumps(value, ensure_ascii=False)
