@@ -1,7 +1,7 @@
-"""Reads every setting from `LEASE_REAPER_*` variables, which flags override.
+"""Reads the settings from `LEASE_REAPER_*` environment variables. Flags override the variables.
 
-A variable with that prefix that is no setting is refused, since it may have been meant to stop
-kills.
+An unknown variable with that prefix is an error, because it may be a misspelt setting that was
+meant to prevent kills.
 """
 
 import difflib
@@ -19,7 +19,8 @@ from lease_reaper.model.tuning import Tuning
 
 PREFIX = "LEASE_REAPER_"
 
-# Kubernetes sets these in every pod for a Service called `lease-reaper` or `lease-reaper-*`.
+# Kubernetes sets variables of this form in every pod of a namespace that has a Service called
+# `lease-reaper` or `lease-reaper-*`. They have our prefix, but are not settings.
 _SERVICE_LINK = re.compile(r"(.+_)?(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT(_\d+_[A-Z_]+)?)")
 
 
@@ -40,7 +41,10 @@ def _check_cpu(text: str) -> str:
 
 
 def _check_memory(text: str) -> str:
-    """With too little the sidecar would crash again and again, and keep Ray's pod unready."""
+    """Refuse an amount of memory that is malformed, or too small for the sidecar.
+
+    With too little memory the sidecar would crash again and again, and keep Ray's pod unready.
+    """
     units = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
     match = re.fullmatch(r"(\d*\.?\d+)([A-Za-z]*)", text)
     if not match or float(match[1]) * units.get(match[2], 0) < 96 << 20:
@@ -53,7 +57,7 @@ Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_words)]
 
 
 class Settings(BaseSettings):
-    """docs/configuration.md describes each field."""
+    """The settings of every command. docs/configuration.md describes each field."""
 
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
@@ -122,7 +126,10 @@ class Settings(BaseSettings):
 
     @classmethod
     def load(cls, **flags: Any) -> "Settings":
-        """Read the environment. A flag that is None was not given."""
+        """Build the settings from the environment and the flags. A flag that is None is ignored.
+
+        A wrong value raises a UsageError that names the variable or the flag that it came from.
+        """
         cls._refuse_unknown_variables()
         try:
             return cls(**{name: value for name, value in flags.items() if value is not None})
@@ -146,12 +153,16 @@ class Settings(BaseSettings):
             raise UsageError(f"{variable} is not a setting. {hint}")
 
     def output_format(self, *known: str) -> str:
+        """Return the value of `--output`, which must be one of the `known` formats."""
         if (wanted := self.output.strip().lower()) in known:
             return wanted
         raise UsageError(f"--output {self.output!r} is not one of: {', '.join(known)}.")
 
     def policy(self, mode: Mode | None = None) -> Policy:
-        """The policy for a cluster in `mode`, or in the default mode."""
+        """Return the policy for a cluster in `mode`, or in the default mode if `mode` is None.
+
+        `dry_run` turns `enforce` into `audit`.
+        """
         mode = mode or self.mode
         return Policy(
             mode=Mode.AUDIT if self.dry_run and mode is Mode.ENFORCE else mode,
@@ -160,7 +171,9 @@ class Settings(BaseSettings):
         )
 
     def tuning(self) -> Tuning:
-        # A grace that a user has set is waited out, whatever the evidence.
+        """Return the grace periods and the limits on kills that a scanner runs with."""
+        # Strong evidence can shorten a default grace period. A grace period that the user has set
+        # is always waited out in full.
         is_set = "exposed_grace_seconds" in self.model_fields_set
         undelivered_reply = Graces.undelivered_reply
         if "stale_lease_grace_seconds" in self.model_fields_set:

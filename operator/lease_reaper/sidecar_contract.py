@@ -1,17 +1,25 @@
-"""The injector, the sidecar and the operator must agree on these names, across releases too."""
+"""Defines the names that the injector, the sidecar and the operator must agree on.
+
+A sidecar may run beside an operator of another release, so these values must not change.
+"""
 
 import hashlib
 
 SIDECAR_NAME = "lease-reaper"
 SIDECAR_LABEL = "leasereaper.dev/sidecar"
-# On a pod that has asked the webhook for a sidecar, and got none: the reason.
+# The webhook sets this annotation on a pod that asked for a sidecar and did not get one. The value
+# is the reason.
 SKIPPED_ANNOTATION = "leasereaper.dev/sidecar-skipped"
-# Clear of Ray's 8080, 8265 and 52365, of Serve's 8000, and of KubeRay's collector on 8084.
+# This port avoids Ray's 8080, 8265 and 52365, Serve's 8000, and 8084 of KubeRay's collector.
 SIDECAR_PORT = 8091
-# On the operator: what a sidecar may do.
+# The operator's HTTP route at which a sidecar asks what it may do.
 POLICY_ROUTE = "/policy"
 
 
 def key_digest(key: str) -> str:
-    """What `/policy` tells a sidecar of the key to its `/findings`. Any pod may learn this."""
+    """Return the SHA-256 digest of the key that unlocks the names in a sidecar's `/findings`.
+
+    Any pod can call the operator's `/policy`, so that route gives sidecars this digest and never
+    the key.
+    """
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()

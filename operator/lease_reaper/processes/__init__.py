@@ -1,1 +1,1 @@
-"""Sees the processes of the sidecar's PID namespace through /proc, and signals them."""
+"""Reads the processes of the sidecar's PID namespace from /proc, and sends signals to them."""

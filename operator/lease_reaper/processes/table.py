@@ -1,6 +1,7 @@
 """Reads the processes of this PID namespace from /proc.
 
-Pids are reused, so a process is always a pid together with its start time (safety rule 4).
+Linux reuses pids, so a process is always identified by its pid together with its start time (safety
+rule 4).
 """
 
 import contextlib
@@ -13,10 +14,10 @@ PROC = Path("/proc")
 
 
 class Process(NamedTuple):
-    """It stays the same process for as long as it lives, and is never another."""
+    """The identity of one process. A later process that reuses the pid is not equal to it."""
 
     pid: int
-    # In clock ticks since boot, which no change of the wall clock moves.
+    # The start time in clock ticks since boot, which a change of the wall clock does not affect.
     start: int
 
     def __str__(self) -> str:
@@ -35,7 +36,7 @@ class Process(NamedTuple):
         return row is not None and row.process == self
 
     def open_files(self) -> set[str]:
-        """Nothing, if it is gone or is not ours to look at."""
+        """Return the paths that the process has open. Empty if it is gone or may not be read."""
         found = set()
         with contextlib.suppress(OSError):
             for link in os.scandir(self.folder / "fd"):
@@ -45,7 +46,7 @@ class Process(NamedTuple):
 
 
 class Row(NamedTuple):
-    """What /proc/PID/stat says of a process."""
+    """The fields of /proc/PID/stat that the sidecar uses."""
 
     process: Process
     parent: int
@@ -53,16 +54,20 @@ class Row(NamedTuple):
 
 
 def read_row(pid: int) -> Row | None:
-    """None for a process that is gone. A defunct one holds nothing, and counts as gone."""
+    """Read /proc/PID/stat. Returns None if the process is gone.
+
+    A defunct (zombie) process holds no resources, so it counts as gone.
+    """
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123
             stat = file.read(2048)
     except (FileNotFoundError, ProcessLookupError):
         return None
-    # The name may hold anything, brackets included.
+    # The process's name is in parentheses, and may itself contain parentheses and spaces.
     front, _, back = stat.rpartition(b") ")
     fields = back.split()
-    # A main thread that has exited shows as defunct while other threads still hold the files.
+    # A process whose main thread has exited shows as defunct, though its other threads still hold
+    # its files open. So also check the number of threads.
     if not fields or (fields[0] in (b"Z", b"X") and int(fields[17]) <= 1):
         return None
     name = front.partition(b" (")[2].decode(errors="replace")
@@ -70,7 +75,7 @@ def read_row(pid: int) -> Row | None:
 
 
 class Table:
-    """A snapshot of /proc."""
+    """A snapshot of all the processes in /proc, and of their parents."""
 
     def __init__(self) -> None:
         self.rows: dict[int, Row] = {}
@@ -87,7 +92,8 @@ class Table:
     def children(self, parent: Process) -> list[Process]:
         if parent not in self:
             return []
-        # The snapshot is not atomic. A child is never older than its parent.
+        # The snapshot is not atomic, so the parent's pid may have been reused while /proc was read.
+        # A real child is never older than its parent.
         rows = self._children.get(parent.pid, ())
         return [row.process for row in rows if row.process.start >= parent.start]
 

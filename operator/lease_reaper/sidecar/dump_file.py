@@ -1,4 +1,7 @@
-"""Reads a raylet's dump straight from its file, so that a sidecar needs no dashboard agent."""
+"""Reads a raylet's dump, `debug_state.txt`, directly from the file.
+
+A sidecar therefore works on a node that has no dashboard agent.
+"""
 
 import os
 import time
@@ -10,7 +13,8 @@ from lease_reaper.raycluster.dump import LARGEST_DUMP_BYTES, TornDump, parse_dum
 
 
 async def read_dump_file(raylet: Raylet) -> FetchedDump:
-    # The file outlives its raylet.
+    """Read the raylet's dump. Raises TornDump if the raylet rewrites the file during the read."""
+    # The file stays after the raylet exits, and must not be taken for a live node's dump.
     raylet.check_alive()
     path = raylet.logs / "debug_state.txt"
     try:
@@ -28,5 +32,8 @@ async def read_dump_file(raylet: Raylet) -> FetchedDump:
 
 
 async def node_id_of(raylet: Raylet) -> str:
-    """An old raylet makes up its id itself, and then only its dump tells."""
+    """Return the raylet's node id.
+
+    An old raylet generates the id itself. The id is then in the dump, but not on the command line.
+    """
     return raylet.flags.get("node_id") or parse_dump((await read_dump_file(raylet)).content).node_id

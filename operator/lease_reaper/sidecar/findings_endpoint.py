@@ -1,8 +1,9 @@
-"""Answers a sidecar's `/findings`, and leaves out the names unless the caller has the key.
+"""Serves the sidecar's `/findings`, and leaves out the names unless the caller has the key.
 
-The operator collects these findings over the pod network, so any pod can ask too. The operator's
-own token must not go to a Ray pod. So the key is the uid of the cluster's LeaseReport, which only
-those who may read that report know. The sidecar has a digest of it, from the operator's `/policy`.
+The operator collects these findings over the pod network, so any other pod can ask for them too.
+The operator cannot prove who it is with its Kubernetes token, because that token must never reach a
+Ray pod. Instead the key is the uid of the cluster's LeaseReport, which is known only to callers who
+may read that report. The sidecar gets a digest of the key from the operator's `/policy`.
 """
 
 import hmac
@@ -19,7 +20,10 @@ _BLANKED_FIELDS = {"name": "", "deployment": None, "job_id": None, "reason": Non
 
 
 class FindingsEndpoint:
-    """With `is_private` the sidecar listens only on loopback, and needs no key."""
+    """The HTTP handler for the sidecar's `/findings`.
+
+    `is_private` means that the sidecar listens only on loopback. Callers then need no key.
+    """
 
     def __init__(
         self, statuses: Callable[[], Statuses], source: RemotePolicy, *, is_private: bool
@@ -41,7 +45,10 @@ class FindingsEndpoint:
 
 
 def _without_names(finding: Document) -> Document:
-    """The operator can still count what is left, so a missing key hides no leak."""
+    """Return a finding without its reason, its evidence and the names of users' work.
+
+    The operator can still count such a finding, so a missing key never hides a leak.
+    """
     blocks = [each | _BLANKED_FIELDS for each in finding["blocks"]]
     return finding | {
         "reason": _REASON_WITHOUT_KEY,

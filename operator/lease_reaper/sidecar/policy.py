@@ -1,7 +1,10 @@
-"""Gives a sidecar its policy: it asks the operator, and audits whenever it gets no answer.
+"""Gets the sidecar's policy, which says what it may kill, from the operator.
 
-The answer also says whether the operator inspects this node. If it does, the sidecar leaves it the
-kinds that both can see, so that each leak has one reaper. With no operator, the flags are all.
+Whenever the operator does not answer, the sidecar falls back to `audit` and kills nothing. A
+sidecar that has no operator takes its policy from its own flags.
+
+The answer also says whether the operator inspects this node. If so, the sidecar leaves to the
+operator the kinds of finding that both can see, so that only one of the two reaps each leak.
 """
 
 import asyncio
@@ -24,24 +27,28 @@ from lease_reaper.sidecar_contract import POLICY_ROUTE
 
 log = logging.getLogger(__name__)
 
+# Makes an HTTP GET request with a URL and a query, and returns the body of the reply.
 Get = Callable[[str, Mapping[str, str]], Awaitable[bytes]]
 
 _TIMEOUT = aiohttp.ClientTimeout(total=5)
-# After so many questions with no answer, nobody can be assumed to be watching this node's leases.
+# After this many unanswered requests in a row, the operator may no longer be inspecting this node.
+# The sidecar then audits the operator's kinds too.
 _MISSED_ANSWERS_BEFORE_TAKEOVER = 3
 
 
 class _OperatorAnswer(BaseModel, strict=True):
+    """The JSON that the operator's `/policy` returns."""
+
     mode: Mode
     hold: Hold | None
     reap_unresponsive_workers: bool
     reap_orphan_children: bool
-    # None for no limit.
+    # How long a dead actor may take to shut down. None means that there is no limit.
     graceful_shutdown_seconds: float | None
     operator_inspects_node: bool
     # None while the cluster has no LeaseReport.
     findings_key_digest: str | None = None
-    # The kinds that the operator looks for.
+    # The kinds of finding that the operator looks for.
     kinds: list[str]
 
 
@@ -57,7 +64,10 @@ async def _get(url: str, query: Mapping[str, str]) -> bytes:
 
 
 class RemotePolicy:
-    """Until the operator has answered, it audits every kind."""
+    """The sidecar's source of policy, which polls the operator's `/policy`.
+
+    Until the operator first answers, the sidecar audits every kind of finding.
+    """
 
     def __init__(self, settings: Settings, get: Get = _get) -> None:
         self._settings = settings
@@ -72,10 +82,11 @@ class RemotePolicy:
         self.policy = before_first_answer if self._url else settings.policy()
 
     async def refresh(self) -> None:
+        """Ask the operator for an uncached policy. The scanner does this before each kill."""
         await self._ask({"fresh": "true"})
 
     async def introduce(self, node_id: str) -> None:
-        """Ask about a new raylet before the first look at it."""
+        """Record the raylet's node id. If the id is new, get its policy before the first scan."""
         if node_id != self._node_id:
             self._node_id = node_id
             await self._ask({})
@@ -86,20 +97,22 @@ class RemotePolicy:
             raise Dormant("The mode is off.", nodes_remain=True)
 
     async def follow(self, switched: Callable[[], None]) -> None:
-        """Keep the policy current, and say when the mode goes to `off` or comes back."""
+        """Poll the operator for ever. Call `switched` when the mode changes to or from `off`."""
         was_off = False
         while True:
             await self._ask({})
             if was_off != (self.policy.mode is Mode.OFF):
                 was_off = not was_off
                 switched()
-            # With jitter, since the sidecars of a cluster start together.
+            # The sidecars of a cluster start together, so a random delay spreads out their
+            # requests.
             await asyncio.sleep(self._settings.sweep_interval_seconds * random.uniform(0.2, 0.25))
 
     async def _ask(self, query: Mapping[str, str]) -> None:
         if not self._url:
             return
-        # One at a time, or a slow old answer could overwrite the one that a kill relies on.
+        # Send one request at a time. Otherwise a slow, older answer could overwrite the answer that
+        # a kill relies on.
         async with self._request_lock:
             place = {"namespace": self._settings.namespace, "cluster": self._settings.cluster}
             try:
@@ -118,7 +131,7 @@ class RemotePolicy:
         self._missed_answers = 0
         self.findings_key_digest = answer.findings_key_digest
         self.graceful_shutdown = math.inf if shutdown is None else shutdown
-        # A mode that is set here can only hold the operator's back.
+        # A mode that is set on the sidecar can turn the operator's `enforce` off, but never on.
         own_mode_applies = "mode" in settings.model_fields_set and answer.mode is Mode.ENFORCE
         operator_kinds = answer.kinds if answer.operator_inspects_node else ()
         self.policy = Policy(

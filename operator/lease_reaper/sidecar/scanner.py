@@ -1,7 +1,8 @@
-"""Puts the sidecar's scanner together.
+"""Builds the sidecar's scanner.
 
-It is the operator's scanner with a longer list of checks. It finds the GCS and the credentials
-through the raylet's process, and reads no node but its own: a thousand sidecars may share one GCS.
+This is the same scanner as the operator's, with extra checks that look at processes. The scanner
+finds the GCS's address and the credentials through the raylet's process. It inspects only its own
+node, because a thousand sidecars may share one GCS.
 """
 
 import contextlib
@@ -30,13 +31,16 @@ from lease_reaper.settings import Settings
 from lease_reaper.sidecar.dump_file import node_id_of, read_dump_file
 from lease_reaper.sidecar.policy import RemotePolicy
 
-# These keep a sidecar well inside its container's memory limit, whatever the size of its cluster.
+# These limits keep a sidecar well inside its container's memory limit, however large the cluster
+# is.
 _SIZE_LIMITS = SizeLimits(message_bytes=4 << 20, rows=50_000)
 
 
 class _OwnPod(Hosts):
+    """Adds the name of the sidecar's own pod to its node."""
+
     def describe(self, node: Node) -> Node:
-        """A pod's name is its host name, which serves where KubeRay has not told Ray."""
+        """If KubeRay has not told Ray the pod's name, use the host name, which is the same."""
         is_in_a_pod = "KUBERNETES_SERVICE_HOST" in os.environ
         return replace(node, pod=node.pod or socket.gethostname()) if is_in_a_pod else node
 
@@ -44,6 +48,7 @@ class _OwnPod(Hosts):
 def sidecar_scanner(
     settings: Settings, gcs: Address | None, source: RemotePolicy, listener: Listener
 ) -> ClusterScanner:
+    """Build the scanner. If `gcs` is None, the address comes from the raylet's command line."""
     processes = NodeProcesses(settings.device_patterns)
 
     @contextlib.asynccontextmanager
@@ -77,10 +82,12 @@ def sidecar_scanner(
 
 
 def sidecar_tuning(settings: Settings) -> Tuning:
+    """Return the user's tuning, adjusted to use little memory and to spare the GCS."""
     return replace(
         settings.tuning(),
         look_interval=settings.look_interval_seconds,
-        # It calls every actor's worker once a scan, and each open connection takes memory.
+        # The sidecar calls every actor's worker once per scan, and each open connection takes
+        # memory.
         workers_at_once=6,
         scan_reads_actor_table=False,
     )
