@@ -1,4 +1,4 @@
-"""Parses and checks hosts and ports, whether a user typed them or a cluster named them."""
+"""Parses and validates `HOST:PORT` addresses, both from users and from a cluster's tables."""
 
 import ipaddress
 import re
@@ -10,6 +10,7 @@ _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:\[\]]*)):(?P<por
 _DNS_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _ADDRESS_HINT = "Give the address of the GCS as HOST:PORT, usually the head node's port 6379."
 _NAME_HINT = "Or name a cluster in Kubernetes: raycluster/NAME, rayservice/NAME or rayjob/NAME."
+# The servers whose addresses users often give by mistake, instead of the GCS's address.
 _SERVER_BY_SCHEME = {
     "ray": "the Ray Client server",
     "http": "the dashboard",
@@ -27,7 +28,10 @@ class Address(NamedTuple):
 
     @property
     def authority(self) -> str:
-        """What a request says it is for. A mesh routes by it, and a certificate may name it."""
+        """The `HOST:PORT` that a request names as its target, with the DNS name if there is one.
+
+        A service mesh routes requests by this value, and a TLS certificate may be for this name.
+        """
         return f"{self.name}:{self.port}" if self.name else str(self)
 
     def __str__(self) -> str:
@@ -35,7 +39,7 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, *, any_host: bool = False) -> "Address | None":
-        """`HOST:PORT` or `[IPV6]:PORT`, and with `any_host` also `:PORT`."""
+        """Parse `HOST:PORT` or `[IPV6]:PORT`, and with `any_host` also `:PORT`. None if invalid."""
         match = _HOST_AND_PORT.fullmatch(text.strip())
         if not match or not 0 < int(match["port"]) < 65536:
             return None
@@ -44,7 +48,10 @@ class Address(NamedTuple):
 
 
 def is_host(text: str) -> bool:
-    """A host from a cluster goes into a URL, so it must be nothing but a host."""
+    """Return whether the text is a DNS name or an IP address, and nothing more.
+
+    A host that a cluster names goes into a URL, so it must not be able to add a path or a user.
+    """
     return bool(_DNS_NAME.fullmatch(text)) or (ip_of(text) is not None and "%" not in text)
 
 
@@ -56,6 +63,7 @@ def ip_of(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def gcs_address(text: str | None) -> Address:
+    """Parse the GCS address that a user gave, or raise a UsageError that says what to give."""
     if not text:
         raise UsageError(f"Neither --address nor RAY_ADDRESS is set. {_ADDRESS_HINT} {_NAME_HINT}")
     scheme, found, _ = text.strip().partition("://")

@@ -1,4 +1,8 @@
-"""Fetches a node's dump from its dashboard agent or, failing that, through the head's dashboard."""
+"""Fetches a raylet's dump over HTTP, and works out how old the dump is.
+
+The dump normally comes from the dashboard agent on the raylet's node. If the agent cannot be
+reached, the head's dashboard can relay the file. Each way to get a dump is called a "route".
+"""
 
 import asyncio
 import re
@@ -17,15 +21,17 @@ from lease_reaper.raycluster.dump_timing import DumpTiming
 from lease_reaper.runtime import clock
 
 _ATTEMPTS_FOR_A_TORN_DUMP = 3
-# The agent makes it of the file's time in nanoseconds, and its size.
+# The agent builds the ETag from the file's modification time in nanoseconds and the file's size,
+# both in hex.
 _ETAG = re.compile(r'"([0-9a-f]{1,17})-[0-9a-f]+"')
 
 
 class FetchedDump(NamedTuple):
-    """A dump's bytes, as one route has delivered them."""
+    """The bytes of a dump as a route delivered them, before they are parsed."""
 
     content: bytes
-    # By the node's own clock: when the file was written, and when it was read.
+    # When the file was written and when it was read, both by the node's own clock. None if the
+    # route does not say.
     times: tuple[float, float] | None
 
 
@@ -41,9 +47,10 @@ def dump_too_large() -> ReadError:
 async def download(
     http: aiohttp.ClientSession, url: str, server: str, credentials: Credentials, authority: str
 ) -> FetchedDump:
+    """Download a dump. `server` names the server in errors, and `authority` is the Host header."""
     headers = {**credentials.headers, "host": authority}
     try:
-        # A redirect would take the token somewhere else.
+        # Following a redirect would send the cluster's token to another server.
         async with http.get(url, headers=headers, allow_redirects=False) as reply:
             if reply.status in (401, 403):
                 raise ReadError(Cause.UNAUTHENTICATED, credentials.refused_by(server))
@@ -65,24 +72,25 @@ async def download(
 
 
 def _write_and_read_times(reply: aiohttp.ClientResponse) -> tuple[float, float] | None:
+    """Return when the file was written and when it was served, or None if a header is missing."""
     try:
         written, read = (_unix_time(reply.headers[name]) for name in ("Last-Modified", "Date"))
     except (KeyError, ValueError):
         return None
-    # `Last-Modified` has only whole seconds.
+    # `Last-Modified` has only whole seconds. Use the exact time in the ETag if the two agree.
     tag = _ETAG.fullmatch(reply.headers.get("ETag", ""))
     exact = int(tag[1], 16) / 1e9 if tag else 0
     return exact if abs(exact - written) <= 1 else written, read
 
 
-# The thousands of replies of one scan have a few dates among them.
+# The thousands of replies in one scan have only a few different dates, so cache the parsing.
 @lru_cache(maxsize=64)
 def _unix_time(http_date: str) -> float:
     return parsedate_to_datetime(http_date).timestamp()
 
 
 class DumpReader:
-    """Reads one node's dumps, by the first route that works."""
+    """Reads and parses one node's dumps, through the first route that can be reached."""
 
     def __init__(self, routes: Sequence[Route], timing: DumpTiming) -> None:
         self._routes = list(routes)
@@ -90,6 +98,7 @@ class DumpReader:
         self._last: Dump | None = None
 
     async def read(self) -> Dump:
+        """Return the node's current dump. If all routes fail, raise the first route's error."""
         first_error = None
         for route in list(self._routes):
             try:
@@ -101,7 +110,7 @@ class DumpReader:
                     raise first_error or error from None
                 first_error = first_error or error
             else:
-                # Next time, do not wait for a dead agent before using what works.
+                # Try this route first next time, instead of waiting for a dead agent again.
                 self._routes.sort(key=lambda each: each is not route)
                 self._last = dump
                 return dump
@@ -119,7 +128,11 @@ class DumpReader:
         return self._timing.just_written(dump)
 
     async def _wait_for_next_dump(self, first: Dump, route: Route) -> Dump:
-        """The relay does not say how old a dump is. It is known to be new once it has changed."""
+        """Poll until the dump differs from `first`, and return the new dump.
+
+        The dashboard's relay does not say how old a dump is. A dump is known to be recent only once
+        it has been seen to change.
+        """
         period = self._timing.period
         deadline = clock.now() + oldest_dump(period) - period / 2
         while clock.now() < deadline:
@@ -131,6 +144,7 @@ class DumpReader:
         raise ReadError(Cause.OUTDATED, message)
 
     async def _fetch_complete_dump(self, route: Route) -> tuple[Dump, tuple[float, float] | None]:
+        """Fetch and parse a dump. Try again if the raylet was in the middle of writing the file."""
         for attempt in range(_ATTEMPTS_FOR_A_TORN_DUMP):
             await asyncio.sleep(0.1 * attempt)
             try:

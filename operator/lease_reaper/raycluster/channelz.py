@@ -1,4 +1,9 @@
-"""Reads the GCS's counters of its own outgoing calls, from gRPC's read-only channelz service."""
+"""Reads how many calls the GCS has made to each raylet, and how many of them were answered.
+
+The counters come from channelz, a read-only debugging service that is built into gRPC. They show
+whether a raylet's replies reach the GCS. That tells a stale lease from a healthy lease whose reply
+is still on its way.
+"""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -12,12 +17,12 @@ _LIST_CHANNELS = "grpc.channelz.v1.Channelz/GetTopChannels"
 
 
 class _ChannelRow(NamedTuple):
-    """One channel as channelz lists it. Both times are on the GCS's clock."""
+    """One gRPC channel as channelz lists it. Both times are by the GCS's clock."""
 
     id: int
     target: str
     channel: Channel
-    # It has no connection and no call, and is not trying to connect.
+    # True if the channel has no connection and no open call, and is not trying to connect.
     is_unused: bool
     last_call: float
     # None if the GCS keeps no trace of the channel's states.
@@ -25,7 +30,10 @@ class _ChannelRow(NamedTuple):
 
 
 async def read_links(gcs: RpcClient) -> dict[str, Link]:
-    """The GCS's links to other servers, by `HOST:PORT`. Empty if it does not serve channelz."""
+    """Return the GCS's channels to each other server, by that server's `HOST:PORT`.
+
+    The result is empty if the GCS does not serve channelz.
+    """
     by_target: dict[str, list[_ChannelRow]] = defaultdict(list)
     next_id, count, is_last_page = 0, 0, not await gcs.offers(_LIST_CHANNELS)
     while not is_last_page:
@@ -41,16 +49,19 @@ async def read_links(gcs: RpcClient) -> dict[str, Link]:
 
 
 def _read_page(reply: Any) -> tuple[list[_ChannelRow], bool]:
+    """Return the channels in one reply, and whether that reply is the last page."""
     return [_row(channel) for channel in reply.channel], reply.end
 
 
 def _row(message: Any) -> _ChannelRow:
     data, channel_id = message.data, message.ref.channel_id
     state = name_of(data.state, "state")
-    # A subchannel is one connection. A channel that names several is not taken to share any.
+    # A subchannel is one connection, which several channels may share. A channel with several
+    # subchannels, or with none, is treated as having a connection of its own.
     subchannels = [each.subchannel_id for each in message.subchannel_ref]
     connection = subchannels[0] if len(subchannels) == 1 else channel_id
-    # These are the channel's counts. The socket's own count of successes lags on old Ray.
+    # Use the channel's counters and not the socket's. On old versions of Ray, the socket's count of
+    # successful calls lags behind.
     channel = Channel(
         connection=connection if state == "READY" else None,
         state_changes=data.trace.num_events_logged,
@@ -60,7 +71,7 @@ def _row(message: Any) -> _ChannelRow:
     )
     return _ChannelRow(
         id=channel_id,
-        # Newer versions of Ray put `dns:///` in front.
+        # Newer versions of Ray put `dns:///` in front of the address.
         target=unquote(data.target).rpartition("/")[2],
         channel=channel,
         is_unused=state in ("IDLE", "UNKNOWN") and not channel.open_calls,
@@ -70,7 +81,8 @@ def _row(message: Any) -> _ChannelRow:
 
 
 def _link(rows: list[_ChannelRow]) -> Link:
-    # The GCS calls each raylet every second, so its latest call tells the time on its clock.
+    # The GCS calls each raylet every second, so the time of its latest call is close to the present
+    # time on the GCS's clock.
     now = max(row.last_call for row in rows)
     age = min(now - (row.last_state_change or now) for row in rows)
     return Link({row.id: row.channel for row in rows if not row.is_unused}, age)

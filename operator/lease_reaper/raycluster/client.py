@@ -1,7 +1,8 @@
-"""Provides the scanner's `Ray` port, over gRPC and HTTP.
+"""Provides `RayClient`, through which the scanner makes every read from a Ray cluster.
 
-It ties together the clients of one cluster's GCS, raylets, workers and agents, and connects to no
-host that the cluster does not own.
+The client combines the gRPC clients for the GCS, the raylets and the workers with the HTTP client
+for dumps. A node's address is checked with `Hosts` before any call is sent to it, so the operator
+never sends a cluster's token to a host outside that cluster.
 """
 
 import contextlib
@@ -42,41 +43,55 @@ from lease_reaper.raycluster.worker import WorkerClient
 
 
 class Hosts:
-    """What is known of a cluster's machines from outside Ray. Without Kubernetes, nothing is."""
+    """Supplies what is known about a cluster's machines from outside Ray.
+
+    This base class knows nothing, and trusts every address that Ray gives. In Kubernetes, a
+    subclass checks the addresses against the cluster's pods.
+    """
 
     async def refresh(self, nodes: Sequence[Node]) -> None:
-        """Called each time that the node table has been read."""
+        """Update what is known. The client calls this each time it has listed the live nodes."""
 
     def host_of(self, node: Node) -> str | None:
-        """What to dial. None if the node's address is not this cluster's (safety rule 9)."""
+        """Return the host to connect to, or None if it is not this cluster's (safety rule 9)."""
         return node.address
 
     def describe(self, node: Node) -> Node:
-        """With its pod, and as draining if that is shutting down (safety rule 6)."""
+        """Add the pod's name to a node, and mark it as draining if the pod is shutting down.
+
+        Nothing is killed on a draining node (safety rule 6).
+        """
         return node
 
 
 @dataclass(frozen=True)
 class Target:
-    """Where one cluster is, and what it takes to call it."""
+    """The address of one Ray cluster, with the credentials and options for connecting to it."""
 
     gcs: Address
     credentials: Credentials
     timeout: float = 5
     dashboard: Address | None = None
     hosts: Hosts = field(default_factory=Hosts)
-    # The URL of a tunnel that every connection goes through.
+    # The URL of an HTTP proxy, such as a port-forwarding tunnel, that every connection goes
+    # through.
     proxy: str | None = field(default=None, repr=False)
-    # A graceful-shutdown timeout that the GCS does not know of.
+    # Returns the seconds that a dead actor may take to shut down, if that timeout is set somewhere
+    # other than the GCS's system config.
     graceful_shutdown: Callable[[], float] = lambda: 0
-    # A sidecar's own node, and a way to its dump that is tried first. It reads no other node.
+    # These two are for a sidecar: the id of the only node to inspect, and a route that reads that
+    # node's dump from its file. The file is tried before the dashboard agent.
     only_node: str | None = None
     dump_file: Route | None = None
     limits: SizeLimits = field(default_factory=SizeLimits)
 
 
 class RayClient:
-    """One connection to one GCS. It is an async context manager."""
+    """A client for one Ray cluster, for as long as its connection to one GCS lasts.
+
+    Use the client as an async context manager. It implements the protocol `Ray`, which describes
+    each read.
+    """
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -103,7 +118,8 @@ class RayClient:
         self._gcs = await enter(GcsClient(self._target.gcs, self._caller))
         self._gcs_info = await self._gcs.introduce()
         http = aiohttp.ClientSession(
-            # The session bounds how many nodes are read at once. Idle sockets would be one a node.
+            # The scanner already limits how many nodes are read at once. Connections are closed
+            # after each request, or there would be an idle socket for every node.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=self._target.timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -188,7 +204,11 @@ class RayClient:
             return await raylet.load(), await raylet.node_stats()
 
     def _temporary_raylet(self, node: Node) -> RayletClient:
-        """Every node is asked in its turn, and an open channel to each would take much memory."""
+        """Return a raylet client that the caller must close.
+
+        Every node gets these reads in turn, and an open channel to each node would take much
+        memory.
+        """
         return RayletClient(
             self._address_on(node, node.raylet_port), self._caller, shares_schema=True
         )
@@ -208,7 +228,8 @@ class RayClient:
         return await self.raylet(node).supports_kill_local_actor()
 
     async def dump(self, node: Node) -> Dump:
-        # Not even through the dashboard, which would carry the token there for us.
+        # Refuse a node outside the cluster before any route is tried. The dashboard's relay would
+        # otherwise carry the token to that node.
         self._address_on(node, 0)
         if node.id not in self._readers:
             timing = DumpTiming(self.gcs.dump_period, node.started)
@@ -217,14 +238,20 @@ class RayClient:
         return await self._with_worker_ids(node, dump) if _pids_without_worker_id(dump) else dump
 
     async def _with_worker_ids(self, node: Node, dump: Dump) -> Dump:
-        """Safety rule 4. Once for each dump, or a killed worker would seem to vanish from it."""
+        """Fill in the worker ids that the dump of an old Ray lacks, by asking the raylet.
+
+        A worker must be known by its id and not by its pid (safety rule 4). The raylet is asked
+        only once for each dump. If it were asked again after a kill, the killed worker would lose
+        its id, and would seem to have left a dump that has not changed.
+        """
         last = self._dumps_with_ids.get(node.id)
         if last and last.digest == dump.digest:
             return last
         ids = {each.pid: each.id for each in (await self.node_stats(node)).workers.values()}
         leases = (replace(lease, worker_id=ids.get(lease.pid)) for lease in dump.leases)
         dump = replace(dump, leases=tuple(leases))
-        # A pid that has just left the raylet's list gets no id, and is not in the next dump.
+        # A worker that has just exited gets no id, but is not in the next dump either. So only a
+        # pid that has no id in two dumps in a row is an error.
         if last and (unknown := _pids_without_worker_id(last) & _pids_without_worker_id(dump)):
             message = (
                 f"The raylet does not say which worker pid {min(unknown)} is, though that process "
@@ -235,7 +262,7 @@ class RayClient:
         return dump
 
     def worker(self, node: Node, row: WorkerRow) -> WorkerClient:
-        # The host is the node's, whatever the row says.
+        # Connect to the node's checked address, whichever host the worker's row names.
         return WorkerClient(row.id, self._address_on(node, row.port), self._caller)
 
     @property
@@ -249,6 +276,7 @@ class RayClient:
         return self._raylets[node.id]
 
     def _address_on(self, node: Node, port: int) -> Address:
+        """Return the address of a port on a node. Raises ReadError if it is not the cluster's."""
         if not (is_host(node.address) and (host := self._target.hosts.host_of(node))):
             message = f"The address {node.address} is not that of a running pod of this cluster."
             cure = (
@@ -259,6 +287,7 @@ class RayClient:
         return Address(host, port, node.address if host != node.address else None)
 
     def _routes(self, node: Node) -> list[Route]:
+        """Return the ways to fetch a node's dump, in the order in which to try them."""
         port = node.agent_port
 
         async def agent() -> FetchedDump:
@@ -290,6 +319,7 @@ class RayClient:
         return await download(self._http, url, server, self._target.credentials, address.authority)
 
     async def _forget_all_but(self, node_ids: set[str]) -> None:
+        """Drop the cached dumps of all other nodes, and close the channels to their raylets."""
         self._readers = {key: value for key, value in self._readers.items() if key in node_ids}
         self._dumps_with_ids = {
             key: x for key, x in self._dumps_with_ids.items() if key in node_ids

@@ -1,4 +1,7 @@
-"""Reads one cluster's token and TLS files. No message or repr here shows their content."""
+"""Reads the token and the TLS files with which a client authenticates to a Ray cluster.
+
+No error message or repr in this module shows their content.
+"""
 
 import contextlib
 import json
@@ -17,7 +20,7 @@ TLS_VARIABLES = ("RAY_TLS_CA_CERT", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY")
 
 @dataclass(frozen=True, repr=False)
 class Tls:
-    """The content of the three files that mutual TLS needs."""
+    """The contents of the three PEM files that mutual TLS needs."""
 
     authority: bytes
     certificate: bytes
@@ -25,7 +28,10 @@ class Tls:
 
     @classmethod
     def checked(cls, files: Mapping[str, bytes]) -> "Tls":
-        """From the three files in the order of TLS_VARIABLES, each under a name for errors."""
+        """Build a Tls from three files, after checking that each is a PEM file.
+
+        The files are in the order of TLS_VARIABLES. Each key is the file's name for error messages.
+        """
         for name, content in files.items():
             if b"-----BEGIN " not in content:
                 raise ReadError(Cause.NO_CREDENTIALS, f"{name} is not a PEM file.")
@@ -34,32 +40,35 @@ class Tls:
 
 @dataclass(frozen=True)
 class Credentials:
-    """What a call to one cluster presents, and what to suggest if that is refused."""
+    """The token and TLS files for one cluster, with advice for when the cluster refuses them."""
 
     token: str | None = field(default=None, repr=False)
     tls: Tls | None = None
-    # What to do when the cluster refuses them.
+    # Error messages end with these sentences, which tell the user what to do.
     token_cure: str = "Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to this cluster's token."
     tls_cure: str = "If the cluster uses TLS, set RAY_USE_TLS=1 and its RAY_TLS_* files."
-    # Where the token came from. A pod's projected token lasts about an hour.
+    # The file that the token came from, if any. The file is read again for each call, because a
+    # pod's projected token lasts only about an hour.
     token_file: str | None = None
 
     @property
     def headers(self) -> dict[str, str]:
         token = self.token
         if self.token_file:
-            # If the file is being replaced just now, the server is the judge of the old token.
+            # The read may fail while the file is being replaced. Send the original token then, and
+            # let the server decide whether it is still valid.
             with contextlib.suppress(ReadError):
                 token = _read_token_file(self.token_file, "The token file")
         return {"authorization": f"Bearer {token}"} if token else {}
 
     def refused_by(self, server: str) -> str:
+        """Return the error message for a server that has refused a call as unauthenticated."""
         what = "refused the token" if self.token else "wants a token"
         return f"{server} {what}. {self.token_cure}"
 
     @classmethod
     def from_environment(cls, env: Mapping[str, str]) -> "Credentials":
-        """By Ray's own variables."""
+        """Read the credentials from the same environment variables and files as Ray does."""
         token, file = _token_and_its_file(env)
         return cls(token, _tls(env), token_file=file)
 
@@ -69,7 +78,11 @@ def is_on(value: str | None) -> bool:
 
 
 def parse_token(content: bytes, source: str) -> str:
-    """Editors and shells add line ends and byte-order marks, and PowerShell writes UTF-16."""
+    """Return the token in a file or a Secret. `source` names that file or Secret in errors.
+
+    Line ends and a byte-order mark, which editors and shells add, are ignored. The content may also
+    be in UTF-16, which PowerShell writes.
+    """
     token = content.decode(json.detect_encoding(content), errors="replace").strip()
     if not _TOKEN.fullmatch(token):
         fault = "must hold the token alone, on one line, in ASCII" if token else "is empty"
@@ -78,7 +91,7 @@ def parse_token(content: bytes, source: str) -> str:
 
 
 def _token_and_its_file(env: Mapping[str, str]) -> tuple[str | None, str | None]:
-    """And the file that it is from."""
+    """Return the token and the path of its file. Either is None if there is no such thing."""
     mode = env.get("RAY_AUTH_MODE", "").strip().lower()
     if mode == "disabled":
         return None, None

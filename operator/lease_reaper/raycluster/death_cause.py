@@ -1,7 +1,7 @@
-"""A kill names the reaper in Ray's own `death_cause`, which Ray keeps in the worker's GCS row.
+"""Writes and parses the text that a kill leaves in Ray's `death_cause`.
 
-So whoever looks into a dead worker learns who ended it and why. A reaper reads it back too, to
-count only its own kills.
+Ray keeps the text in the worker's row in the GCS, so anyone who investigates a dead worker can see
+who killed it and why. A reaper also reads the text back, so that it counts only its own kills.
 """
 
 import re
@@ -14,5 +14,6 @@ def death_cause(reaper: str, kind: str, reason: str) -> str:
 
 
 def reaper_named_in(exit_detail: str) -> str | None:
+    """Return the name of the reaper in a worker's `exit_detail`, or None if no reaper is named."""
     named = _REAPER_IN_DEATH_CAUSE.search(exit_detail)
     return named["reaper"] if named else None

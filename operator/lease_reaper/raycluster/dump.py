@@ -1,6 +1,8 @@
-"""Parses a raylet's `debug_state.txt`, the only place that ties a lease to a worker.
+"""Parses a raylet's dump, the file `debug_state.txt`.
 
-It is no stable format, so whatever is not recognised is an error (safety rule 2).
+The dump is the only place where Ray says which worker has which lease. Its format is not stable
+between Ray versions. So any text that the parser does not recognise is an error, and is never read
+as "no leases" (safety rule 2). tests/data/dumps has real dumps from several versions.
 """
 
 import hashlib
@@ -15,11 +17,11 @@ from lease_reaper.model.dump import Devices, Dump, Grant, Lease
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.resources import ACCELERATORS, Name, Resources, without_memory
 
-# A node of 1,000 workers writes under 1 MiB.
+# A node with 1,000 workers writes less than 1 MiB.
 LARGEST_DUMP_BYTES = 16 << 20
 _MAX_GRANTS = 100_000
 
-# An old dashboard puts a 1 before the text.
+# When the dashboard of an old Ray relays the file, it puts a "1" before the text.
 _HEADER = re.compile(
     r"1?NodeManager:\nNode ID: (?P<node_id>[0-9a-f]{56})\nNode name: .*\n"
     r"InitialConfigResources: \{(?P<resources>.*)\}\n"
@@ -36,7 +38,7 @@ _QUEUE_LABELS = (
     r"(?:Dispatch|Grant) queue length",
     r"Waiting (?:tasks|leases) size",
 )
-# An old Ray closes each of the two lists twice.
+# An old Ray ends each of the two lists with two closing braces.
 _LOCAL_RESOURCES = re.compile(
     r' Local resources: \{"total":\{(.*?)\}\}?, "available": \{(.*?)\}\}?, "labels"', re.DOTALL
 )
@@ -58,7 +60,10 @@ _EVENT_COUNT = re.compile(
 
 
 class TornDump(ReadError):
-    """The raylet rewrites the file in place, so a second try usually gets all of it."""
+    """The error for a dump that was read while the raylet was writing it.
+
+    The raylet rewrites the file in place, so a second attempt usually gets the whole file.
+    """
 
     def __init__(self) -> None:
         message = "The raylet's dump is cut short. Check that the node's disk is not full."
@@ -66,7 +71,11 @@ class TornDump(ReadError):
 
 
 def parse_dump(content: bytes, earlier: Dump | None = None) -> Dump:
-    """Most of the work is the leases and the amounts, which are often as in the `earlier` dump."""
+    """Parse a dump. Raises TornDump if it is incomplete, and ReadError if its format is unknown.
+
+    Parsing the leases and the amounts of resources takes most of the time. They are reused from the
+    `earlier` dump if their text has not changed, which is often the case.
+    """
     text = content.decode(errors="replace")
     if not _LAST_LINE.fullmatch(text, max(0, text.rfind("\nDebugString()"))):
         raise TornDump
@@ -117,7 +126,10 @@ def _unknown_format(part: str) -> ReadError:
 
 
 def _count(label: str, text: str, default: int | None = None) -> int:
-    """Only a counter that no kill depends on has a default."""
+    """Return the number after a label. A missing label is an error unless there is a `default`.
+
+    Give a default only for a counter that no kill depends on.
+    """
     if match := re.search(rf"{label}: (\d{{1,15}})\b", text):
         return int(match[1])
     if default is None:
@@ -126,7 +138,11 @@ def _count(label: str, text: str, default: int | None = None) -> int:
 
 
 def _scale(node_resources: str) -> float:
-    """Old dumps count in ten-thousandths. A node has exactly one of its own `node:` resource."""
+    """Return the number that stands for one whole resource in a lease's line: 1 or 10,000.
+
+    Old versions of Ray count in ten-thousandths. Every node has exactly one of its own `node:`
+    resource, so the amount of that resource shows the unit.
+    """
     for name, amount in _amounts(node_resources).items():
         if name.startswith("node:") and amount in (1, 10_000):
             return amount
@@ -147,6 +163,7 @@ def _amounts(text: str) -> dict[str, float]:
 
 
 def _local_amounts(total_text: str, free_text: str) -> tuple[Resources, Resources, Devices]:
+    """Return the node's total resources, its free resources, and both for each accelerator."""
     total, free = _by_device(total_text), _by_device(free_text)
     return (
         {name: round(sum(amounts), 4) for name, amounts in total.items()},
@@ -160,7 +177,7 @@ def _local_amounts(total_text: str, free_text: str) -> tuple[Resources, Resource
 
 
 def _by_device(text: str) -> dict[str, tuple[float, ...]]:
-    """Every version has these in ten-thousandths: `GPU: [10000, 4000]`."""
+    """Parse amounts such as `GPU: [10000, 4000]`, which every Ray gives in ten-thousandths."""
     amounts, at = {}, 0
     while at < len(text):
         if not (entry := _AMOUNTS_BY_DEVICE.match(text, at)):
@@ -169,7 +186,7 @@ def _by_device(text: str) -> dict[str, tuple[float, ...]]:
     return amounts
 
 
-# Most nodes of a cluster have the same lists, and can share them.
+# Most nodes of a cluster have the same lists of amounts. The caches let them share one copy.
 @lru_cache(maxsize=256)
 def _numbers(text: str) -> tuple[float, ...]:
     return tuple(int(each) / 10_000 for each in text.replace(",", " ").split())
@@ -181,7 +198,11 @@ def _paired(total: tuple[float, ...], free: tuple[float, ...]) -> tuple[tuple[fl
 
 
 def _grants(text: str) -> list[Grant] | None:
-    """None if they are in an unknown form. The leases that are listed can still be judged."""
+    """Parse the section that counts the granted requests of each function and size.
+
+    Returns None if the section has an unknown format. That is not an error, because the leases that
+    the dump lists can still be checked.
+    """
     section = _GRANT_SECTION.search(text)
     if not section:
         return None
@@ -194,7 +215,8 @@ def _grants(text: str) -> list[Grant] | None:
             held = _amounts(entry["resources"].replace(" : ", ": "))
         except ReadError:
             return None
-        # As a lease's line has it: `Class.method`, or a function, with no module.
+        # Name the function as a lease's line does: `Class.method` or `function`, without the
+        # module.
         named = _FUNCTION.search(entry["descriptor"])
         parts = (part.rpartition(".")[2] for part in named.groups()) if named else ()
         grant = Grant(".".join(filter(None, parts)), without_memory(held))
@@ -205,14 +227,15 @@ def _grants(text: str) -> list[Grant] | None:
 def _leases(text: str, scale: float) -> tuple[Lease, ...]:
     leases: list[Lease] = []
     entry: list[str] = []
-    # The last dump of every node stays in memory, so its leases share what they can.
+    # The last dump of every node stays in memory, so leases with the same resources share one dict.
     shapes: dict[str, Resources] = {}
     for line in text.split("\n"):
         if not entry and line == "}":
             return _without_duplicate_workers(leases)
         if not entry and not _LEASE_START.match(line):
             raise _unknown_format("lease line")
-        # A class name may hold a line break, so an entry runs until a line ends as a lease does.
+        # A class name may contain a line break. So an entry continues until a line ends with a pid
+        # and resources.
         front, found, back = line.rpartition(" pid=")
         end = _LEASE_END.fullmatch(back) if found else None
         entry.append(front if end else line)

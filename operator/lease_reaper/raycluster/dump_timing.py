@@ -1,7 +1,9 @@
-"""Works out when each of a raylet's dumps was written, and when the next will be, on our clock.
+"""Works out, on our own clock, when a raylet wrote a dump and when it will write the next.
 
-A raylet may have a period of its own, which the GCS does not know of. Each dump says how many the
-raylet has written, so the period follows from any two of them, or from one and the raylet's start.
+A raylet writes its dump at a fixed period. The raylet may have been given a different period than
+the one in the GCS's system config. Each dump has a serial number, which counts the dumps that the
+raylet has written. So the real period follows from any two dumps, or from one dump and the raylet's
+start time.
 """
 
 import math
@@ -10,29 +12,40 @@ from dataclasses import replace
 from lease_reaper.model.dump import Dump
 from lease_reaper.runtime import clock
 
-# `Date` is cut to whole seconds, so our estimate of a node's clock wobbles by one.
+# The HTTP header `Date` has only whole seconds, so our estimate of a node's clock varies by one
+# second. A change larger than this tolerance means that the offset must be measured anew.
 _CLOCK_TOLERANCE_SECONDS = 2
-# A stall makes one estimate of the period too long, and a step of the node's clock one too short.
+# A stalled raylet makes one estimate of the period too long, and a step of the node's clock can
+# make one too short. The median of three estimates ignores either.
 _PERIOD_ESTIMATES_KEPT = 3
-# Before this, the time that a raylet takes to start would be most of its age.
+# For an earlier dump, most of the raylet's age is its start-up time, so the age does not show the
+# period.
 _FIRST_USEFUL_SERIAL = 3
 _SECONDS_TO_WRITE_A_DUMP = 0.05
 
 
 class DumpTiming:
-    """Until the dumps tell, the period is the one in the GCS's system config."""
+    """Tracks one raylet's dump period and clock, and adds the times to each of its dumps.
+
+    Until the dumps show the real period, the period from the GCS's system config is used.
+    """
 
     def __init__(self, period: float, raylet_started: float) -> None:
         self.period = period
         self._estimates: tuple[float, ...] = ()
-        # The serial number and the stamp of the last dump.
+        # The serial number of the last dump, and when it was written by the node's clock.
         self._last = 0, raylet_started
-        # Our clock less the node's. One stays put, so that two dumps are as far apart as their
-        # stamps. The other is the least that has been seen, and so the nearest to the truth.
+        # Both offsets are our clock minus the node's clock. `_offset` is kept steady, so that two
+        # dumps are as far apart on our clock as on the node's. `_least_offset` is the smallest
+        # value seen, which is the most accurate, and is used to predict the next dump.
         self._offset = self._least_offset = math.inf
 
     def stamped(self, dump: Dump, stamp: float, read: float) -> Dump:
-        """For a new dump, with the times at which it was written and read by the node's clock."""
+        """Return a new dump with its times on our clock.
+
+        `stamp` is when the dump was written and `read` is when it was read, both by the node's
+        clock.
+        """
         now = clock.now()
         if abs(now - read - self._offset) > _CLOCK_TOLERANCE_SECONDS:
             self._offset = self._least_offset = now - read
@@ -47,7 +60,7 @@ class DumpTiming:
         )
 
     def just_written(self, dump: Dump) -> Dump:
-        """For a new dump that came with no times."""
+        """Return a new dump marked as written now, for a route that gives no times."""
         now = clock.now()
         return replace(dump, written=now, period=self.period, next_due=now + self.period)
 
@@ -58,5 +71,5 @@ class DumpTiming:
         if serial > last_serial and stamp > last_stamp:
             estimate = (stamp - last_stamp) / (serial - last_serial)
             self._estimates = (*self._estimates, estimate)[-_PERIOD_ESTIMATES_KEPT:]
-            # The median, or the shorter of two.
+            # Take the median, or the shorter estimate if there are only two.
             self.period = sorted(self._estimates)[(len(self._estimates) - 1) // 2]

@@ -1,6 +1,7 @@
-"""Notices a GCS that is reached through `kubectl port-forward` or the like, and nothing else is.
+"""Detects that the user has forwarded only the GCS's port, as with `kubectl port-forward`.
 
-Every node would then look as if a firewall stood before it, and the advice would be wrong.
+The GCS then answers, but no node can be reached. Without this check, the error for each node would
+blame a firewall, which is the wrong advice.
 """
 
 import asyncio
@@ -14,6 +15,8 @@ _MAX_NODES_TO_TRY = 3
 
 
 async def refuse_a_forwarded_port(gcs: Address, nodes: Sequence[Node], seconds: float) -> None:
+    """Raise GcsError if the GCS is on loopback and the newest raylets all cannot be reached."""
+
     async def accepts(node: Node) -> bool:
         try:
             async with asyncio.timeout(seconds):

@@ -1,7 +1,7 @@
-"""Reads the GCS's tables of nodes, actors, workers, groups and jobs. Nothing here changes any.
+"""Reads the GCS's tables of nodes, actors, workers, placement groups, tasks and jobs.
 
-A table that does not add up is an error, since a missing row could make a healthy worker look
-leaked.
+Nothing in this module changes a table. A table that seems to lack rows is an error, because a
+missing row could make a healthy worker look leaked.
 """
 
 import asyncio
@@ -44,12 +44,14 @@ _GROUPS = "PlacementGroupInfoGcsService/GetAllPlacementGroup"
 _TASKS = "TaskInfoGcsService/GetTaskEvents"
 _JOBS = "JobInfoGcsService/GetAllJobInfo"
 _PROBE_INTERVAL_SECONDS = 2
-# A whole table may take this many times as long as one row.
+# The timeout for reading a whole table is this many times the timeout for one row.
 _TABLE_TIMEOUT_FACTOR = 6
+# Ray's own status codes, which the GCS puts inside its replies.
 _OK, _NOT_FOUND = 0, 17
 _MAX_TASK_EVENTS = 10_000
-# In the order of an actor's life, so that none slips between two reads. A restart goes backwards,
-# but an actor that does so has left its worker.
+# The states are read one after another, in the order in which an actor passes through them. So an
+# actor that changes state between two reads is still listed. An actor that restarts goes back to an
+# earlier state and may be missed, but such an actor has left its worker.
 LIVE_STATES = (
     ActorState.DEPENDENCIES_UNREADY,
     ActorState.PENDING_CREATION,
@@ -59,7 +61,7 @@ LIVE_STATES = (
 
 
 class GcsClient(RpcClient):
-    """A connection to one GCS. Call `introduce` first."""
+    """A gRPC client for one GCS. Call `introduce` before any other method."""
 
     role = "The GCS"
     cure = "Check that the head is up, and that this is its GCS port, usually 6379."
@@ -67,7 +69,10 @@ class GcsClient(RpcClient):
     tables = (_NODES, _ACTORS, _WORKERS, _GROUPS, _TASKS, _JOBS)
 
     async def introduce(self) -> Gcs:
-        """The first call: it learns the cluster id, which the GCS wants on every other."""
+        """Read the GCS's cluster id, pid and system config.
+
+        This must be the first call, because the GCS requires the cluster id on every other call.
+        """
         if not await self.offers(_CLUSTER_ID):
             raise GcsError(Cause.NOT_RAY, f"{self._name} is not a Ray GCS. {self.cure}")
         cluster_id: str = await self._read(_CLUSTER_ID, lambda reply: reply.cluster_id.hex())
@@ -80,11 +85,16 @@ class GcsClient(RpcClient):
         return await self._read(name, lambda reply: configured(gcs, reply.config))
 
     async def until_broken(self, gcs: Gcs) -> NoReturn:
-        """gRPC would reconnect silently, perhaps to a new GCS. So any break is an error."""
+        """Wait until the connection breaks or another GCS answers, and then raise GcsError.
+
+        gRPC would reconnect silently, perhaps to a new GCS after a failover. The caller must know
+        of that, so every break is an error.
+        """
         disconnected = asyncio.create_task(self.until_disconnected())
         try:
             while not (await asyncio.wait([disconnected], timeout=_PROBE_INTERVAL_SECONDS))[0]:
-                # A pod that is gone closes no socket, and nor does a proxy in front of the GCS.
+                # The connection can outlast the GCS: a pod that has vanished closes no socket, and
+                # neither does a proxy in front of the GCS. So also poll the GCS's pid.
                 if await self._pid() != gcs.pid and gcs.pid:
                     break
         finally:
@@ -92,6 +102,7 @@ class GcsClient(RpcClient):
         raise GcsError(Cause.UNREACHABLE, f"{self._name} went away. {self.cure}")
 
     async def nodes(self, only: str | None = None) -> list[Node]:
+        """Return the nodes that are alive, or only the node whose id is `only`."""
         draining: set[bytes] = set()
         if await self.offers(_DRAINING):
             draining = await self._read(_DRAINING, _draining)
@@ -102,7 +113,8 @@ class GcsClient(RpcClient):
 
         fields = {}
         if only:
-            # Each generation of Ray has its own way to ask for one node, and the oldest has none.
+            # The request field that selects one node differs between Ray versions. The oldest
+            # versions have no such field, and send every node.
             one = {"node_id": bytes.fromhex(only)}
             selectors = {"node_selectors": [one], "filters": one}
             fields = {
@@ -112,6 +124,8 @@ class GcsClient(RpcClient):
         return [node for node in nodes if only in (None, node.id)]
 
     async def node_table(self) -> NodeTable:
+        """Return the live nodes, and the start time of every head node, dead heads included."""
+
         def read(reply: Any) -> list[tuple[Node, bool]]:
             known = ((row, name_of(row, "state") == "ALIVE") for row in reply.node_info_list)
             return [(rows.node(row), alive) for row, alive in known if alive or row.is_head_node]
@@ -121,16 +135,22 @@ class GcsClient(RpcClient):
         return NodeTable({node.id: node for node, alive in nodes if alive}, head_starts)
 
     async def actors(self, states: Sequence[ActorState], *, whole: bool = False) -> list[Actor]:
+        """Return the actors in the given states. With `whole`, keep every field of each actor."""
         actors: list[Actor] = []
 
         def read(reply: Any) -> list[int]:
-            """How many rows this piece says that there are, beyond those that it has."""
+            """Collect the actors in one piece of the reply.
+
+            Returns the number of rows that the piece announces, minus the number that it holds. The
+            sum over all the pieces of a complete reply is zero.
+            """
             actors.extend(rows.actor(row, whole=whole) for row in reply.actor_table_data)
             self._limit_rows(_ACTORS, len(actors))
             # `total` counts the whole table, and `num_filtered` the rows in other states.
             return [reply.total - reply.num_filtered - len(reply.actor_table_data)]
 
-        # `show_dead_jobs` stays false: true reads the store, which lags behind the GCS.
+        # Leave `show_dead_jobs` false. If it is true, the GCS answers from its persistent store,
+        # which lags behind the GCS's memory.
         for state in states:
             if sum(await self._read_table(_ACTORS, read, filters={"state": state.value})) != 0:
                 fault = "miscounted the actors that it listed, so some may be missing"
@@ -160,19 +180,24 @@ class GcsClient(RpcClient):
         def read(reply: Any) -> list[WorkerRow]:
             return rows.owners(row for row in reply.worker_table_data if row.is_alive)
 
-        # An old Ray has no such filter, and sends the dead as well.
+        # An old Ray has no such filter, and sends the dead workers as well.
         can_filter = "is_alive" in await self.request_fields(_WORKERS, "filters")
         fields = {"filters": {"is_alive": True}} if can_filter else {}
         return await self._read_table(_WORKERS, read, **fields)
 
     async def dead_workers(self, near: Sequence[float], most: int) -> list[WorkerRow]:
-        """An old GCS sends all that ever died. Only those that may be the nearest are kept."""
+        """Return up to `most` dead workers: those that died closest to any of the times in `near`.
+
+        An old GCS sends every worker that has ever died. To bound memory, rows that cannot be among
+        the closest are dropped as they arrive.
+        """
         kept: list[WorkerRow] = []
         earliest_ms, latest_ms, furthest = -math.inf, math.inf, math.inf
 
         def read(reply: Any) -> tuple[()]:
             nonlocal kept, earliest_ms, latest_ms, furthest
-            # The first test follows from the last, and rules out most rows at far less cost.
+            # The last condition implies the first. The first is there because it rules out most
+            # rows much faster.
             kept += rows.owners(
                 row
                 for row in reply.worker_table_data
@@ -219,6 +244,8 @@ class GcsClient(RpcClient):
         return await self._read(name, read, placement_group_id=bytes.fromhex(group_id))
 
     async def tasks(self, state: str) -> list[Task]:
+        """Return the tasks in a state. Empty if this Ray cannot filter tasks by state."""
+
         def read(reply: Any) -> list[Task]:
             return [rows.task_event(x) for x in reply.events_by_task if x.HasField("task_info")]
 
@@ -228,15 +255,20 @@ class GcsClient(RpcClient):
         return await self._read_table(_TASKS, read, limit=_MAX_TASK_EVENTS, filters=filters)
 
     async def finished_jobs(self) -> dict[str, bool]:
+        """Return, for the id of every job, whether the job has finished."""
+
         def read(reply: Any) -> list[tuple[str, bool]]:
             return [(row.job_id.hex(), row.is_dead) for row in reply.job_info_list]
 
-        # For these the GCS would call every driver.
+        # Skip the optional fields, for which the GCS would have to call every driver.
         skips = {x: True for x in await self.request_fields(_JOBS) if x.startswith("skip_")}
         return dict(await self._read_table(_JOBS, read, **skips))
 
     async def autoscaler(self) -> Autoscaler:
-        """Its first version reports to the key-value store, and its second to a service."""
+        """Return whether the autoscaler is adding nodes, and which requests it calls infeasible.
+
+        Autoscaler v1 reports to the GCS's key-value store, and v2 reports to a gRPC service.
+        """
         match _json(await self.value("", "__autoscaling_status")):
             case {"autoscaler_report": {"pending_nodes": nodes, "pending_launches": launches}}:
                 if nodes or launches:
@@ -259,7 +291,11 @@ class GcsClient(RpcClient):
         )
 
     async def agent_port(self, node: Node) -> int | None:
-        """Before Ray 2.55 only the key-value store has it: `[ip, http, grpc]` or `[http, grpc]`."""
+        """Return the HTTP port of a node's dashboard agent, from the GCS's key-value store.
+
+        Before Ray 2.55 the node table lacks this port. The stored value is either `[ip, http port,
+        grpc port]` or `[http port, grpc port]`.
+        """
         for prefix in ("DASHBOARD_AGENT_ADDR_NODE_ID_PREFIX", "DASHBOARD_AGENT_PORT_PREFIX"):
             match _json(await self.value("dashboard", f"{prefix}:{node.id}")):
                 case [*_, int(port), int()] if 0 < port < 65536:
@@ -271,6 +307,7 @@ class GcsClient(RpcClient):
         return Address.parse(stored.decode(errors="replace"))
 
     async def value(self, namespace: str, key: str) -> bytes | None:
+        """Return a value from the GCS's key-value store, or None if it is missing or empty."""
         name = "InternalKVGcsService/InternalKVGet"
         fields = {"namespace": namespace.encode(), "key": key.encode()}
         return await self._read(name, lambda reply: reply.value or None, 1, **fields)
@@ -294,8 +331,10 @@ class GcsClient(RpcClient):
     def _with_status_check(
         self, name: str, read: Callable[[Any], T], *codes: int
     ) -> Callable[[Any], T]:
+        """Wrap `read` so that it raises GcsError unless the reply's status is one of `codes`."""
+
         def checked(reply: Any) -> T:
-            # The GCS reports its own failures inside a reply that gRPC calls a success.
+            # The GCS reports its own failures inside a reply that gRPC treats as a success.
             if reply.status.code not in codes:
                 raise GcsError(Cause.PARTIAL, f"{self._name} failed {name}: {reply.status.message}")
             return read(reply)
@@ -304,6 +343,7 @@ class GcsClient(RpcClient):
 
 
 def configured(gcs: Gcs, system_config: str) -> Gcs:
+    """Return `gcs` with the dump period and the timeouts from the GCS's system config, in JSON."""
     config = json.loads(system_config or "{}")
 
     def seconds(name: str, default: float) -> float:
@@ -318,7 +358,10 @@ def configured(gcs: Gcs, system_config: str) -> Gcs:
 
 
 def shutdown_seconds(milliseconds: str) -> float:
-    """0 if it is not set. Ray takes -1 for no limit."""
+    """Convert Ray's graceful-shutdown timeout from milliseconds to seconds.
+
+    Returns 0 if the timeout is not set, and infinity for -1, which to Ray means no limit.
+    """
     try:
         seconds = float(milliseconds) / 1000
     except ValueError:

@@ -1,8 +1,9 @@
-"""Makes one gRPC call over plain HTTP/2, and hands over its reply as the bytes arrive.
+"""Makes one gRPC call over plain HTTP/2, and yields the reply in chunks as the bytes arrive.
 
-Ray sends each table as a single message, and has no paging. The gRPC library holds a message in
-memory three times over before it shows any of it: 130 MiB for 100,000 dead workers. Here flow
-control keeps all but a small window of the reply on the server. Only reads go this way.
+Ray sends each table as a single message, with no paging. The gRPC library holds three copies of a
+message in memory before it returns any of it: 130 MiB for 100,000 dead workers. This module uses
+HTTP/2 flow control instead, so that all but a small window of the reply stays on the server. Only
+calls that change nothing are made this way.
 """
 
 import asyncio
@@ -26,19 +27,22 @@ from lease_reaper.raycluster.credentials import Tls
 
 T = TypeVar("T")
 
-# Ray's own limit on a message, `max_grpc_message_size`.
+# This is Ray's own limit on a message, `max_grpc_message_size`.
 LARGEST_REPLY_BYTES = 512 << 20
-# How much the server may send ahead. It is enough for 5 MiB a second over a link of 100 ms.
+# How far the server may send ahead of what we have read. This allows 5 MiB per second over a link
+# with a round trip of 100 ms.
 _WINDOW_BYTES = 512 << 10
 _CHUNK_BYTES = 64 << 10
-# A message begins with a flag for compression, and its length in four bytes.
+# A gRPC message begins with a one-byte compression flag and a four-byte length.
 _PREFIX_BYTES = 5
-# The timeout begins anew after so many bytes. A deadline for the whole call would count our own
-# time for parsing too, and a busy process would never finish a large table.
+# The timeout restarts each time this many bytes have arrived. A single deadline for the whole call
+# would include our own time for parsing, so a busy process would never finish a large table.
 _PROGRESS_BYTES = 1 << 20
-# Parsing is what takes the time. More replies at once would only starve the process's other work.
+# Parsing takes most of the time. Reading more replies at once would not be faster, and would starve
+# the process's other work.
 _REPLIES_AT_ONCE = 2
-# A reply that has kept us waiting for this long in all gives its turn to the next, and goes on.
+# Once a call has spent this long in total waiting for its server, it frees its slot for the next
+# call, and continues without a slot.
 _SLOW_SERVER_SECONDS = 2
 _STREAM_ID = 1
 _STATUS_BY_NUMBER = {str(code.value[0]): code for code in grpc.StatusCode}
@@ -54,7 +58,11 @@ async def receive(
     proxy: str | None,
     timeout_seconds: float,
 ) -> AsyncGenerator[bytes]:
-    """The reply, in chunks. A failure raises what the gRPC library would, at any point."""
+    """Send one request, and yield the bytes of the reply in chunks.
+
+    A failure raises the same error as the gRPC library would. That can happen after some chunks
+    have been yielded, so the reply is complete only if the generator ends without an error.
+    """
     headers = [
         (":method", "POST"),
         (":scheme", "https" if tls else "http"),
@@ -87,12 +95,16 @@ async def receive(
 
 @lru_cache(maxsize=1)
 def _read_slots(_: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
-    """All the clusters of a process share these."""
+    """Return the semaphore that limits concurrent large reads, across all clusters."""
     return asyncio.Semaphore(_REPLIES_AT_ONCE)
 
 
 class _ReadSlot:
-    """One of the `_turns`. It ends early for a slow server, which then holds up no other."""
+    """One acquired slot of `_read_slots`.
+
+    The slot is released early if the server is slow, so that this server does not delay the reads
+    from other servers.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -100,6 +112,7 @@ class _ReadSlot:
         self._seconds_left: float = _SLOW_SERVER_SECONDS
 
     async def wait_for(self, server: Awaitable[T]) -> T:
+        """Wait for the server, and count the wait towards `_SLOW_SERVER_SECONDS`."""
         began, timer = self._loop.time(), self._loop.call_later(self._seconds_left, self.close)
         try:
             return await server
@@ -114,7 +127,7 @@ class _ReadSlot:
 
 
 class _Reply:
-    """Follows the one stream of a connection, and checks that its message arrives whole."""
+    """Follows the reply on a connection's only stream, and checks that all of it arrives."""
 
     def __init__(self) -> None:
         self.has_ended = False
@@ -123,7 +136,7 @@ class _Reply:
         self._headers: dict[object, object] = {}
 
     def take(self, event: events.Event, connection: H2Connection) -> bytes:
-        """Returns the part of the message that this event carries."""
+        """Handle one HTTP/2 event, and return the bytes of the message that the event carries."""
         match event:
             case events.DataReceived():
                 connection.acknowledge_received_data(event.flow_controlled_length, _STREAM_ID)
@@ -199,11 +212,15 @@ def _tls_context(tls: Tls) -> ssl.SSLContext:
 
 @contextlib.contextmanager
 def _as_a_file(content: bytes) -> Iterator[str]:
-    """The path of a pipe. Python loads a key only from a path, and a key must not reach a disk."""
+    """Yield the path of a pipe that holds the content.
+
+    Python's `ssl` loads a private key only from a path, and the key must not be written to a disk.
+    """
     reading, writing = os.pipe()
     try:
         try:
-            # What does not fit in the pipe fails to load, and does not block the process.
+            # Content that is too large for the pipe is cut short and fails to load. A blocking
+            # write would hang the process instead.
             os.set_blocking(writing, False)
             os.write(writing, content)
         finally:

@@ -1,4 +1,7 @@
-"""Reads from a raylet what its dump does not have, or has only seconds later."""
+"""Reads a raylet's present state over gRPC.
+
+These calls give facts that the raylet's dump lacks, or shows only seconds later.
+"""
 
 from collections import Counter
 from typing import Any
@@ -11,16 +14,21 @@ from lease_reaper.raycluster.worker import read_stats
 
 
 class RayletClient(RpcClient):
-    """A connection to one raylet."""
+    """A gRPC client for one raylet."""
 
     role = "The raylet"
 
     async def load(self) -> Load:
+        """Return the node's queued requests, and its free and total resources."""
         name = "NodeManagerService/GetResourceLoad"
         return await self.call(name, lambda reply: read_load(reply.resources))
 
     async def node_stats(self) -> NodeStats:
-        """The raylet asks all its workers. One that is frozen makes this hang."""
+        """Return the stats of all the node's workers.
+
+        The raylet asks each worker in order to answer, so one frozen worker makes this call time
+        out.
+        """
 
         def read(reply: Any) -> NodeStats:
             # A worker that the raylet could not reach leaves an empty entry.
@@ -37,12 +45,12 @@ class RayletClient(RpcClient):
             raise ReadError(error.cause, f"{error} {hint}") from None
 
     async def live_pids(self) -> set[int] | None:
-        """The workers that it takes to be alive. None if this Ray cannot say."""
+        """Return the pids of the live workers, or None if this Ray lacks the call."""
         name = "NodeManagerService/GetWorkerPIDs"
         return await self.call(name, lambda r: set(r.pids)) if await self.offers(name) else None
 
     async def is_worker_dead(self, worker_id: str) -> bool:
-        """False too if this Ray cannot say."""
+        """Return whether the raylet says that the worker is dead. False if Ray lacks the call."""
         name, worker = "NodeManagerService/IsLocalWorkerDead", bytes.fromhex(worker_id)
         if not await self.offers(name):
             return False
@@ -53,6 +61,7 @@ class RayletClient(RpcClient):
 
 
 def read_load(row: Any) -> Load:
+    """Convert one node's resource report, from its raylet or from the GCS, to a Load."""
     queued: Counter[Shape] = Counter()
     for demand in row.resource_load_by_shape.resource_demands:
         count = demand.num_ready_requests_queued + demand.num_infeasible_requests_queued

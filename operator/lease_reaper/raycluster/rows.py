@@ -1,4 +1,7 @@
-"""Turns the rows of the GCS's tables into facts. Every field is read by name."""
+"""Converts the protobuf rows of the GCS's tables to the plain values of `model`.
+
+Every field is read by name, because field numbers change between Ray releases.
+"""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -31,13 +34,17 @@ def node(row: Any, *, draining: bool = False) -> Node:
         started=row.start_time_ms / 1000,
         is_head=row.is_head_node,
         draining=draining,
-        # KubeRay gives each node its pod's name as the id of its instance.
+        # KubeRay sets each node's instance id to the name of its pod.
         pod=row.instance_id or None,
     )
 
 
 def actor(row: Any, *, whole: bool = False) -> Actor:
-    """Unless `whole`, it leaves out what no check needs: there are tens of thousands of these."""
+    """Convert a row of the actor table.
+
+    A cluster can have tens of thousands of actors. So unless `whole` is set, the fields that no
+    check needs are left out.
+    """
     address, state = row.address, _STATES[name_of(row, "state")]
     worker_id = id_of(address.worker_id)
     known = row.actor_id.hex(), state, worker_id, _node_id(address), row.name
@@ -61,13 +68,13 @@ def actor(row: Any, *, whole: bool = False) -> Actor:
 
 
 def devices(used: Mapping[str, Any]) -> dict[str, list[int]]:
-    """The indexes of the accelerators among a worker's `used_resources`."""
+    """Return the device indexes of each type of accelerator in a worker's `used_resources`."""
     slots = ((key, used[key].resource_slots) for key in used if _is_a_device(key))
     return {Name.parse(key).plain: sorted(x.slot for x in each) for key, each in slots}
 
 
 def _is_a_device(key: str) -> bool:
-    """Any other resource is a single slot."""
+    """Return whether a resource is an accelerator. Other resources have no per-device slots."""
     return Name.parse(key).plain in ACCELERATORS
 
 
@@ -87,7 +94,10 @@ def worker(row: Any) -> WorkerRow:
 
 
 def owners(table: Iterable[Any]) -> list[WorkerRow]:
-    """The workers and drivers. Ray's helpers for spilling objects never own a task."""
+    """Convert the rows of the processes that can own a task, which are workers and drivers.
+
+    Ray's I/O workers, which spill and restore objects, never own a task.
+    """
     return [worker(row) for row in table if name_of(row, "worker_type") in ("WORKER", "DRIVER")]
 
 
@@ -108,7 +118,7 @@ def group(row: Any) -> PlacementGroup:
 
 
 def task(info: Any, since: float | None = None, worker_id: str | None = None) -> Task:
-    """From an entry of an owner's list, or of the GCS's task events."""
+    """Convert a task from its owner's list of tasks, or from the GCS's task events."""
     task_id, is_constructor = info.task_id.hex(), name_of(info, "type") == "ACTOR_CREATION_TASK"
     return Task(
         task_id,
@@ -117,20 +127,23 @@ def task(info: Any, since: float | None = None, worker_id: str | None = None) ->
         since,
         worker_id,
         job_id=id_of(info.job_id),
-        # A constructor's id ends with its actor's.
+        # The id of an actor's creation task ends with the id of the actor.
         actor_id=task_id[-32:] if is_constructor else None,
     )
 
 
 def task_event(row: Any) -> Task:
     updates = row.state_updates
-    # The latest change of state is the one into the state that was asked for.
+    # The events were filtered by state, so the latest change is the change into that state.
     since = max(updates.state_ts_ns.values(), default=0) / 1e9
     return task(row.task_info, since or None, id_of(updates.worker_id))
 
 
 def _interned_resources(resources: Mapping[str, float]) -> Resources:
-    """Tens of thousands of rows ask for the same few amounts, and need only one copy of each."""
+    """Return a dict of the resources that is shared by all the rows with equal amounts.
+
+    Tens of thousands of rows ask for the same few amounts, so this saves memory.
+    """
     return _resources_from(tuple(sorted(resources.items())))
 
 

@@ -1,7 +1,7 @@
-"""Makes gRPC calls to a GCS, a raylet or a worker.
+"""Provides the base class of the gRPC clients for the GCS, raylets and workers.
 
-Every call has a deadline, and gRPC never repeats one. A failure becomes one sentence that names
-its likely cause.
+Every call has a deadline, and gRPC never retries a call. A failure becomes a ReadError whose
+message names the likely cause.
 """
 
 import asyncio
@@ -25,13 +25,15 @@ from lease_reaper.raycluster.credentials import Credentials
 
 T = TypeVar("T")
 
-# A larger table is read as it arrives, so that many clusters can be read at once.
+# A larger table is parsed as it arrives (see `large_reply.py`), so that many clusters can be read
+# at once in little memory.
 LARGEST_TABLE_READ_WHOLE_BYTES = 1 << 20
 
 _CHANNEL_OPTIONS = (
     # A kill must never be sent twice (safety rule 5).
     ("grpc.enable_retries", 0),
-    # Or a new channel inherits the back-off of an earlier one to the same address.
+    # Without this, a new channel inherits the reconnect back-off of an earlier channel to the same
+    # address.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.service_config_disable_resolution", 1),
 )
@@ -39,25 +41,29 @@ _CHANNEL_OPTIONS = (
 
 @dataclass(frozen=True)
 class SizeLimits:
-    """Bounds what one read may hold in memory. A read that needs more fails as `too-large`."""
+    """The limits on what one read may hold in memory. A larger read fails as `too-large`."""
 
-    # For a reply that is no table, and for one row of a table.
+    # The limit on one row of a table, and on a whole reply that is not a table.
     message_bytes: int = 16 << 20
-    # For the rows that are kept of a table. This is ten times the actors of 2,000 nodes.
+    # The limit on the rows kept from one table. The default is ten times the number of actors on
+    # 2,000 nodes.
     rows: int = 400_000
 
 
 @dataclass
 class Caller:
-    """What every call to one cluster carries."""
+    """The credentials, options and cached schemas that all the clients of one cluster share."""
 
     credentials: Credentials
     timeout: float
-    # The URL of a tunnel to the cluster. No proxy that the environment names is ever used.
+    # The URL of an HTTP proxy that tunnels to the cluster. A proxy that an environment variable
+    # names is never used.
     proxy: str | None = None
     limits: SizeLimits = field(default_factory=SizeLimits)
+    # The gRPC metadata that carries the cluster id. It is empty until the GCS has given the id.
     cluster_id: dict[str, str] = field(default_factory=dict)
-    # All of a cluster's servers run one version of Ray. See `shares_schema`.
+    # The schema of each service, for clients with `shares_schema`. Sharing is possible because all
+    # the servers of a cluster run the same version of Ray.
     schemas: dict[str, ServiceDescriptor | None] = field(default_factory=dict)
 
     @property
@@ -66,23 +72,32 @@ class Caller:
 
 
 class RpcClient:
-    """Calls methods by name, with the server's own schema. Any failure becomes a ReadError."""
+    """A gRPC client that calls a server's methods by name, with the schema that the server gives.
 
+    A method's name has the form `Service/Method`. Every failure becomes a ReadError.
+    """
+
+    # Subclasses set these three: what an error calls the server, the advice that ends the error's
+    # message, and the error's class.
     role = "The server"
     cure = "Check that it is running, and that no firewall or NetworkPolicy is in the way."
     error: type[ReadError] = ReadError
-    # The calls that are made with `call_for_table`.
+    # The methods that are called through `call_for_table`.
     tables: tuple[str, ...] = ()
 
     def __init__(self, address: Address, caller: Caller, *, shares_schema: bool = False) -> None:
-        """Fetching a schema costs more than a call. A client that only reads may use a peer's."""
+        """Create the channel, which connects at the first call.
+
+        Fetching a schema costs more than a call does. So a client that only reads may set
+        `shares_schema`, to reuse the schema of another server in the same cluster.
+        """
         self.caller = caller
         self._address = address
         self._name = f"{self.role} at {address}"
         self._services: dict[str, ServiceDescriptor | None] = {}
         self._shared_schemas = caller.schemas if shares_schema else {}
         self._reflection_lock = asyncio.Lock()
-        # The requests whose replies have been too large to read whole.
+        # The method and the bytes of each request whose reply was too large to read in one piece.
         self._requests_with_large_replies: set[tuple[str, bytes]] = set()
         target = f"dns:///{address}"
         proxy_option = (
@@ -113,14 +128,14 @@ class RpcClient:
         return await self._method(name) is not None
 
     async def first_offered(self, *names: str) -> str | None:
-        """For a call that has had several names."""
+        """Return the first name that the server offers, for a method that Ray has renamed."""
         for name in names:
             if await self.offers(name):
                 return name
         return None
 
     async def request_fields(self, name: str, inside: str | None = None) -> set[str]:
-        """The names of a request's fields, or of those inside one of them."""
+        """Return the field names of a method's request, or of the request's field `inside`."""
         method = await self._method(name)
         fields = method.input_type.fields_by_name if method else {}
         if inside:
@@ -131,7 +146,11 @@ class RpcClient:
     async def call(
         self, name: str, read: Callable[[Any], T], timeout_factor: float = 1, /, **fields: object
     ) -> T:
-        """Call `Service/Method`. A field that `read` does not find is an error, never a default."""
+        """Call a method with the request `fields`, and return what `read` makes of the reply.
+
+        The timeout is the caller's timeout times `timeout_factor`. If `read` uses a field that this
+        server's schema lacks, the call fails. The field never gets a default value.
+        """
         with self._as_read_errors(name):
             reply_type, request = await self._prepare(name, fields)
             return read(reply_type.FromString(await self._send(name, request, timeout_factor)))
@@ -144,22 +163,24 @@ class RpcClient:
         /,
         **fields: object,
     ) -> list[T]:
-        """As `call`, but `read` is given some rows at a time, and returns those to keep.
+        """Call a method that returns a table, without holding a large reply in memory.
 
-        Only for calls that change nothing: one with a large reply is made a second time.
+        `read` gets the reply in pieces of some rows each, and returns the rows to keep. Use this
+        only for calls that change nothing, because a call with a large reply is sent a second time.
         """
         kept: list[T] = []
         cutter = wire.Cutter(self.caller.limits.message_bytes)
         with self._as_read_errors(name):
             reply_type, request = await self._prepare(name, fields)
-            # An empty table must have the fields that `read` expects, too.
+            # An empty reply has no pieces. Check that the schema has the fields that `read` uses
+            # even then.
             kept += read(reply_type())
             async with contextlib.aclosing(self._chunks(name, request, timeout_factor)) as chunks:
                 async for chunk in chunks:
                     for piece in cutter.pieces(chunk):
                         kept += read(reply_type.FromString(piece))
                         self._limit_rows(name, len(kept))
-                        # Other clusters share this loop.
+                        # Let the scans of other clusters run. They share this event loop.
                         await asyncio.sleep(0)
             cutter.finish()
         return kept
@@ -171,16 +192,18 @@ class RpcClient:
     async def _chunks(
         self, name: str, request: bytes, timeout_factor: float
     ) -> AsyncGenerator[bytes]:
+        """Yield a reply's bytes: at once if the reply is small, or else as they arrive."""
         if (name, request) not in self._requests_with_large_replies:
             try:
                 yield await self._send(name, request, timeout_factor)
                 return
             except grpc.aio.AioRpcError as error:
-                # gRPC refuses a reply by the length in its first bytes, and stores none of it.
+                # gRPC refuses a large reply as soon as it reads the length, and stores none of it.
                 if error.code() is not grpc.StatusCode.RESOURCE_EXHAUSTED:
                     raise
             self._requests_with_large_replies.add((name, request))
-        # Most processes never need it, and a sidecar's memory is paid for in every pod.
+        # Imported late, because most processes never need this module, and every Ray pod pays for
+        # its sidecar's memory.
         from lease_reaper.raycluster import large_reply
 
         chunks = large_reply.receive(
@@ -197,7 +220,7 @@ class RpcClient:
                 yield chunk
 
     async def _prepare(self, name: str, fields: Mapping[str, object]) -> tuple[Any, bytes]:
-        """The type of the reply, and the request."""
+        """Return the message class of the reply, and the serialized request."""
         method = await self._method(name)
         if method is None:
             raise self._unsupported(f"does not offer {name}")
@@ -215,7 +238,8 @@ class RpcClient:
 
     async def _method(self, name: str) -> MethodDescriptor | None:
         service, _, method = name.partition("/")
-        # Once a service is known nothing is waited for, not even the lock (safety rule 5).
+        # If the service's schema is known, do not wait for anything, not even for the lock. Nothing
+        # may delay a kill after its last check (safety rule 5).
         if service not in self._services:
             await self._reflect(service)
         found = self._services[service]
@@ -252,6 +276,7 @@ class RpcClient:
         return self.error(Cause.UNSUPPORTED, message)
 
     def _explain(self, code: grpc.StatusCode, details: str, name: str) -> ReadError:
+        """Turn a gRPC status into an error that gives the likely cause and what to do."""
         credentials, details = self.caller.credentials, details.lower()
         status = grpc.StatusCode
 
@@ -282,7 +307,7 @@ class RpcClient:
         elif mentions("dns", "resolv", "lookup"):
             fault = "has a name that does not resolve."
         elif mentions("socket closed", "connection reset", "end of tcp stream", "broken pipe"):
-            # Once some server of the cluster has answered, TLS is not what is wrong.
+            # Once the GCS has given its cluster id, the TLS settings are known to be right.
             hint = "" if self.caller.cluster_id else f" {credentials.tls_cure}"
             if self.caller.proxy:
                 hint = f" Port forwarding does that if nothing listens there.{hint}"
@@ -293,7 +318,7 @@ class RpcClient:
 
 
 def _service_config(tables: Iterable[str]) -> str:
-    """Gives the calls for tables a lower limit on their replies than the channel has."""
+    """Return a gRPC service config that gives the methods for tables a lower limit on replies."""
     paths = (schema.full_name(name).partition("/") for name in tables)
     names = [{"service": service, "method": method} for service, _, method in paths]
     config = {"name": names, "maxResponseMessageBytes": LARGEST_TABLE_READ_WHOLE_BYTES}
@@ -301,11 +326,12 @@ def _service_config(tables: Iterable[str]) -> str:
 
 
 def id_of(raw: bytes) -> str | None:
-    """Ray leaves an id unset either as nothing or as all ones."""
+    """Return a Ray id in hex, or None if the id is unset: either empty, or all 0xff bytes."""
     return raw.hex() if raw.strip(b"\xff") else None
 
 
 def name_of(message: Any, enum_field: str) -> str:
+    """Return the name of an enum field's value, such as "ALIVE"."""
     return _names(message.DESCRIPTOR, enum_field)[getattr(message, enum_field)]
 
 

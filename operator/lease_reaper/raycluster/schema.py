@@ -1,7 +1,7 @@
-"""Fetches a server's own schema, by gRPC reflection.
+"""Fetches a Ray server's own protobuf schema, through gRPC reflection.
 
-Field numbers change between Ray releases, and one release's stubs misread another's replies
-without an error. So nothing is compiled in, and every field is read by name.
+Field numbers change between Ray releases, and one release's stubs misread another's replies without
+an error. So no stubs are compiled in, and every field is read by name.
 """
 
 import functools
@@ -14,7 +14,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from grpc_reflection.v1alpha import reflection_pb2
 
 _REFLECT = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
-# Ray 2.61's largest is under 100 KiB.
+# The largest schema in Ray 2.61 is under 100 KiB.
 LARGEST_SCHEMA_BYTES = 4 << 20
 
 
@@ -23,21 +23,21 @@ class SchemaTooLarge(Exception):
 
 
 def full_name(name: str) -> str:
-    """A service or a method with its package, which is Ray's unless the name is gRPC's own."""
+    """Prefix a service's or method's name with Ray's package, unless the service is gRPC's own."""
     return name if name.startswith("grpc.") else f"ray.rpc.{name}"
 
 
 async def describe(
     channel: grpc.aio.Channel, service: str, metadata: Sequence[tuple[str, str]], seconds: float
 ) -> ServiceDescriptor | None:
-    """None if the server does not have the service."""
+    """Fetch the schema of one service. Returns None if the server does not have the service."""
     symbol = full_name(service)
     reflect: Any = channel.stream_stream(
         _REFLECT,
         reflection_pb2.ServerReflectionRequest.SerializeToString,
         reflection_pb2.ServerReflectionResponse.FromString,
     )
-    # On a new stream the server sends the file with everything that it imports.
+    # On a new stream, the server sends the service's .proto file and every file that it imports.
     request = reflection_pb2.ServerReflectionRequest(file_containing_symbol=symbol)
     call = reflect(iter([request]), metadata=metadata, timeout=seconds)
     try:
@@ -55,7 +55,10 @@ async def describe(
 
 @functools.lru_cache(maxsize=32)
 def _pool(files: tuple[bytes, ...]) -> Any:
-    """Servers of one Ray version send the same bytes, and so share a pool."""
+    """Build a descriptor pool from serialized .proto files.
+
+    Servers of one Ray version send the same bytes, so the cache lets them share one pool.
+    """
     pool = descriptor_pool.DescriptorPool()
     parsed = map(descriptor_pb2.FileDescriptorProto.FromString, files)
     pending = {file.name: file for file in parsed}

@@ -1,6 +1,7 @@
-"""Cuts a long protobuf message into short ones, so that it is never in memory whole.
+"""Cuts a long protobuf message into short messages, so that it is never in memory all at once.
 
-A message is a run of fields, and any part of that run is a message of the same type.
+On the wire, a message is a sequence of fields, and each row of a table is one field. Any run of
+whole fields is itself a valid message of the same type.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from google.protobuf.message import DecodeError
 
 FIELDS_PER_PIECE = 500
+# Protobuf's wire types, which say how a field's length is encoded.
 _VARINT, _LENGTH_PREFIXED = 0, 2
 _BYTES_BY_FIXED_WIRE_TYPE = {1: 8, 5: 4}
 
@@ -22,13 +24,14 @@ class _NeedsMoreBytes(Exception):
 
 
 class Cutter:
-    """Takes a message in chunks of any size, and gives it back in pieces of whole fields."""
+    """Takes a message in chunks of any size, and returns it in pieces that hold whole fields."""
 
     def __init__(self, largest_field_bytes: int) -> None:
         self._largest_field_bytes = largest_field_bytes
         self._buffer = bytearray()
 
     def pieces(self, chunk: bytes) -> Iterator[bytes]:
+        """Add a chunk, and yield the pieces that are now complete."""
         self._buffer += chunk
         while end := self._end_of_piece():
             piece = bytes(self._buffer[:end])
@@ -36,6 +39,7 @@ class Cutter:
             yield piece
 
     def finish(self) -> None:
+        """Raise DecodeError if the message has ended in the middle of a field."""
         if self._buffer:
             raise DecodeError("the last field does not end")
 
@@ -53,6 +57,7 @@ class Cutter:
 
 
 def _skip_field(message: bytearray, at: int) -> int:
+    """Return the position just after the field that begins at `at`."""
     tag, at = _varint(message, at)
     if (wire_type := tag & 7) in _BYTES_BY_FIXED_WIRE_TYPE:
         return at + _BYTES_BY_FIXED_WIRE_TYPE[wire_type]
@@ -63,7 +68,8 @@ def _skip_field(message: bytearray, at: int) -> int:
 
 
 def _varint(message: bytearray, at: int) -> tuple[int, int]:
-    # Nearly every number here is a tag of one byte, or a row's length of two.
+    """Decode the variable-length integer at `at`. Return its value and the position after it."""
+    # A fast path: nearly every number here is a one-byte tag, or a row's two-byte length.
     if at + 1 < len(message):
         if (low := message[at]) < 0x80:
             return low, at + 1

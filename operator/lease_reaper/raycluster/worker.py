@@ -1,4 +1,8 @@
-"""Asks a worker what it is and what it has done. Its answer is the third of the three ledgers."""
+"""Asks a Ray worker which actor it is, what it is running, and what it owns.
+
+The worker's own answer is the third source of facts about a lease, beside the GCS's tables and the
+raylet's dump.
+"""
 
 import contextlib
 from collections import Counter
@@ -13,14 +17,17 @@ from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.rpc import Caller, RpcClient, id_of, name_of
 
 _STATS = "CoreWorkerService/GetCoreWorkerStats"
-# An owner keeps a finished task for as long as it may have to run it again.
+# A task in these states is not running. Finished tasks are listed because an owner keeps a task for
+# as long as it may have to run the task again.
 _STATES_WITHOUT_A_LEASE = ("PENDING_ARGS_AVAIL", "FINISHED")
 
 
 class WorkerClient(RpcClient):
-    """A connection to the port that the GCS has on record for one worker.
+    """A gRPC client for one worker, at the port that the GCS has on record for that worker.
 
-    Each call gives None for silence. A refusal or a strange reply is an error, not silence.
+    Each read returns None if the worker cannot be reached, or if another worker answers on that
+    port. Any other failure, such as a refused token or a malformed reply, raises ReadError. Such a
+    failure must not count as a worker that does not answer.
     """
 
     role = "The worker"
@@ -45,6 +52,7 @@ class WorkerClient(RpcClient):
         return None
 
     async def get_tasks(self, most_owned: int) -> WorkerTasks | None:
+        """Return the tasks that the worker runs, and up to `most_owned` tasks that it owns."""
         tasks, is_expected_worker = _TaskList(), False
 
         def read(reply: Any) -> tuple[()]:
@@ -60,7 +68,10 @@ class WorkerClient(RpcClient):
         return None
 
     def _is_from_expected_worker(self, reply: Any) -> bool:
-        """Safety rule 4. Ports are reused, and a worker answers whomever the call was meant for."""
+        """Check the worker id in a reply (safety rule 4).
+
+        Ports are reused, and a worker answers even a call that was meant for another worker.
+        """
         return bool(reply.core_worker_stats.worker_id.hex() == self.worker_id)
 
 
@@ -74,7 +85,8 @@ def _suppress_unreachable() -> Iterator[None]:
 
 
 def read_stats(stats: Any) -> WorkerStats:
-    # Tasks that it has submitted are its own too: killing their owner can poison other nodes.
+    # The tasks that the worker has submitted count as owned too. Killing their owner can leave
+    # their arguments pinned on other nodes for good (ray-project/ray#64627).
     owned = stats.num_owned_objects + stats.num_owned_actors + stats.num_pending_tasks
     used = stats.used_resources.items()
     held = {name: sum(slot.allocation for slot in each.resource_slots) for name, each in used}
@@ -95,7 +107,7 @@ def read_stats(stats: Any) -> WorkerStats:
 
 
 class _TaskList:
-    """Collects what is needed of an owner's list of tasks, which arrives in pieces."""
+    """Collects what the checks need from a worker's task list, which arrives in pieces."""
 
     def __init__(self) -> None:
         self.running: set[str] = set()
