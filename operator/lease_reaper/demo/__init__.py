@@ -1,1 +1,4 @@
-"""Runs a real Ray cluster on this machine, for the demo and the tests."""
+"""Runs a real Ray cluster on the local machine, for `lease-reaper demo` and for the tests.
+
+This package needs Ray and psutil, which are in the extra `demo`.
+"""

@@ -1,4 +1,7 @@
-"""Starts and ends real Ray nodes, without root. Each has its own loopback address and temp dir."""
+"""Starts and stops real Ray nodes on the local machine, without root.
+
+Each node has its own loopback address and its own temporary folder.
+"""
 
 import atexit
 import contextlib
@@ -32,10 +35,11 @@ except ModuleNotFoundError:
 
 T = TypeVar("T")
 
-# Marks every process of one node, however it has been reparented.
+# This environment variable marks every process of one node, even after its parent has exited.
 _NODE_MARK_VARIABLE = "RAY_LEASE_REAPER_LOCAL_NODE"
 _TIMEOUT_SECONDS = 180
-# Below the range that the kernel hands out, so no outgoing connection takes one before Ray does.
+# These ports are below the kernel's ephemeral range, so no outgoing connection can take a port
+# before Ray binds it.
 _PORTS = range(20000, 32000)
 _PORTS_PER_PROCESS = 300
 _RAM_DISK = "/dev/shm"
@@ -46,6 +50,7 @@ class DemoError(ReaperError):
     pass
 
 
+# The demo sets this event on Ctrl-C. Each wait then raises DemoError, unless it is cleaning up.
 INTERRUPTED = threading.Event()
 
 
@@ -55,6 +60,10 @@ def raise_if_interrupted() -> None:
 
 
 def until(condition: Callable[[], T | None], what: str, *, cleaning_up: bool = False) -> T:
+    """Poll until `condition` returns a true value, and return that value.
+
+    `what` names the thing that is awaited, for the error after a timeout.
+    """
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not (value := condition()):
         if not cleaning_up:
@@ -67,7 +76,11 @@ def until(condition: Callable[[], T | None], what: str, *, cleaning_up: bool = F
 
 @functools.cache
 def _reserved_ports() -> Iterator[int]:
-    """Ports that no process running side by side will pick. Holding the first reserves the rest."""
+    """Reserve a range of ports for this process, and return an endless cycle over the range.
+
+    The process keeps the range's first port open. Other demos and tests that run at the same time
+    see that, and skip the whole range.
+    """
     for first in _PORTS[::_PORTS_PER_PROCESS]:
         with contextlib.suppress(OSError):
             claim = socket.create_server(("127.0.0.1", first))
@@ -84,10 +97,10 @@ def free_port() -> int:
 
 
 def _scratch_space() -> str:
-    """Memory, if there is room.
+    """Return the folder for the cluster's files: the RAM disk if it has room, or else /tmp.
 
-    A raylet empties its dump before it writes the next. On a busy disk the file can stay empty for
-    longer than a scan waits, and the node is then not inspected.
+    A raylet empties its dump file before it writes the next dump. On a busy disk the file can stay
+    empty for longer than a scan waits, and the node is then not inspected.
     """
     with contextlib.suppress(OSError):
         if os.access(_RAM_DISK, os.W_OK) and shutil.disk_usage(_RAM_DISK).free > _MIN_FREE_BYTES:
@@ -97,6 +110,8 @@ def _scratch_space() -> str:
 
 @dataclass
 class LocalNode:
+    """One Ray node of a LocalCluster, with the processes that were launched for it."""
+
     ip: str
     folder: Path
     flags: Sequence[str]
@@ -105,11 +120,12 @@ class LocalNode:
     launched: list[subprocess.Popen[Any]] = field(default_factory=list)
 
     def processes(self) -> list[psutil.Process]:
-        """The live processes that were started for this node, and no others."""
+        """Return the live processes that were started for this node, and no others."""
         found: dict[int, psutil.Process] = {}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
-                # Ray's process titles overwrite the environment, but a worker keeps its session.
+                # A worker loses the mark when Ray's process title overwrites its environment. The
+                # worker still has the session id of the process that launched the node.
                 ours = os.getsid(process.pid) in (each.pid for each in self.launched)
                 if ours or process.environ().get(_NODE_MARK_VARIABLE) == self.mark:
                     found |= {each.pid: each for each in (process, *process.children(True))}
@@ -136,7 +152,11 @@ def is_running(process: psutil.Process) -> bool:
 
 
 class LocalCluster:
-    """A head with no CPUs, whose GCS store outlives it, and any number of worker nodes."""
+    """A local Ray cluster, with a head that has no CPUs and any number of worker nodes.
+
+    The GCS's store survives the head, so `fail_over` can replace the head. Use the cluster as a
+    context manager, which kills every node at the end.
+    """
 
     def __init__(
         self,
@@ -155,13 +175,13 @@ class LocalCluster:
         self._dashboard = dashboard
 
     def __enter__(self) -> Self:
-        # Short, since the paths of Ray's sockets must fit in 107 bytes.
+        # The name is short because the paths of Ray's Unix sockets must fit in 107 bytes.
         self.folder = Path(tempfile.mkdtemp(prefix="rlr", dir=_scratch_space()))
         inherited = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
         self.env = {
             **inherited,
             **dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), str(self.folder)),
-            # Ray listens on every interface.
+            # Ray listens on every network interface, so require a token.
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_gcs_rpc_server_reconnect_timeout_s": "600",
@@ -199,7 +219,8 @@ class LocalCluster:
         return self.head
 
     def add_node(self, cpus: int = 2, gpus: int = 1, **resources: float) -> LocalNode:
-        # Through an address other than the head's own, or the next head thinks that Ray is running.
+        # Join through another loopback address than the head's own. Otherwise the next head would
+        # think that Ray is already running at its address.
         flags = [
             f"--address=127.0.1.1:{self.port}",
             f"--num-cpus={cpus}",
@@ -213,7 +234,7 @@ class LocalCluster:
         self.start_head()
 
     def spawn(self, node: LocalNode, command: Sequence[str], **options: Any) -> Any:
-        """Start a process that belongs to a node, and ends with it."""
+        """Start a process that belongs to a node, and is killed together with that node."""
         env = {**self.env, **options.pop("env", {}), _NODE_MARK_VARIABLE: node.mark}
         with (node.folder / "output.log").open("a") as log:
             options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, **options}
@@ -231,7 +252,7 @@ class LocalCluster:
         return node
 
     def restart(self, node: LocalNode) -> None:
-        """Start Ray on a node that is not running it."""
+        """Start Ray on a node where Ray is not running."""
         (node.folder / "output.log").write_text("")
         launcher = self.spawn(node, self._command(node), env={**node.env, "PYTHONUNBUFFERED": "1"})
 
@@ -251,7 +272,8 @@ class LocalCluster:
             f"--node-ip-address={node.ip}",
             f"--temp-dir={node.folder}",
             f"--dashboard-agent-listen-port={free_port()}",
-            # Any free port, so that nodes and clusters on one machine do not collide.
+            # Let workers take any free port, so that nodes and clusters on one machine do not
+            # collide.
             "--min-worker-port=0",
             "--max-worker-port=0",
         ]

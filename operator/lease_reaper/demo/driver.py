@@ -1,4 +1,7 @@
-"""A Ray driver in a process of its own, so that it can run under another Ray, or in a pod."""
+"""Controls a Ray driver that runs in a separate process.
+
+A separate process lets the driver use another version of Ray, or run in a pod.
+"""
 
 import json
 import select
@@ -14,18 +17,24 @@ _REPLY_TIMEOUT_SECONDS = 180
 
 
 class Driver:
+    """A handle that sends Python code to a process that runs `job.py`, and reads the results."""
+
     def __init__(self, process: Any, log: Path) -> None:
         self._process = process
         self._log = log
 
     @classmethod
     def on(cls, cluster: LocalCluster, node: LocalNode) -> Self:
-        # -P keeps this folder off the module path, and so off that of Ray's workers.
+        """Start a driver on a node of a local cluster."""
+        # -P keeps this folder off the driver's module path, which Ray's workers would inherit.
         command = [cluster.python, "-P", str(PROGRAM), cluster.address, node.ip]
         return cls(cluster.spawn(node, command, **PIPES), node.folder / "output.log")
 
     def run(self, code: str) -> Any:
-        """Run Python beside the names of `job.py`. Returns the value of a last expression."""
+        """Run Python code in the driver, with the globals of `job.py`.
+
+        If the code ends with an expression, return the value of that expression.
+        """
         print(json.dumps(code), file=self._process.stdin, flush=True)
         answered, _, _ = select.select([self._process.stdout], [], [], _REPLY_TIMEOUT_SECONDS)
         line = self._process.stdout.readline() if answered else ""
@@ -37,4 +46,5 @@ class Driver:
         return reply["value"]
 
     def until(self, code: str, what: str) -> Any:
+        """Run the code again and again until its value is true, and return that value."""
         return until(lambda: self.run(code), what)

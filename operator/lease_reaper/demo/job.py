@@ -1,4 +1,8 @@
-"""The program of a `Driver`. It imports only Ray, so it runs under any Ray's interpreter."""
+"""The Ray driver program that a `Driver` controls.
+
+The program reads Python code from stdin, and writes each result to stdout as a line of JSON. It
+imports only Ray and the standard library, so it runs in the environment of any Ray version.
+"""
 
 import ast
 import json
@@ -15,20 +19,21 @@ class Model:
         return os.getpid()
 
 
-# Made once, so that all requests of one shape wait in one queue, in order.
+# The actor class is made only once, so that all requests for the same resources wait in one queue,
+# in order.
 RemoteModel = ray.remote(Model)
-# Old versions of Ray end an actor whose handle is dropped.
+# The handles are kept because old versions of Ray end an actor whose handle is dropped.
 actors: dict[str, Any] = {}
 
 
 def start(name: str, **options: Any) -> None:
-    """Ask for an actor. It gets one GPU and one CPU unless the options say otherwise."""
+    """Request an actor, which gets one GPU and one CPU unless the options say otherwise."""
     options = {"num_gpus": 1, "num_cpus": 1, **options}
     actors[name] = RemoteModel.options(name=name, **options).remote()
 
 
 def pid_of(name: str, timeout_seconds: float = 1) -> int | None:
-    """None while the actor has not started."""
+    """Return an actor's pid, or None if the actor does not answer in time, as before it starts."""
     try:
         return int(ray.get(actors[name].pid.remote(), timeout=timeout_seconds))
     except ray.exceptions.GetTimeoutError:
@@ -49,10 +54,11 @@ def _evaluate(code: str) -> object:
 
 
 def _serve(address: str, node_ip: str) -> None:
-    # Ray prints to stdout, which is kept for the replies.
+    # Stdout is reserved for the replies, so send whatever Ray prints to stderr.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    # This thread only prints Ray's warnings, and keeps a core busy for as long as the GCS is away.
+    # Disable the thread that prints Ray's warnings. It keeps a core busy for as long as the GCS is
+    # down.
     ray._private.worker.listen_error_messages = lambda *_: None
     ray.init(address=address, _node_ip_address=node_ip, namespace="demo", log_to_driver=False)
     for line in sys.stdin:

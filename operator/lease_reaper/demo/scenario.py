@@ -1,4 +1,9 @@
-"""The recipe for the leak (ray-project/ray#66199), a step at a time."""
+"""Provides the steps that reproduce the lease leak (ray-project/ray#66199).
+
+One actor takes a GPU, and a second actor's request waits in the raylet's queue. The head fails
+over, and the new GCS sends that request again. When the first actor ends, the raylet grants the old
+GCS's request. No actor ever starts on that worker, so the GPU is leaked.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,12 +22,15 @@ T = TypeVar("T")
 
 
 class Scenario:
-    """Steps on one worker node. Each returns only once Ray shows its effect."""
+    """Runs the steps of the leak on one worker node.
+
+    Each step except `end` returns only once Ray shows its effect.
+    """
 
     def __init__(self, cluster: LocalCluster, node: LocalNode) -> None:
         self.cluster = cluster
         self.node = node
-        # On the worker node, so it survives a failover.
+        # The driver runs on the worker node, so that it survives a failover of the head.
         self.driver = Driver.on(cluster, node)
 
     def occupy(self, name: str, options: str = "") -> int:
@@ -35,21 +43,21 @@ class Scenario:
         return int(self.driver.until(f"pid_of({name!r})", f"actor {name} to start"))
 
     def queue(self, *names: str, options: str = "") -> None:
-        """Ask for actors that have to wait in the raylet's queue."""
+        """Request actors that do not fit yet, and wait until the raylet has queued the requests."""
         expected = self.queued() + len(names)
         for name in names:
             self.driver.run(f"start({name!r}, {options})")
         until(lambda: self.queued() >= expected, "the requests to reach the raylet")
 
     def give_up(self, *names: str) -> None:
-        """End actors that wait. Only the requests of the present GCS are cancelled."""
+        """Kill actors that are still waiting. Ray cancels only the current GCS's requests."""
         expected = self.queued() - len(names)
         for name in names:
             self.driver.run(f"ray.kill(actors[{name!r}])")
         until(lambda: self.queued() <= expected, "the raylet to drop the requests")
 
     def fail_over(self) -> None:
-        """Replace the head, and wait for the worker node and its driver to find the new one."""
+        """Replace the head, and wait until the worker node and its driver find the new head."""
         waiting = self.queued()
         self.cluster.fail_over()
         self.until_readable()
@@ -57,7 +65,10 @@ class Scenario:
         until(lambda: self.queued() >= 2 * waiting, "the new GCS to repeat the old one's requests")
 
     def until_readable(self) -> None:
-        """A new head's agent starts some seconds after its GCS."""
+        """Wait until the worker node has joined the new head, and every node's dump can be read.
+
+        A new head's dashboard agent starts some seconds after its GCS.
+        """
 
         async def rejoined(ray: RayClient, node: Node) -> bool:
             dumps = [await ray.dump(each) for each in await ray.nodes()]
@@ -66,11 +77,15 @@ class Scenario:
         until(lambda: self.read(rejoined), "the worker node to join the new head")
 
     def end(self, name: str) -> None:
-        """Not by `ray.kill`, which after a failover makes a zombie of it on some versions."""
+        """Ask an actor to exit.
+
+        This avoids `ray.kill`. After a failover, on some versions of Ray, that call marks the actor
+        as dead but leaves its worker running.
+        """
         self.driver.run(f"actors[{name!r}].__ray_terminate__.remote()")
 
     def release(self, name: str) -> int:
-        """End an actor. Returns the pid of the worker that a stale request then gets."""
+        """End an actor, and return the pid of the worker that is then leased to a stale request."""
         before = {lease.pid for lease in until(self.dump, "a dump").leases}
         before.add(self.driver.until(f"pid_of({name!r})", f"actor {name} to answer"))
         self.end(name)
@@ -82,6 +97,7 @@ class Scenario:
         return until(granted, "the raylet to grant the stale request")
 
     def queued(self) -> int:
+        """Return the number of requests in the raylet's queue."""
         load = until(lambda: self.read(RayClient.load), "the raylet to answer")
         return sum(load.queued.values())
 
@@ -89,6 +105,8 @@ class Scenario:
         return self.read(RayClient.dump)
 
     def read(self, read: Callable[[RayClient, Node], Awaitable[T]]) -> T | None:
+        """Run one read about the worker node on a new connection. None if the read fails."""
+
         async def attempt() -> T | None:
             credentials = Credentials.from_environment(self.cluster.env)
             async with RayClient(Target(gcs_address(self.cluster.address), credentials)) as ray:

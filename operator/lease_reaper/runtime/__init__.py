@@ -1,1 +1,4 @@
-"""Provides the clock, and helpers for asyncio. Nothing here knows of Ray or Kubernetes."""
+"""Provides helpers for time, asyncio tasks, signals and output streams.
+
+Nothing in this package knows about Ray or Kubernetes.
+"""

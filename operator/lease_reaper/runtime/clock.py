@@ -1,4 +1,4 @@
-"""Every reading of the time goes through here, so that tests can make it virtual."""
+"""Provides the clocks that the product reads, so that tests can replace them with virtual time."""
 
 import asyncio
 import contextlib
@@ -8,17 +8,24 @@ _EPOCH = time.time() - time.monotonic()
 
 
 def now() -> float:
-    """For spans of time. It follows the event loop, never jumps, and reads as Unix time."""
+    """Return the time in seconds, for measuring intervals.
+
+    This is the event loop's monotonic clock, so it never jumps. It is shifted to match Unix time at
+    the start of the process.
+    """
     return asyncio.get_running_loop().time() + _EPOCH
 
 
 def wall_time() -> float:
-    """For times that people or other machines have written. It may jump."""
+    """Return the system's Unix time, which may jump.
+
+    Use this to compare with times that people or other machines have written.
+    """
     return time.time()
 
 
 async def wait(event: asyncio.Event, seconds: float | None) -> bool:
-    """Whether the event came within that time."""
+    """Wait for an event for up to `seconds` (None: for ever). Return whether the event is set."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

@@ -1,8 +1,8 @@
-"""Guards stdout and stderr against a full disk, a closed pipe and a closed descriptor.
+"""Guards stdout and stderr against a full disk, a closed pipe and a closed file descriptor.
 
-Left alone, Python, click and rich each answer a failed write with exit 1, which for `scan` means
-"a leak is left". So a write never raises here. A caller that depends on its line having been
-written, as the record of a kill does, asks `stderr_fault` afterwards.
+By default, Python, click and rich each exit with code 1 when a write fails. For `scan`, exit code 1
+means that a leak is left. So a write to a guarded stream never raises. A caller that must know
+whether its line was written, such as the log of a kill, calls `stderr_fault` afterwards.
 """
 
 import errno
@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 
 class Output(io.FileIO):
-    """A file that never raises on a write, and remembers the error instead."""
+    """A file whose `write` records an error instead of raising it."""
 
     first_error: OSError | None = None
     # None if the latest write succeeded.
@@ -23,7 +23,7 @@ class Output(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             if self.latest_error and self._is_mid_line:
-                # The disk filled up in the middle of a line. The next line must not join it.
+                # The last write failed in the middle of a line. End that line before the next.
                 self._write(b"\n")
             written = self._write(data)
         except OSError as error:
@@ -44,10 +44,14 @@ _stderr: Output | None = None
 
 
 def guard() -> Output:
-    """Replace stdout and stderr. Returns what is under stdout, to be checked before the exit."""
+    """Replace stdout and stderr with guarded streams.
+
+    Returns the file under stdout. The caller should check that file for errors before it exits.
+    """
     global _stderr
-    # The next socket would get the number of a closed stream, and then that stream's output. So
-    # /dev/null takes the number, opened in the wrong direction so that every use still fails.
+    # If a standard stream is closed, the next socket would get its descriptor, and then the output
+    # meant for that stream. So open /dev/null on the descriptor, in the wrong direction so that
+    # every use of the stream still fails.
     for descriptor, direction in enumerate((os.O_WRONLY, os.O_RDONLY, os.O_RDONLY)):
         try:
             os.fstat(descriptor)
@@ -60,7 +64,7 @@ def guard() -> Output:
 
 
 def stderr_fault() -> str | None:
-    """Why the latest line on stderr was not written, or None if it was."""
+    """Return the reason why the latest write to stderr failed, or None if the write succeeded."""
     error = _stderr.latest_error if _stderr else None
     return error.strerror if error else None
 

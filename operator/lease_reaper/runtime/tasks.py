@@ -1,7 +1,7 @@
-"""Keeps long-running tasks alive, and spaces out retries.
+"""Provides helpers that restart, cancel and limit asyncio tasks, and that space out retries.
 
-A bare asyncio task that raises simply stops, and nobody hears of it. So every loop of the operator
-and the sidecar runs under `supervise`.
+A plain asyncio task that raises an exception stops without any notice. So every long-running loop
+of the operator and the sidecar runs under `supervise`.
 """
 
 import asyncio
@@ -19,7 +19,11 @@ R = TypeVar("R")
 
 
 class Backoff:
-    """Pauses that double up to a limit. Each is cut by up to half, so peers fall out of step."""
+    """The delays between retries, in seconds, which double up to a limit.
+
+    Each delay is shortened at random by up to half, so that many clients do not retry at the same
+    moment.
+    """
 
     def __init__(self, first: float = 1, longest: float = 30) -> None:
         self._first = first
@@ -35,7 +39,7 @@ class Backoff:
 
 
 def supervise(name: str, job: Callable[[], Awaitable[object]]) -> asyncio.Task[NoReturn]:
-    """Run a job until it is cancelled. Whenever it raises or returns, log that and run it again."""
+    """Run a job until it is cancelled. If the job raises or returns, log that and restart it."""
 
     async def keep_running() -> NoReturn:
         backoff = Backoff()
@@ -63,7 +67,7 @@ async def cancel(*tasks: asyncio.Future[Any]) -> None:
 
 
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[R]], at_once: int) -> list[R]:
-    """The results in order, worked out so many at a time."""
+    """Run `work` on every item, at most `at_once` at a time, and return the results in order."""
     if not (items := list(items)):
         return []
     slots = asyncio.Semaphore(at_once)
