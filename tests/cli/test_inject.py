@@ -83,7 +83,7 @@ def test_each_pod_template_gets_a_native_sidecar(kind, path):
         assert new["spec"]["shareProcessNamespace"] is True
 
 
-def test_every_line_and_other_document_passes_through_and_twice_changes_nothing():
+def test_inject_keeps_every_line_and_a_second_run_changes_nothing():
     stream = f"---\n{OTHER}--- # next\n{CLUSTER}---\n{SERVICE}...\n"
     once = inject(stream)
     lines = iter(once.splitlines())
@@ -93,7 +93,7 @@ def test_every_line_and_other_document_passes_through_and_twice_changes_nothing(
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
-def test_a_file_saved_on_windows(tmp_path, encoding):
+def test_a_file_saved_on_windows_gives_the_same_output_as_a_clean_file(tmp_path, encoding):
     (file := tmp_path / "ray.yaml").write_text(CLUSTER, encoding, newline="\r\n")
     assert inject("", file) == inject(CLUSTER)
 
@@ -105,7 +105,7 @@ def test_a_file_in_a_legacy_encoding_is_refused_with_the_line_and_the_fix(tmp_pa
     assert "Save it as UTF-8" in said
 
 
-def test_it_takes_rays_user_token_and_tls_files_and_nothing_else():
+def test_the_sidecar_gets_rays_user_token_and_tls_files_and_nothing_else():
     token = {"secretKeyRef": {"name": "token", "key": "auth_token"}}
     env = [{"name": "RAY_AUTH_TOKEN", "valueFrom": token}, {"name": "PASSWORD", "value": "x"}]
     env += [{"name": "RAY_TLS_CA_CERT", "value": "/tls/ca.crt"}]
@@ -120,7 +120,7 @@ def test_it_takes_rays_user_token_and_tls_files_and_nothing_else():
     assert "volumes" not in pod
 
 
-def test_it_takes_no_mount_that_would_hide_its_own_program():
+def test_the_sidecar_gets_no_mount_that_would_hide_its_own_program():
     env = [{"name": "RAY_TLS_CA_CERT", "value": "/opt/tls/ca.crt"}]
     pod = head_after(ray={"env": env, "volumeMounts": [{"name": "all", "mountPath": "/opt"}]})
     [sidecar] = pod["initContainers"]
@@ -128,7 +128,7 @@ def test_it_takes_no_mount_that_would_hide_its_own_program():
     assert "RAY_TLS_CA_CERT" not in variables(sidecar)
 
 
-def test_its_resources_can_be_set():
+def test_flags_set_the_sidecars_cpu_and_memory():
     [sidecar] = head_after("--sidecar-cpu=0.5", "--sidecar-memory=1Gi")["initContainers"]
     amounts = {"cpu": "0.5", "memory": "1Gi"}
     requests = amounts | {"ephemeral-storage": "0"}
@@ -152,7 +152,7 @@ def notices(text, *flags):
     return done.stderr.splitlines()
 
 
-def test_a_ray_resource_inside_another_kind_is_named():
+def test_a_ray_resource_inside_another_kind_is_left_alone_with_a_notice():
     wrapper = {"apiVersion": "workload.codeflare.dev/v1beta2", "kind": "AppWrapper"}
     wrapper |= {
         "metadata": {"name": "batch"},
@@ -186,7 +186,7 @@ def test_a_guessed_uid_gets_a_notice_for_each_image(image, flags, is_guessed):
     assert all(image in line and "assumes uid 1000" in line for line in said)
 
 
-def test_a_uid_in_the_pod_is_no_guess():
+def test_a_pod_that_names_its_uid_gets_no_notice_of_a_guessed_uid():
     named = "team/ray:1\n            securityContext: {runAsUser: 7}\n"
     [said] = notices(CLUSTER.replace("rayproject/ray:2.61.0\n", named).replace("rayproject", "x"))
     assert "x/ray:2.61.0-gpu" in said
@@ -211,14 +211,14 @@ def test_injecting_again_confines_the_sidecar_of_a_ray_that_is_no_longer_privile
         (["--assigned-uid"], {}, (None, None), {"drop": ["ALL"]}),
     ],
 )
-def test_it_has_rays_user_and_capabilities(flags, rays, user, capabilities):
+def test_the_sidecar_has_rays_user_and_capabilities(flags, rays, user, capabilities):
     [sidecar] = head_after(*flags, ray={"securityContext": rays})["initContainers"]
     context = sidecar["securityContext"]
     assert (context.get("runAsUser"), context.get("runAsGroup")) == user
     assert (context.get("capabilities"), context["runAsNonRoot"]) == (capabilities, user[0] != 0)
 
 
-def test_a_cluster_that_would_lose_every_pod_takes_a_flag():
+def test_a_cluster_with_the_recreate_strategy_needs_allow_recreate():
     text = CLUSTER.replace("\nspec:\n", "\nspec:\n  upgradeStrategy: {type: Recreate}\n")
     said = refusal("inject", stdin=text, image="reaper:1")
     assert "line 10: With upgradeStrategy Recreate, KubeRay deletes every pod" in said
@@ -226,7 +226,7 @@ def test_a_cluster_that_would_lose_every_pod_takes_a_flag():
     assert inject(once) == once != text
 
 
-def test_in_kubernetes_token_mode_it_gets_the_pods_own_token():
+def test_with_kubernetes_token_auth_the_sidecar_gets_the_pods_own_token():
     pod = head_after("--standalone", "--enforce", auth={"enableK8sTokenAuth": True})
     [sidecar] = pod["initContainers"]
     assert variables(sidecar)["RAY_ENABLE_K8S_TOKEN_AUTH"] == "true"
@@ -248,7 +248,7 @@ def test_in_kubernetes_token_mode_it_gets_the_pods_own_token():
         (CLUSTER.replace("  containers:", "  hostPID: true\n        containers:", 1), "hostPID"),
     ],
 )
-def test_a_broken_manifest_gets_its_line(text, named):
+def test_a_broken_manifest_is_refused_with_its_line_number(text, named):
     assert named in refusal("inject", stdin=text, image="reaper:1")
 
 
@@ -276,5 +276,5 @@ def test_a_pod_that_cannot_take_the_sidecar_is_refused(line, named):
         (["--image", "reaper:1", "--assigned-uid", "--uid", "1"], "contradict"),
     ],
 )
-def test_a_flag_that_would_make_a_broken_pod(flags, named):
+def test_a_flag_that_would_make_a_broken_pod_is_refused(flags, named):
     assert named in refusal("inject", *flags, stdin=CLUSTER)

@@ -56,7 +56,7 @@ async def fetch(answer):
 
 
 @pytest.mark.parametrize(("tag", "fraction"), [("{:x}-7a", 0.25), ("7a-7a", 0), ("a hash", 0)])
-async def test_the_time_of_writing_comes_from_the_headers(tag, fraction):
+async def test_a_dumps_write_time_comes_from_the_http_headers(tag, fraction):
     written = int(time.time()) - 7
     headers = {"Last-Modified": formatdate(written, usegmt=True)}
     headers["ETag"] = f'"{tag.format(written * 10**9 + 250_000_000)}"'
@@ -74,7 +74,7 @@ async def test_the_time_of_writing_comes_from_the_headers(tag, fraction):
         (lambda: web.Response(body=bytes(LARGEST_DUMP_BYTES + 1)), Cause.TOO_LARGE),
     ],
 )
-async def test_a_bad_answer_is_named_and_no_redirect_is_followed(answer, cause):
+async def test_a_bad_http_reply_gets_its_cause_and_no_redirect_is_followed(answer, cause):
     with pytest.raises(ReadError) as refused:
         await fetch(answer())
     assert refused.value.cause is cause
@@ -83,19 +83,19 @@ async def test_a_bad_answer_is_named_and_no_redirect_is_followed(answer, cause):
 
 @pytest.mark.looptime
 class TestReader:
-    async def test_a_node_whose_clock_is_wrong_still_gives_the_right_age(self):
+    async def test_a_dumps_age_is_right_even_if_the_nodes_clock_is_wrong(self):
         dump = await reader_of([replaying(FetchedDump(NEWEST, (93, 100)))]).read()
         assert clock.now() - dump.written == pytest.approx(7, abs=0.01)
 
-    async def test_an_empty_file_is_read_again(self):
+    async def test_an_empty_dump_is_fetched_again(self):
         route = replaying(FetchedDump(b"", (100, 100)), FetchedDump(NEWEST, (100, 100)))
         assert (await reader_of([route]).read()).leases
 
-    async def test_a_file_that_stays_empty_is_an_error(self):
+    async def test_a_dump_that_stays_empty_is_an_error(self):
         with pytest.raises(ReadError, match="cut short"):
             await reader_of([replaying(FetchedDump(b"", None))]).read()
 
-    async def test_the_relay_stands_in_and_is_believed_once_the_dump_changes(self):
+    async def test_with_the_agent_down_a_relayed_dump_is_used_once_it_changes(self):
         agent = replaying(ReadError(Cause.UNREACHABLE, "down"))
         relay = replaying(
             *[FetchedDump(numbered_dump(1), None)] * 4, FetchedDump(numbered_dump(2), None)

@@ -20,7 +20,7 @@ def read(tmp_path):
         "sesame\r\n".encode("utf-16"),
     ],
 )
-def test_a_token_file_reads_however_it_was_saved(read, tmp_path, content):
+def test_a_token_file_gives_the_same_token_however_it_was_saved(read, tmp_path, content):
     (tmp_path / "token").write_bytes(content)
     assert read(RAY_AUTH_TOKEN_PATH=str(tmp_path / "token")).token == "sesame"
 
@@ -33,7 +33,7 @@ def test_a_bad_token_is_refused_and_not_shown(read, tmp_path, content):
     assert "sesam" not in str(refused.value).replace(str(tmp_path), "")
 
 
-def test_the_sources_of_a_token_rank_as_in_ray(read, tmp_path):
+def test_the_sources_of_a_token_have_the_same_precedence_as_in_ray(read, tmp_path):
     assert read().token is None
     (tmp_path / ".ray").mkdir()
     (tmp_path / ".ray/auth_token").write_text("from-home")
@@ -51,18 +51,18 @@ def test_the_sources_of_a_token_rank_as_in_ray(read, tmp_path):
         ({"RAY_USE_TLS": "1", "RAY_TLS_CA_CERT": "x"}, "RAY_TLS_SERVER_CERT, RAY_TLS_SERVER_KEY"),
     ],
 )
-def test_what_is_missing_is_named(read, env, named):
+def test_the_error_names_the_missing_credential(read, env, named):
     with pytest.raises(ReadError, match=named):
         read(**env)
 
 
 @pytest.mark.parametrize("text", ["head.ray.svc:6379", "10.0.0.1:1", "[fd00::1]:6379"])
-def test_an_address_reads_back_as_it_was_given(text):
+def test_a_parsed_address_prints_as_it_was_given(text):
     assert str(gcs_address(f" {text} ")) == text
 
 
 @pytest.mark.parametrize("text", ["auto", ":6379", "head:0", "head:70000", "a/b:1", "fd00::1:6379"])
-def test_what_is_no_address_is_refused(text):
+def test_a_malformed_address_is_refused(text):
     with pytest.raises(UsageError, match="HOST:PORT"):
         gcs_address(text)
 

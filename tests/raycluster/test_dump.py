@@ -26,7 +26,7 @@ def changed(old, new):
 
 
 @pytest.mark.parametrize(("version", "pid"), PIDS.items())
-def test_each_version_reads_in_real_units(version, pid):
+def test_the_dump_of_each_ray_version_is_parsed_in_whole_units(version, pid):
     dump = parse_dump(DUMPS[f"ray-{version}"])
     [lease] = dump.leases
     assert (lease.class_name, lease.pid, lease.resources) == ("Holder", pid, {"GPU": 1, "CPU": 1})
@@ -55,12 +55,12 @@ def test_the_queues_and_the_drain_flag_are_read():
     assert parse_dump(changed("for_workers: 0", "for_workers: 1")).starting == 1
 
 
-def test_the_prefix_of_an_old_dashboard_is_no_new_dump():
+def test_the_prefix_that_an_old_dashboard_adds_does_not_change_the_dump():
     assert parse_dump(b"1" + NEWEST) == parse_dump(NEWEST)
 
 
 @pytest.mark.parametrize("name", DUMPS)
-def test_no_truncation_reads_as_a_clean_node(name):
+def test_a_truncated_dump_is_never_read_as_a_node_without_leases(name):
     whole = DUMPS[name]
     last_line = whole.rindex(b"DebugString() time ms: ") + len(b"DebugString() time ms: ")
     for length in range(last_line + 1):
@@ -86,7 +86,7 @@ def test_no_truncation_reads_as_a_clean_node(name):
         ("Node ID: 7d", "Node ID: "),
     ],
 )
-def test_a_changed_format_is_refused(old, new):
+def test_a_dump_in_an_unknown_format_is_refused(old, new):
     with pytest.raises(ReadError) as refused:
         parse_dump(changed(old, new))
     assert refused.value.cause is Cause.UNSUPPORTED
@@ -100,14 +100,14 @@ def test_the_counts_show_how_many_workers_the_list_leaves_out(workers, idle, unl
 
 
 @pytest.mark.parametrize("name", DUMPS)
-def test_each_real_dump_balances_and_would_not_without_its_lease(name):
+def test_the_leases_of_each_real_dump_explain_exactly_the_resources_in_use(name):
     dump = parse_dump(DUMPS[name])
     assert Balance.of(dump).closes
     first, *rest = dump.leases
     assert Balance.of(replace(dump, leases=rest)).gap == plain(first.resources)
 
 
-def test_work_inside_a_bundle_is_counted_once_and_missed_there_too():
+def test_a_lease_inside_a_bundle_counts_once_and_is_unexplained_if_unlisted():
     dump = parse_dump(DUMPS["ray-2.61.0-placement-group"])
     assert list(Balance.of(dump).reservations.values()) == [Reservation({"CPU": 1}, {0}, True)]
     assert Balance.of(replace(dump, leases=dump.leases[:1])).gap == {"CPU": 0.5}
@@ -120,18 +120,18 @@ def test_each_version_counts_the_grant_of_a_stale_lease(version):
 
 
 @pytest.mark.parametrize("old", ["by scheduling class", "resource_set=", "{depth="])
-def test_grants_in_an_unknown_form_are_not_taken_for_none(old):
+def test_grants_in_an_unknown_format_are_unknown_and_not_an_empty_list(old):
     dump = parse_dump(changed(old, "x").replace(b"for_workers: 0", b"for_workers: 1"))
     assert (dump.grants, len(dump.leases)) == (None, 1)
 
 
 @pytest.mark.parametrize("name", ['a "b" pid=1', "two\nlines", "}\n}", "\x1b[2J", "=1+1"])
-def test_an_odd_class_name_stays_a_name(name):
+def test_a_class_name_that_looks_like_dump_syntax_is_parsed_as_a_name(name):
     [lease] = parse_dump(changed("actor_or_taskHolder", f"actor_or_task={name}")).leases
     assert (lease.class_name, lease.pid) == (name, 142)
 
 
-def test_a_task_called_init_is_no_constructor():
+def test_a_task_called_init_is_not_taken_for_a_constructor():
     [lease] = parse_dump(changed("Holder.__init__", "__init__")).leases
     assert lease.class_name is None
 
@@ -147,7 +147,7 @@ def test_a_damaged_dump_is_refused_or_still_shows_a_lease(start, length, noise):
 
 
 @pytest.mark.parametrize("name", DUMPS)
-def test_leases_are_taken_from_the_dump_before_only_if_their_lines_are_the_same(name):
+def test_the_earlier_dumps_leases_are_reused_only_if_their_lines_are_the_same(name):
     content = DUMPS[name]
     earlier = parse_dump(content)
     later = parse_dump(content.replace(b"time ms: ", b"time ms: 1"), earlier)

@@ -108,7 +108,7 @@ def count_side_by_side(*ports):
     ],
     ids=["reply", "one row", "too many rows", "schema"],
 )
-def test_what_is_too_large_is_refused_and_another_cluster_is_read_meanwhile(oversized_server):
+def test_an_oversized_reply_is_refused_while_another_cluster_is_still_read(oversized_server):
     with oversized_server() as bad, serving(EMPTY_ROW * LIMITS.rows) as good:
         assert count_side_by_side(bad, good) == ["too-large", LIMITS.rows]
 
@@ -134,12 +134,14 @@ def large_at_first_and_then(second_answer):
     ],
     ids=["refused", "cancelled", "half a row"],
 )
-async def test_a_large_table_that_fails_is_never_taken_for_a_short_one(second_answer, cause):
+async def test_a_failed_read_of_a_large_table_is_never_taken_for_a_short_table(
+    second_answer, cause
+):
     with serving(large_at_first_and_then(second_answer)) as port:
         assert await count_rows(port) == cause
 
 
-async def test_servers_that_hang_on_a_large_table_hold_up_no_other():
+async def test_servers_that_hang_on_a_large_table_do_not_delay_another_server():
     """There are more of them than the large tables that are read at once."""
     asked, let_go = threading.Semaphore(0), threading.Event()
 
@@ -219,7 +221,7 @@ async def test_a_large_table_is_read_with_the_token_and_the_certificate():
         assert await count_rows(port, credentials) == LARGE_ROWS
 
 
-async def test_a_large_table_is_not_asked_of_a_server_with_another_names_certificate():
+async def test_a_large_read_refuses_a_server_whose_certificate_is_for_another_name():
     with serving_with_tls(KIB_ROW, name="other.example") as (port, credentials):
         way = {"metadata": (), "tls": credentials.tls, "proxy": None, "timeout_seconds": 60}
         with pytest.raises(grpc.aio.AioRpcError, match="certificate"):
@@ -244,7 +246,7 @@ def test_the_pieces_of_a_table_have_each_row_once(rows, chunk_bytes):
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.binary(), st.integers(1, 20))
-def test_any_bytes_are_refused_or_passed_on_whole(message, chunk_bytes):
+def test_the_cutter_either_refuses_arbitrary_bytes_or_returns_them_all(message, chunk_bytes):
     with contextlib.suppress(DecodeError, FieldTooLarge):
         assert b"".join(pieces(message, chunk_bytes)) == message
 

@@ -10,7 +10,7 @@ from lease_reaper.raycluster.gcs import configured
 GCS = Gcs("cluster", "1")
 
 
-def test_an_empty_one_leaves_rays_defaults():
+def test_an_empty_system_config_leaves_rays_defaults():
     assert configured(GCS, "") == configured(GCS, "{}") == GCS
 
 

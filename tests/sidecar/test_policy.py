@@ -21,7 +21,7 @@ ENFORCE = {
 }
 
 
-async def told(*answers, **settings):
+async def source_after(*answers, **settings):
     left = list(answers)
 
     async def answer(_):
@@ -45,25 +45,29 @@ async def told(*answers, **settings):
         ("audit", {"mode": "enforce"}, Mode.AUDIT),
     ],
 )
-async def test_it_enforces_only_if_neither_side_objects(theirs, own, expected):
-    assert (await told(ENFORCE | {"mode": theirs}, **own)).policy.mode is expected
+async def test_the_sidecar_enforces_only_if_the_operator_and_its_own_settings_allow(
+    theirs, own, expected
+):
+    assert (await source_after(ENFORCE | {"mode": theirs}, **own)).policy.mode is expected
 
 
-async def test_an_answer_that_it_cannot_read_means_audit():
-    assert (await told(ENFORCE, {"mode": "enforce"})).policy.mode is Mode.AUDIT
+async def test_the_sidecar_audits_if_it_cannot_read_the_operators_answer():
+    assert (await source_after(ENFORCE, {"mode": "enforce"})).policy.mode is Mode.AUDIT
 
 
 async def test_the_sidecar_leaves_to_the_operator_only_the_kinds_that_the_operator_names():
-    source = await told(ENFORCE | {"kinds": ["stale-lease", "a-kind-of-a-later-release"]})
+    source = await source_after(ENFORCE | {"kinds": ["stale-lease", "a-kind-of-a-later-release"]})
     assert source.policy.delegated == {"stale-lease"}
 
 
-async def test_no_answer_means_audit():
-    source = await told(ENFORCE)
+async def test_the_sidecar_audits_if_the_operator_does_not_answer():
+    source = await source_after(ENFORCE)
     await source.refresh()
     assert source.policy.mode is Mode.AUDIT
 
 
 @pytest.mark.parametrize(("said", "taken"), [(600, 600), (None, math.inf)])
-async def test_it_learns_how_long_the_head_allows_for_a_shutdown(said, taken):
-    assert (await told(ENFORCE | {"graceful_shutdown_seconds": said})).graceful_shutdown == taken
+async def test_the_sidecar_learns_the_graceful_shutdown_timeout_from_the_operator(said, taken):
+    assert (
+        await source_after(ENFORCE | {"graceful_shutdown_seconds": said})
+    ).graceful_shutdown == taken

@@ -77,7 +77,7 @@ def start():
     ("code", "ended_by"),
     [("", signal.SIGTERM), ("signal.signal(signal.SIGTERM, signal.SIG_IGN)", signal.SIGKILL)],
 )
-async def test_term_comes_before_kill(start, code, ended_by):
+async def test_a_process_gets_sigkill_only_if_it_survives_sigterm(start, code, ended_by):
     child, process = start(code)
     await terminate(process, patience=0.2 if code else 600)
     assert await asyncio.to_thread(child.wait) == -ended_by
@@ -111,13 +111,13 @@ def test_a_defunct_process_counts_as_gone(start):
     assert not process.is_alive()
 
 
-def test_a_name_cannot_pass_for_other_fields(start):
+def test_a_process_name_cannot_be_mistaken_for_other_fields_of_proc_stat(start):
     child, process = start("open('/proc/self/comm', 'w').write(') Z 1 (')")
     assert (Table().rows[child.pid].name, process.is_alive()) == (") Z 1 (", True)
     assert process in Table().children(read_row(os.getpid()).process)
 
 
-def test_what_an_orphan_starts_later_is_no_child_of_the_worker(start):
+def test_a_process_that_an_orphan_starts_later_is_not_tracked_as_the_workers(start):
     child, orphan = start(LATE_CHILD)
     tree, gone = WorkerProcessTree(), Process(0, 0)
     tree.origins[orphan] = Origin(gone, "worker")
@@ -128,7 +128,7 @@ def test_what_an_orphan_starts_later_is_no_child_of_the_worker(start):
     assert list(tree.origins) == [orphan]
 
 
-def test_with_no_raylet_in_sight_it_says_so_and_stays_healthy(tmp_path):
+def test_a_sidecar_that_sees_no_raylet_says_so_and_stays_ready(tmp_path):
     with Service(tmp_path, "sidecar", "--enforce", ray_temp_dir=tmp_path) as sidecar:
         [line] = until(lambda: sidecar.logged("not-inspected"), "the complaint")
         assert "shareProcessNamespace" in line["message"]
@@ -136,7 +136,7 @@ def test_with_no_raylet_in_sight_it_says_so_and_stays_healthy(tmp_path):
         assert sidecar.get("/readyz")[0] == 200
 
 
-def test_it_imports_neither_kopf_nor_kubernetes_nor_ray():
+def test_the_sidecar_imports_neither_kopf_nor_kubernetes_nor_ray():
     code = "import sys, lease_reaper.cli.app, lease_reaper.cli.sidecar; print(*sys.modules)"
     modules = product.run("-c", code, command=[sys.executable]).stdout.split()
     assert "lease_reaper.sidecar.scanner" in modules
@@ -153,24 +153,24 @@ class TestProofs:
         signs = {"dead_in_gcs": False, "dropped_by_raylet": dropped}
         return lingering_worker.prove(self.about, worker, Graces(), shutdown, **signs)
 
-    def test_a_lease_is_no_ghost_while_its_pid_exists_or_its_worker_answers(self):
+    def test_a_lease_is_not_a_ghost_while_its_pid_exists_or_its_worker_answers(self):
         def ghost(worker, exists):
             return ghost_lease.prove(self.lease, worker, Graces(), pid_exists=exists, killable=True)
 
         assert ghost(None, False).evidence.kind is Kind.GHOST_LEASE
         assert ghost(None, True) == ghost(WorkerStats("worker"), False) == Healthy()
 
-    def test_a_wedged_idle_worker_is_held_while_it_owns_objects(self):
+    def test_a_lingering_worker_is_not_killed_while_it_owns_objects(self):
         assert self.lingering(WorkerStats("worker", tasks_run=3)).evidence.hold is None
         assert self.lingering(WorkerStats("worker", owned=1)).evidence.hold is Hold.WORKER_IN_USE
         assert self.lingering(WorkerStats("worker", runs_tasks=False)) == Healthy()
         assert self.lingering(None, dropped=False) == Healthy()
 
-    def test_a_lingering_worker_outlasts_the_graceful_shutdown(self):
+    def test_a_lingering_workers_grace_is_longer_than_the_graceful_shutdown(self):
         assert self.lingering(None).evidence.grace == 120
         assert self.lingering(None, shutdown=600).evidence.grace > 605
 
-    def test_a_blocked_worker_is_not_pooled(self):
+    def test_a_worker_with_a_running_task_is_not_an_idle_device_holder(self):
         def pooled(**says):
             worker = WorkerStats("worker", **says)
             return idle_device_holder.prove(Process(7, 1), worker, ["/dev/nvidia0"], Graces())

@@ -69,7 +69,7 @@ class TestOnOneNode:
         with ray_cluster() as scenario:
             yield scenario
 
-    def test_hung_workers_get_term_and_then_kill(self, ray, device, sidecar):
+    def test_hung_workers_get_sigterm_and_then_sigkill(self, ray, device, sidecar):
         # One hangs before the sidecar starts, and the one that ignores SIGTERM after.
         polite = ray.driver.run("hung_worker(deaf=False)")
         with sidecar() as audit:
@@ -131,7 +131,7 @@ class TestOnOneNode:
 
 
 @pytest.mark.long
-def test_alone_it_reaps_a_stale_lease_from_the_file_and_follows_a_new_raylet(ray, sidecar):
+def test_a_standalone_sidecar_reaps_without_the_agent_and_finds_a_new_raylet(ray, sidecar):
     orphan = leak(ray)
     agent = process_named(ray.node, "DashboardAgent")
     agent.suspend()

@@ -15,7 +15,7 @@ from lease_reaper.reporting import http
 from lease_reaper.reporting.metrics import Metrics
 from lease_reaper.sidecar.findings_endpoint import FindingsEndpoint
 from lease_reaper.sidecar_contract import key_digest
-from tests.sidecar.test_policy import ENFORCE, told
+from tests.sidecar.test_policy import ENFORCE, source_after
 from tests.simulation.platform import on_virtual_time
 from tests.simulation.test_operator import Scenario, scenario
 from tests.support.model import GPU, World
@@ -52,10 +52,10 @@ def statuses():
     ],
     ids=["the key", "no key", "a wrong key", "the digest", "no report", "on loopback"],
 )
-async def test_names_need_the_key_and_the_leak_is_always_shown(
+async def test_findings_have_names_only_with_the_key_but_always_show_the_leak(
     statuses, digest, key, is_private, has_names
 ):
-    source = await told(ENFORCE | {"findings_key_digest": digest})
+    source = await source_after(ENFORCE | {"findings_key_digest": digest})
     endpoint = FindingsEndpoint(statuses, source, is_private=is_private)
     app = http.application(Metrics(statuses), findings=endpoint.handle)
     async with TestServer(app, host="127.0.0.1") as server:
@@ -65,7 +65,7 @@ async def test_names_need_the_key_and_the_leak_is_always_shown(
     assert (finding["outcome"], fits_a_report(finding)) == ("would-reap", True)
 
 
-def test_the_metrics_name_no_work(statuses):
+def test_the_metrics_have_no_actor_or_class_names(statuses):
     text = generate_latest(Metrics(statuses)).decode()
     assert 'ray_io_cluster="ray"' in text
     assert [name for name in NAMES if name in text] == []
@@ -73,7 +73,7 @@ def test_the_metrics_name_no_work(statuses):
 
 class TestTheOperator(Scenario):
     @scenario()
-    async def test_it_sends_a_sidecar_the_key_that_its_policy_describes(self):
+    async def test_the_operator_sends_a_sidecar_the_key_whose_digest_is_in_its_policy(self):
         keys, ask = [], self.platform.ask_sidecar
         self.platform.ask_sidecar = lambda host, key: keys.append(key) or ask(host, key)
         sidecar = self.platform.sidecars[self.platform.add_node(sidecar=True).node.address]
