@@ -1,4 +1,4 @@
-"""`lease-reaper inject`."""
+"""Tests the command `lease-reaper inject`, run as a user would run it."""
 
 import json
 from functools import reduce
@@ -44,6 +44,7 @@ def templates(cluster):
 
 
 def head_after(*flags, auth=None, ray=None, **pod):
+    """Inject the example cluster with the given changes, and return the head's pod spec."""
     body = load(CLUSTER)
     body["spec"]["authOptions"] |= auth or {}
     head = body["spec"]["headGroupSpec"]["template"]["spec"]
@@ -136,7 +137,7 @@ def test_flags_set_the_sidecars_cpu_and_memory():
 
 
 def test_storage_is_limited_only_in_a_pod_that_has_a_limit_already():
-    """The kubelet would hold the whole pod to the sidecar's limit, and evict Ray."""
+    """Otherwise the kubelet would apply the sidecar's limit to the whole pod, and evict Ray."""
 
     def storage(**resources):
         [sidecar] = head_after(ray={"resources": resources})["initContainers"]

@@ -1,4 +1,4 @@
-"""Fetching dumps, from a local server that replays a real one with faults."""
+"""Tests the fetching of dumps, from a local server that serves a real dump or a fault."""
 
 import asyncio
 import time
@@ -19,10 +19,12 @@ from tests.raycluster.test_dump import NEWEST
 
 
 def numbered_dump(number):
+    """Return a valid dump that differs from the dump for any other number."""
     return NEWEST.rstrip() + str(number).encode()
 
 
 def replaying(*replies):
+    """Return a route that gives or raises each reply in turn, and then repeats the last reply."""
     left = list(replies)
 
     async def route():

@@ -1,3 +1,5 @@
+"""Tests the reading of a cluster's token, TLS variables and address."""
+
 import pytest
 
 from lease_reaper.model.errors import ReadError, UsageError

@@ -1,4 +1,4 @@
-"""The parser, on real dumps that were taken during a leak."""
+"""Tests the dump parser on real dumps, which were taken during a leak on several Ray versions."""
 
 import re
 from dataclasses import replace
@@ -66,7 +66,7 @@ def test_a_truncated_dump_is_never_read_as_a_node_without_leases(name):
     for length in range(last_line + 1):
         with pytest.raises(ReadError):
             parse_dump(whole[:length])
-    # Past that point only digits of the last number are missing.
+    # A dump that is cut any later lacks only digits of its last number, and is still usable.
     assert parse_dump(whole[: last_line + 1]).leases == parse_dump(whole).leases
 
 
@@ -158,7 +158,7 @@ def test_the_earlier_dumps_leases_are_reused_only_if_their_lines_are_the_same(na
 
 @pytest.mark.parametrize("name", DUMPS)
 def test_free_amounts_that_change_under_the_same_leases_are_read_again(name):
-    """A bundle that is made or returned changes them, and no lease."""
+    """Reserving or returning a placement group's bundle changes the free amounts, but no lease."""
     content = DUMPS[name]
     earlier = parse_dump(content)
     changed = re.sub(rb'("available": *\{[^}]*?CPU: \[)', rb"\g<1>1", content, count=1)

@@ -1,4 +1,4 @@
-"""A raylet's own period, and the time of its next dump, whatever the GCS's config says."""
+"""Tests that a raylet's real dump period is found, even if the GCS's config gives another."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ STARTED = 5000
 
 
 def periods(*dumps):
-    """After each dump, given by its serial number and the raylet's age."""
+    """Return the estimated period after each dump, given as (serial number, raylet's age)."""
     timing, stamps = DumpTiming(10, STARTED), [(n, STARTED + age) for n, age in dumps]
     return [timing.stamped(Dump("", "", serial=n), at, at).period for n, at in stamps]
 

@@ -1,4 +1,4 @@
-"""Replies and schemas of absurd size, from a server that has the few calls of a GCS that matter."""
+"""Tests the gRPC client on very large replies and schemas, from a fake server with one table."""
 
 import asyncio
 import base64
@@ -35,7 +35,7 @@ EMPTY_ROW = b"\x0a\x00"
 KIB_ROW = b"\x0a\xfd\x07" + bytes(1021)
 LARGE_ROWS = 2 * LARGEST_TABLE_READ_WHOLE_BYTES // len(KIB_ROW)
 LIMITS = SizeLimits()
-# A quarter of what the chart allows the whole operator.
+# This is a quarter of the memory that the chart allows the whole operator.
 MEMORY_CAP_BYTES = 256 << 20
 
 
@@ -45,7 +45,11 @@ class TableClient(GcsClient):
 
 @contextlib.contextmanager
 def serving(reply, padding=0, credentials=None):
-    """`Table/Rows` answers with those bytes, or as that function does. Yields the port."""
+    """Run a server, and yield its port.
+
+    Its method `Table/Rows` answers with `reply`, which is either bytes or a gRPC handler. `padding`
+    makes the server's schema larger by that many bytes.
+    """
     rows = {"name": "rows", "number": 1, "label": "LABEL_REPEATED", "type": "TYPE_BYTES"}
     types = {"input_type": ".ray.rpc.Rows", "output_type": ".ray.rpc.Rows"}
     pool = descriptor_pool.DescriptorPool()
@@ -86,7 +90,7 @@ async def count_rows(port, credentials=None, seconds=60, proxy=None):
 
 
 def count_side_by_side(*ports):
-    """In one process under the memory cap, as the operator would."""
+    """Read all the servers' tables at once, as the operator would, under the memory cap."""
     capped = [
         "prlimit",
         f"--data={MEMORY_CAP_BYTES}",
@@ -114,13 +118,17 @@ def test_an_oversized_reply_is_refused_while_another_cluster_is_still_read(overs
 
 
 def test_many_large_tables_are_read_side_by_side_in_little_memory():
-    """Read whole, gRPC's copies of them would pass the cap."""
+    """If gRPC read these tables whole, its copies of them would exceed the memory cap."""
     with serving(KIB_ROW * 15_000) as port:
         assert count_side_by_side(*[port] * 10) == [15_000] * 10
 
 
 def large_at_first_and_then(second_answer):
-    """gRPC's own call is refused for its size. The second call is the one that reads in chunks."""
+    """Return a handler whose first reply is large, and whose later replies are `second_answer`.
+
+    gRPC refuses the first reply for its size. The client then makes a second call, which is the
+    call that reads in chunks.
+    """
     calls = itertools.count()
     return lambda _, context: second_answer(context) if next(calls) else KIB_ROW * LARGE_ROWS
 
@@ -142,7 +150,7 @@ async def test_a_failed_read_of_a_large_table_is_never_taken_for_a_short_table(
 
 
 async def test_servers_that_hang_on_a_large_table_do_not_delay_another_server():
-    """There are more of them than the large tables that are read at once."""
+    """Three servers hang, which is more than the number of large tables read at once."""
     asked, let_go = threading.Semaphore(0), threading.Event()
 
     def hang(_):
@@ -164,7 +172,7 @@ async def test_servers_that_hang_on_a_large_table_do_not_delay_another_server():
 
 @contextlib.asynccontextmanager
 async def proxy_to(port, fault=None):
-    """As the tunnel to a cluster. A fault strikes halfway through the large table."""
+    """Run an HTTP proxy like the tunnel to a cluster. A `fault` occurs halfway through a table."""
 
     async def copy(reader, writer):
         copied = 0
@@ -203,7 +211,7 @@ async def test_a_large_table_comes_through_a_tunnel_whole_or_not_at_all(fault, m
 
 @contextlib.contextmanager
 def serving_with_tls(answer, name="127.0.0.1"):
-    """Yields the port, and the credentials of a client."""
+    """Run a server with mutual TLS, and yield its port and a client's credentials."""
     authority = trustme.CA()
     leaf, root = authority.issue_cert(name), authority.cert_pem.bytes()
     key, certificate = leaf.private_key_pem.bytes(), leaf.cert_chain_pems[0].bytes()

@@ -1,4 +1,4 @@
-"""What the GCS's system config says about the waits that a kill depends on."""
+"""Tests the reading of the timeouts that a kill depends on from the GCS's system config."""
 
 import json
 

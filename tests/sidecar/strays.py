@@ -1,4 +1,7 @@
-"""Ways to lose a process. This runs inside a Ray driver, with DEVICE set to a plain file."""
+"""Defines actors and tasks that leave stray processes behind, for the sidecar to find.
+
+This code runs inside a Ray driver. DEVICE is set to a plain file that stands in for a GPU.
+"""
 
 import atexit
 import os
@@ -25,7 +28,7 @@ class Unruly:
         return subprocess.Popen(command, start_new_session=True).pid
 
     def fork(self):
-        """The child keeps the worker's socket to the raylet open."""
+        """Fork a child, which keeps the worker's socket to the raylet open."""
         if child := os.fork():
             return child
         os.setsid()

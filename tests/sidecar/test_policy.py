@@ -1,4 +1,4 @@
-"""What a sidecar makes of the operator's answer."""
+"""Tests how a sidecar turns the operator's answer at `/policy` into its own policy."""
 
 import math
 
@@ -22,6 +22,7 @@ ENFORCE = {
 
 
 async def source_after(*answers, **settings):
+    """Return a RemotePolicy that has received each answer in turn. The server is then stopped."""
     left = list(answers)
 
     async def answer(_):

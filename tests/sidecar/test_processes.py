@@ -1,4 +1,4 @@
-"""/proc and signals, on real processes."""
+"""Tests the reading of /proc and the sending of signals, on real processes."""
 
 import asyncio
 import os
@@ -46,7 +46,8 @@ async def main():
     assert second.poll() is None
 asyncio.run(main())
 """
-# A thread waits for the signal. A handler could run inside the main thread's `print`, and fail.
+# This script starts a child on SIGUSR1. A thread waits for the signal, because a signal handler
+# could run inside the main thread's `print`, and fail.
 LATE_CHILD = """
 import subprocess
 def start_child():
@@ -144,7 +145,7 @@ def test_the_sidecar_imports_neither_kopf_nor_kubernetes_nor_ray():
 
 
 class TestProofs:
-    """For the states that real Ray cannot be made to hold."""
+    """Tests the sidecar's checks directly, for states in which real Ray cannot be kept."""
 
     lease = Lease("PYTHON", "Model.__init__", 7, "worker", {"GPU": 1})
     about = process_evidence(Kind.LINGERING_WORKER, Process(7, 1), "worker", [], Graces.process)

@@ -1,4 +1,4 @@
-"""What only the node can see, on real Ray. A plain file stands in for the accelerator."""
+"""Tests the findings that only a sidecar can see, on real Ray. A plain file stands in for a GPU."""
 
 import os
 import signal
@@ -30,7 +30,7 @@ def device(ray, tmp_path):
 
 @pytest.fixture
 def sidecar(ray, tmp_path):
-    """It is given neither the GCS's address nor the token."""
+    """Return a function that starts a sidecar, which is given no GCS address and no token."""
 
     def start(*flags, **settings):
         here = {"ray_temp_dir": ray.node.folder, "device_patterns": tmp_path / "accelerator[0-9]"}
@@ -61,7 +61,11 @@ def test_a_ghost_lease_is_released(ray, device, sidecar):
 
 @pytest.mark.xdist_group("one node with strays")
 class TestOnOneNode:
-    """Each test has its own device, so what another leaves running is healthy to its sidecar."""
+    """Tests that share one Ray node.
+
+    Each test has its own device file, so its sidecar ignores the processes that another test has
+    left running.
+    """
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -70,7 +74,8 @@ class TestOnOneNode:
             yield scenario
 
     def test_hung_workers_get_sigterm_and_then_sigkill(self, ray, device, sidecar):
-        # One hangs before the sidecar starts, and the one that ignores SIGTERM after.
+        # The first worker hangs before the sidecar starts. The second, which ignores SIGTERM, hangs
+        # while a sidecar is running.
         polite = ray.driver.run("hung_worker(deaf=False)")
         with sidecar() as audit:
             assert audit.finding(kind="lingering-worker", outcome="would-reap")["pid"] == polite
@@ -106,7 +111,7 @@ class TestOnOneNode:
             f'exec {ray.cluster.python} "$@"\n'
         )
         wrapper.chmod(0o755)
-        # Only the allowance for a shutdown stays as it is by default.
+        # The graceful-shutdown timeout has its default value here. The other waits are short.
         with sidecar(
             "--enforce", reap_orphan_children=True, graceful_shutdown_seconds=30
         ) as running:
@@ -140,7 +145,7 @@ def test_a_standalone_sidecar_reaps_without_the_agent_and_finds_a_new_raylet(ray
         ray.driver.until("pid_of('B')", "the waiting actor")
 
         ray.node.kill()
-        # A look that the raylet's end cuts short says `unreachable` first.
+        # If the raylet dies in the middle of a check, the first error is `unreachable`.
         until(lambda: error_reason(running) == "no-processes", "the raylet to be missed")
         assert running.metric("sidecar_inspecting") == 0
         assert running.get("/readyz")[0] == running.get("/healthz")[0] == 200

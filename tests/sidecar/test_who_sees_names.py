@@ -1,4 +1,4 @@
-"""A pod that has no key learns no name of anyone's work from a sidecar, or from any metrics."""
+"""Tests that a pod without the key gets no names of users' work from a sidecar or from metrics."""
 
 import asyncio
 import json
