@@ -1,4 +1,4 @@
-"""Replies and schemas of absurd size, from a server that has the few calls of a GCS that matter."""
+"""Tests the gRPC client on very large replies and schemas, from a fake server with one table."""
 
 import asyncio
 import base64
@@ -26,8 +26,8 @@ from lease_reaper.raycluster.credentials import Credentials, Tls
 from lease_reaper.raycluster.gcs import GcsClient
 from lease_reaper.raycluster.large_reply import LARGEST_REPLY_BYTES, receive
 from lease_reaper.raycluster.rpc import LARGEST_TABLE_READ_WHOLE_BYTES, Caller, SizeLimits
-from lease_reaper.raycluster.schema import LARGEST_SCHEMA
-from lease_reaper.raycluster.wire import FIELDS_A_PIECE, Cutter, FieldTooLarge
+from lease_reaper.raycluster.schema import LARGEST_SCHEMA_BYTES
+from lease_reaper.raycluster.wire import FIELDS_PER_PIECE, Cutter, FieldTooLarge
 from lease_reaper.runtime import tasks
 from tests.support.tiers import ROOT
 
@@ -35,8 +35,8 @@ EMPTY_ROW = b"\x0a\x00"
 KIB_ROW = b"\x0a\xfd\x07" + bytes(1021)
 LARGE_ROWS = 2 * LARGEST_TABLE_READ_WHOLE_BYTES // len(KIB_ROW)
 LIMITS = SizeLimits()
-# A quarter of what the chart allows the whole operator.
-MEMORY_CAP = 256 << 20
+# This is a quarter of the memory that the chart allows the whole operator.
+MEMORY_CAP_BYTES = 256 << 20
 
 
 class TableClient(GcsClient):
@@ -45,7 +45,11 @@ class TableClient(GcsClient):
 
 @contextlib.contextmanager
 def serving(reply, padding=0, credentials=None):
-    """`Table/Rows` answers with those bytes, or as that function does. Yields the port."""
+    """Run a server, and yield its port.
+
+    Its method `Table/Rows` answers with `reply`, which is either bytes or a gRPC handler. `padding`
+    makes the server's schema larger by that many bytes.
+    """
     rows = {"name": "rows", "number": 1, "label": "LABEL_REPEATED", "type": "TYPE_BYTES"}
     types = {"input_type": ".ray.rpc.Rows", "output_type": ".ray.rpc.Rows"}
     pool = descriptor_pool.DescriptorPool()
@@ -86,34 +90,45 @@ async def count_rows(port, credentials=None, seconds=60, proxy=None):
 
 
 def count_side_by_side(*ports):
-    """In one process under the memory cap, as the operator would."""
-    capped = ["prlimit", f"--data={MEMORY_CAP}", sys.executable, "-m", __name__, *map(str, ports)]
+    """Read all the servers' tables at once, as the operator would, under the memory cap."""
+    capped = [
+        "prlimit",
+        f"--data={MEMORY_CAP_BYTES}",
+        sys.executable,
+        "-m",
+        __name__,
+        *map(str, ports),
+    ]
     return json.loads(subprocess.run(capped, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
 
 
 @pytest.mark.parametrize(
-    "absurd",
+    "oversized_server",
     [
         lambda: serving(bytes(LARGEST_REPLY_BYTES + 1)),
         lambda: serving(b"\x0a\x80\x80\x80\x08" + bytes(LIMITS.message_bytes)),
         lambda: serving(EMPTY_ROW * (LIMITS.rows * 100)),
-        lambda: serving(b"", padding=LARGEST_SCHEMA),
+        lambda: serving(b"", padding=LARGEST_SCHEMA_BYTES),
     ],
     ids=["reply", "one row", "too many rows", "schema"],
 )
-def test_what_is_too_large_is_refused_and_another_cluster_is_read_meanwhile(absurd):
-    with absurd() as bad, serving(EMPTY_ROW * LIMITS.rows) as good:
+def test_an_oversized_reply_is_refused_while_another_cluster_is_still_read(oversized_server):
+    with oversized_server() as bad, serving(EMPTY_ROW * LIMITS.rows) as good:
         assert count_side_by_side(bad, good) == ["too-large", LIMITS.rows]
 
 
 def test_many_large_tables_are_read_side_by_side_in_little_memory():
-    """Read whole, gRPC's copies of them would pass the cap."""
+    """If gRPC read these tables whole, its copies of them would exceed the memory cap."""
     with serving(KIB_ROW * 15_000) as port:
         assert count_side_by_side(*[port] * 10) == [15_000] * 10
 
 
 def large_at_first_and_then(second_answer):
-    """gRPC's own call is refused for its size. The second call is the one that reads in chunks."""
+    """Return a handler whose first reply is large, and whose later replies are `second_answer`.
+
+    gRPC refuses the first reply for its size. The client then makes a second call, which is the
+    call that reads in chunks.
+    """
     calls = itertools.count()
     return lambda _, context: second_answer(context) if next(calls) else KIB_ROW * LARGE_ROWS
 
@@ -127,13 +142,15 @@ def large_at_first_and_then(second_answer):
     ],
     ids=["refused", "cancelled", "half a row"],
 )
-async def test_a_large_table_that_fails_is_never_taken_for_a_short_one(second_answer, cause):
+async def test_a_failed_read_of_a_large_table_is_never_taken_for_a_short_table(
+    second_answer, cause
+):
     with serving(large_at_first_and_then(second_answer)) as port:
         assert await count_rows(port) == cause
 
 
-async def test_servers_that_hang_on_a_large_table_hold_up_no_other():
-    """There are more of them than the large tables that are read at once."""
+async def test_servers_that_hang_on_a_large_table_do_not_delay_another_server():
+    """Three servers hang, which is more than the number of large tables read at once."""
     asked, let_go = threading.Semaphore(0), threading.Event()
 
     def hang(_):
@@ -155,7 +172,7 @@ async def test_servers_that_hang_on_a_large_table_hold_up_no_other():
 
 @contextlib.asynccontextmanager
 async def proxy_to(port, fault=None):
-    """As the tunnel to a cluster. A fault strikes halfway through the large table."""
+    """Run an HTTP proxy like the tunnel to a cluster. A `fault` occurs halfway through a table."""
 
     async def copy(reader, writer):
         copied = 0
@@ -194,7 +211,7 @@ async def test_a_large_table_comes_through_a_tunnel_whole_or_not_at_all(fault, m
 
 @contextlib.contextmanager
 def serving_with_tls(answer, name="127.0.0.1"):
-    """Yields the port, and the credentials of a client."""
+    """Run a server with mutual TLS, and yield its port and a client's credentials."""
     authority = trustme.CA()
     leaf, root = authority.issue_cert(name), authority.cert_pem.bytes()
     key, certificate = leaf.private_key_pem.bytes(), leaf.cert_chain_pems[0].bytes()
@@ -212,7 +229,7 @@ async def test_a_large_table_is_read_with_the_token_and_the_certificate():
         assert await count_rows(port, credentials) == LARGE_ROWS
 
 
-async def test_a_large_table_is_not_asked_of_a_server_with_another_names_certificate():
+async def test_a_large_read_refuses_a_server_whose_certificate_is_for_another_name():
     with serving_with_tls(KIB_ROW, name="other.example") as (port, credentials):
         way = {"metadata": (), "tls": credentials.tls, "proxy": None, "timeout_seconds": 60}
         with pytest.raises(grpc.aio.AioRpcError, match="certificate"):
@@ -227,17 +244,17 @@ def pieces(message, chunk_bytes):
 
 
 @pytest.mark.parametrize("chunk_bytes", [7, 1 << 20])
-@pytest.mark.parametrize("rows", [0, 1, FIELDS_A_PIECE, 2 * FIELDS_A_PIECE + 1])
+@pytest.mark.parametrize("rows", [0, 1, FIELDS_PER_PIECE, 2 * FIELDS_PER_PIECE + 1])
 def test_the_pieces_of_a_table_have_each_row_once(rows, chunk_bytes):
     table = FileDescriptorSet(file=[{"name": "x" * number} for number in range(rows)])
     parts = list(map(FileDescriptorSet.FromString, pieces(table.SerializeToString(), chunk_bytes)))
     assert [row for part in parts for row in part.file] == list(table.file)
-    assert all(len(part.file) <= FIELDS_A_PIECE for part in parts)
+    assert all(len(part.file) <= FIELDS_PER_PIECE for part in parts)
 
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.binary(), st.integers(1, 20))
-def test_any_bytes_are_refused_or_passed_on_whole(message, chunk_bytes):
+def test_the_cutter_either_refuses_arbitrary_bytes_or_returns_them_all(message, chunk_bytes):
     with contextlib.suppress(DecodeError, FieldTooLarge):
         assert b"".join(pieces(message, chunk_bytes)) == message
 

@@ -67,7 +67,7 @@ class UnlistedWorkers:
     workers: Mapping[str, WorkerStats] = field(default_factory=dict)
     # The leases that the dump would list if it were whole, as far as that is certain.
     leases: Mapping[str, Lease] = field(default_factory=dict)
-    # The workers that may hold the least_unexplained: they have done nothing since the census before.
+    # The workers that may hold it: they have done nothing since the census before.
     quiet: Sequence[WorkerStats] = ()
     least_unexplained: Unexplained = Unexplained()
     # The same, with nothing put down to starting workers. The dump does not say which

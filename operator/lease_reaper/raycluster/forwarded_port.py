@@ -1,6 +1,7 @@
-"""Notices a GCS that is reached through `kubectl port-forward` or the like, and nothing else is.
+"""Detects that the user has forwarded only the GCS's port, as with `kubectl port-forward`.
 
-Every node would then look as if a firewall stood before it, and the advice would be wrong.
+The GCS then answers, but no node can be reached. Without this check, the error for each node would
+blame a firewall, which is the wrong advice.
 """
 
 import asyncio
@@ -10,10 +11,12 @@ from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.facts import Node
 from lease_reaper.raycluster.address import Address, ip_of, is_host
 
-_NODES_TRIED = 3
+_MAX_NODES_TO_TRY = 3
 
 
 async def refuse_a_forwarded_port(gcs: Address, nodes: Sequence[Node], seconds: float) -> None:
+    """Raise GcsError if the GCS is on loopback and the newest raylets all cannot be reached."""
+
     async def accepts(node: Node) -> bool:
         try:
             async with asyncio.timeout(seconds):
@@ -28,7 +31,7 @@ async def refuse_a_forwarded_port(gcs: Address, nodes: Sequence[Node], seconds: 
     if not is_local or any(node.address == gcs.host for node in nodes):
         return
     newest_first = sorted((x for x in nodes if is_host(x.address)), key=lambda x: -x.started)
-    if (tried := newest_first[:_NODES_TRIED]) and not any(
+    if (tried := newest_first[:_MAX_NODES_TO_TRY]) and not any(
         await asyncio.gather(*map(accepts, tried))
     ):
         raise GcsError(

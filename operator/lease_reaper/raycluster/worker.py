@@ -1,4 +1,8 @@
-"""Asks a worker what it is and what it has done. Its answer is the third of the three ledgers."""
+"""Asks a Ray worker which actor it is, what it is running, and what it owns.
+
+The worker's own answer is the third source of facts about a lease, beside the GCS's tables and the
+raylet's dump.
+"""
 
 import contextlib
 from collections import Counter
@@ -13,14 +17,17 @@ from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.rpc import Caller, RpcClient, id_of, name_of
 
 _STATS = "CoreWorkerService/GetCoreWorkerStats"
-# An owner keeps a finished task for as long as it may have to run it again.
-_NOT_RUNNING = ("PENDING_ARGS_AVAIL", "FINISHED")
+# A task in these states is not running. Finished tasks are listed because an owner keeps a task for
+# as long as it may have to run the task again.
+_STATES_WITHOUT_A_LEASE = ("PENDING_ARGS_AVAIL", "FINISHED")
 
 
 class WorkerClient(RpcClient):
-    """A connection to the port that the GCS has on record for one worker.
+    """A gRPC client for one worker, at the port that the GCS has on record for that worker.
 
-    Each call gives None for silence. A refusal or a strange reply is an error, not silence.
+    Each read returns None if the worker cannot be reached, or if another worker answers on that
+    port. Any other failure, such as a refused token or a malformed reply, raises ReadError. Such a
+    failure must not count as a worker that does not answer.
     """
 
     role = "The worker"
@@ -34,34 +41,42 @@ class WorkerClient(RpcClient):
 
     async def get_stats(self) -> WorkerStats | None:
         def read(reply: Any) -> WorkerStats | None:
-            return read_stats(reply.core_worker_stats) if self._is_ours(reply) else None
+            return (
+                read_stats(reply.core_worker_stats)
+                if self._is_from_expected_worker(reply)
+                else None
+            )
 
-        with _unless_silent():
+        with _suppress_unreachable():
             return await self.call(_STATS, read)
         return None
 
     async def get_tasks(self, most_owned: int) -> WorkerTasks | None:
-        tasks, is_ours = _TaskList(), False
+        """Return the tasks that the worker runs, and up to `most_owned` tasks that it owns."""
+        tasks, is_expected_worker = _TaskList(), False
 
         def read(reply: Any) -> tuple[()]:
-            nonlocal is_ours
-            is_ours |= self._is_ours(reply)
+            nonlocal is_expected_worker
+            is_expected_worker |= self._is_from_expected_worker(reply)
             tasks.add(reply)
             self._limit_rows(_STATS, len(tasks.owned) + len(tasks.waiting))
             return ()
 
-        with _unless_silent():
+        with _suppress_unreachable():
             await self.call_for_table(_STATS, read, include_task_info=True, limit=most_owned)
-            return tasks.result() if is_ours else None
+            return tasks.result() if is_expected_worker else None
         return None
 
-    def _is_ours(self, reply: Any) -> bool:
-        """Safety rule 4. Ports are reused, and a worker answers whomever the call was meant for."""
+    def _is_from_expected_worker(self, reply: Any) -> bool:
+        """Check the worker id in a reply (safety rule 4).
+
+        Ports are reused, and a worker answers even a call that was meant for another worker.
+        """
         return bool(reply.core_worker_stats.worker_id.hex() == self.worker_id)
 
 
 @contextlib.contextmanager
-def _unless_silent() -> Iterator[None]:
+def _suppress_unreachable() -> Iterator[None]:
     try:
         yield
     except ReadError as error:
@@ -70,7 +85,8 @@ def _unless_silent() -> Iterator[None]:
 
 
 def read_stats(stats: Any) -> WorkerStats:
-    # Tasks that it has submitted are its own too: killing their owner can poison other nodes.
+    # The tasks that the worker has submitted count as owned too. Killing their owner can leave
+    # their arguments pinned on other nodes for good (ray-project/ray#64627).
     owned = stats.num_owned_objects + stats.num_owned_actors + stats.num_pending_tasks
     used = stats.used_resources.items()
     held = {name: sum(slot.allocation for slot in each.resource_slots) for name, each in used}
@@ -91,7 +107,7 @@ def read_stats(stats: Any) -> WorkerStats:
 
 
 class _TaskList:
-    """Collects what is needed of an owner's list of tasks, which arrives in pieces."""
+    """Collects what the checks need from a worker's task list, which arrives in pieces."""
 
     def __init__(self) -> None:
         self.running: set[str] = set()
@@ -107,7 +123,7 @@ class _TaskList:
             kind, state = name_of(entry, "type"), name_of(entry, "scheduling_state")
             if kind == "NORMAL_TASK" and state == "PENDING_NODE_ASSIGNMENT":
                 self._add_waiting(entry)
-            elif kind != "ACTOR_TASK" and state not in _NOT_RUNNING:
+            elif kind != "ACTOR_TASK" and state not in _STATES_WITHOUT_A_LEASE:
                 self.owned.add(entry.task_id.hex())
 
     def _add_waiting(self, entry: Any) -> None:

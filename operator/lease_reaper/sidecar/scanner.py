@@ -1,7 +1,8 @@
-"""Puts the sidecar's scanner together.
+"""Builds the sidecar's scanner.
 
-It is the operator's scanner with a longer list of checks. It finds the GCS and the credentials
-through the raylet's process, and reads no node but its own: a thousand sidecars may share one GCS.
+This is the same scanner as the operator's, with extra checks that look at processes. The scanner
+finds the GCS's address and the credentials through the raylet's process. It inspects only its own
+node, because a thousand sidecars may share one GCS.
 """
 
 import contextlib
@@ -30,13 +31,16 @@ from lease_reaper.sidecar.dump_file import node_id_of, read_dump_file
 from lease_reaper.sidecar.kinds import sidecar_kinds
 from lease_reaper.sidecar.policy import RemotePolicy
 
-# These keep a sidecar well inside its container's memory limit, whatever the size of its cluster.
-_LIMITS = SizeLimits(message_bytes=4 << 20, rows=50_000)
+# These limits keep a sidecar well inside its container's memory limit, however large the cluster
+# is.
+_SIZE_LIMITS = SizeLimits(message_bytes=4 << 20, rows=50_000)
 
 
 class _OwnPod(Hosts):
+    """Adds the name of the sidecar's own pod to its node."""
+
     def describe(self, node: Node) -> Node:
-        """A pod's name is its host name, which serves where KubeRay has not told Ray."""
+        """If KubeRay has not told Ray the pod's name, use the host name, which is the same."""
         is_in_a_pod = "KUBERNETES_SERVICE_HOST" in os.environ
         return replace(node, pod=node.pod or socket.gethostname()) if is_in_a_pod else node
 
@@ -44,6 +48,7 @@ class _OwnPod(Hosts):
 def sidecar_scanner(
     settings: Settings, gcs: Address | None, source: RemotePolicy, listener: Listener
 ) -> ClusterScanner:
+    """Build the scanner. If `gcs` is None, the address comes from the raylet's command line."""
     processes = NodeProcesses(settings.device_patterns)
 
     @contextlib.asynccontextmanager
@@ -52,21 +57,22 @@ def sidecar_scanner(
         raylet = processes.raylet = find_raylet(settings.ray_temp_dir)
         address = gcs or Address.parse(raylet.flags["gcs_address"])
         if address is None:
-            raise ReadError(Cause.NOT_RAY, "The raylet's GCS address is unclear. Give --address.")
-        theirs = raylet.ray_environment()
-        ours = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
-        shutdown = shutdown_seconds(theirs.get(SHUTDOWN_VARIABLE, ""))
+            message = "The raylet's --gcs-address is not HOST:PORT. Give the sidecar --address."
+            raise ReadError(Cause.NOT_RAY, message)
+        raylet_env = raylet.ray_environment()
+        sidecar_env = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+        shutdown = shutdown_seconds(raylet_env.get(SHUTDOWN_VARIABLE, ""))
         node_id = await node_id_of(raylet)
         await source.introduce(node_id)
         target = Target(
             address,
-            Credentials.from_environment(theirs | ours),
+            Credentials.from_environment(raylet_env | sidecar_env),
             settings.call_timeout_seconds,
             graceful_shutdown=lambda: max(shutdown, source.graceful_shutdown),
             hosts=_OwnPod(),
             only_node=node_id,
             dump_file=partial(read_dump_file, raylet),
-            limits=_LIMITS,
+            limits=_SIZE_LIMITS,
         )
         async with RayClient(target) as ray:
             yield ray
@@ -76,10 +82,12 @@ def sidecar_scanner(
 
 
 def sidecar_tuning(settings: Settings) -> Tuning:
+    """Return the user's tuning, adjusted to use little memory and to spare the GCS."""
     return replace(
         settings.tuning(),
         check_interval=settings.look_interval_seconds,
-        # It calls every actor's worker once a scan, and each open connection takes memory.
+        # The sidecar calls every actor's worker once per scan, and each open connection takes
+        # memory.
         workers_at_once=6,
         reads_one_node=True,
     )
