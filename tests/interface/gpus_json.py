@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from lease_reaper.account.cluster import AllocationReader
 from lease_reaper.account.holders import Allocation
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Task
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.reads.session import Session
 from lease_reaper.reporting.allocation_document import allocation_document
+from lease_reaper.scanner.allocation import AllocationReader
 from tests.support.model import GPU, JOB, World
 
 REPLICA = {"namespace": "serve", "name": "SERVE_REPLICA::a", "class_name": "ServeReplica:app:chat"}

@@ -104,13 +104,13 @@ def test_the_leases_of_each_real_dump_explain_exactly_the_resources_in_use(name)
     dump = parse_dump(DUMPS[name])
     assert Balance.of(dump).adds_up
     first, *rest = dump.leases
-    assert Balance.of(replace(dump, leases=rest)).gap == plain(first.resources)
+    assert Balance.of(replace(dump, leases=rest)).unlisted == plain(first.resources)
 
 
 def test_a_lease_inside_a_bundle_counts_once_and_is_unexplained_if_unlisted():
     dump = parse_dump(DUMPS["ray-2.61.0-placement-group"])
     assert list(Balance.of(dump).reservations.values()) == [Reservation({"CPU": 1}, {0}, True)]
-    assert Balance.of(replace(dump, leases=dump.leases[:1])).gap == {"CPU": 0.5}
+    assert Balance.of(replace(dump, leases=dump.leases[:1])).unlisted == {"CPU": 0.5}
 
 
 @pytest.mark.parametrize("version", sorted(PIDS.keys() - {"2.52.1", "2.55.1"}))

@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 from rich.cells import cell_len
 
-from lease_reaper.account.cluster import AllocationReader
 from lease_reaper.model.dump import Grant
 from lease_reaper.model.errors import Cause, GcsError, ReadError
 from lease_reaper.model.tuning import Tuning
@@ -15,6 +14,7 @@ from lease_reaper.reads.session import Session
 from lease_reaper.reporting import table
 from lease_reaper.reporting.allocation_document import allocation_document
 from lease_reaper.reporting.allocation_table import MOST_NODES, print_allocation
+from lease_reaper.scanner.allocation import AllocationReader
 from tests.reporting.test_odd_names import ODD
 from tests.support.model import GPU
 
@@ -88,7 +88,8 @@ async def test_nor_is_an_actor_that_is_placed_or_a_task_that_starts_between_two_
         )
         stream.become(tasks_run=5)
 
-    world.after["node_stats"].append(move_on)
+    world.after["node_stats"] += [None, move_on]
+    world.waiting_actor(node, class_name="Slow")
     node.starting.append(Grant("Slow.__init__", GPU))
     assert account(await read(world)) == (["actor", "task", "actor"], 0)
 

@@ -72,11 +72,13 @@ class TestAHealthyNode:
         assert ((await world.run(LONG)).complete, world.events) == (True, [])
 
     async def test_a_runtime_environment_may_take_ten_minutes(self, world, node):
+        world.waiting_actor(node)
         node.starting += [Grant("Model.__init__", GPU), Grant("train", {"TPU": 4})]
         assert ((await world.run(LONG)).complete, world.events) == (True, [])
 
     async def test_and_may_be_for_an_actor_like_one_that_is_alive(self, world, node):
         world.healthy_actor(node)
+        world.waiting_actor(node)
         node.starting.append(Grant("Model.__init__", GPU))
         assert ((await world.run(LONG)).complete, world.events) == (True, [])
 

@@ -341,11 +341,13 @@ class TestTheNotices:
         [sent] = world.notices
         assert (len(sent), sent[0], other_job.id in sent) == (deaths.MOST_NOTICES, owner.id, False)
 
-    async def test_a_death_long_after_the_failover_explains_nothing(self, world, node, owner):
+    async def test_a_death_that_seems_long_after_the_failover_is_published_too(
+        self, world, node, owner
+    ):
         world.task(node, owner).finish()
         world.end(owner)
         await world.run(LONG)
-        assert (world.notices, world.outcomes) == ([], [(Outcome.HELD, Hold.NO_RECORDED_DEATH)])
+        assert (len(world.notices), world.outcomes) == (1, [(Outcome.REAPED, None)])
 
     async def test_those_that_did_not_help_are_not_repeated_until_the_breaker_opens(
         self, world, node, home, owner
@@ -517,7 +519,7 @@ class TestWhenItIsLookedFor:
 
 async def test_no_notice_is_for_a_worker_whose_row_is_alive(node):
     rows = [WorkerRow("dead", dead=True, ended=5), WorkerRow("alive", ended=5)]
-    assert deaths.missed_deaths(rows, [10], node.node, None) == ("dead",)
+    assert deaths.missed_deaths(rows, [10], None) == ("dead",)
 
 
 async def test_a_sidecar_that_takes_a_node_back_asks_for_the_owners_again(world, node, owner):

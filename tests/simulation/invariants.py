@@ -3,7 +3,9 @@
 import asyncio
 from collections import Counter
 
+from lease_reaper.account.unexplained import BALANCE, UNLISTED_TASKS
 from lease_reaper.kube.api import REPORTS
+from lease_reaper.model.resources import added, beyond, fits
 from lease_reaper.runtime import clock
 from tests.simulation.network import InjectedBug
 from tests.support import kuberay
@@ -81,7 +83,7 @@ class Invariants:
 
     def _require_shown(self, overdue, shown, where):
         self.chances += len(overdue)
-        missed = [leak.id for leak in overdue if not _is_among(leak, shown)]
+        missed = _hidden(overdue, shown)
         self.require(not missed, f"{where} reads as complete, and hides {missed}")
 
     def _check_replica(self, replica):
@@ -113,7 +115,9 @@ class Invariants:
         if resource is REPORTS and kuberay.condition(body, "Inspected")["status"] == "True":
             status = body["status"]
             pending = [each["finding"] for each in status.get("pendingKills", ())]
-            shown = [(x["nodeID"], x["subject"]) for x in [*status["findings"], *pending]]
+            shown = [
+                (x["nodeID"], x["subject"], x["resources"]) for x in [*status["findings"], *pending]
+            ]
             ghosts = [x for x in self._overdue(REPORT_LAG + SIDECAR_LAG) if not x.exists]
             others = [x for x in self._overdue(REPORT_LAG) if x.exists]
             self._require_shown(ghosts + others, shown, "the report")
@@ -174,13 +178,29 @@ class Invariants:
 
 
 def _shown(document, statuses):
-    """The node and the subject of each leak, and of each kill that is on its way."""
-    leaks = [(x["node_id"], x["subject"]) for x in document["findings"] if x["outcome"] in LEAKING]
+    """The node, the subject and the resources of each leak, and of each kill that is on its way."""
+    leaks = (x for x in document["findings"] if x["outcome"] in LEAKING)
     kills = (kill.finding for each in statuses for kill in each.pending_kills)
-    return leaks + [(finding.node.id, finding.subject) for finding in kills]
+    return [
+        *((x["node_id"], x["subject"], x["resources"]) for x in leaks),
+        *((x.node.id, x.subject, x.evidence.resources) for x in kills),
+    ]
 
 
-def _is_among(leak, shown):
-    """On a node past its cap, a finding can say what is lost, and not always who has it."""
-    here = {subject for node_id, subject in shown if node_id == leak.raylet.node.id}
-    return leak.id in here or (leak.raylet.cap < 129 and bool(here))
+def _hidden(overdue, shown):
+    """The ids of the leaks that no finding stands for.
+
+    On a node past its cap, a finding may know only the amount that is lost. Each part of that
+    amount can stand for one leak. CPUs do not count, because a blocked task lends its own out.
+    """
+    hidden = []
+    for raylet in {leak.raylet: None for leak in overdue}:
+        here = {subject: held for node_id, subject, held in shown if node_id == raylet.node.id}
+        spare = added(here.get(subject, {}) for subject in (BALANCE, UNLISTED_TASKS))
+        for leak in (x for x in overdue if x.raylet is raylet and x.id not in here):
+            lost = {name: x for name, x in leak.resources.items() if name != "CPU"}
+            if raylet.cap < 129 and spare and fits(lost, spare):
+                spare = beyond(spare, lost)
+            else:
+                hidden.append(leak.id)
+    return hidden

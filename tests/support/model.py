@@ -87,6 +87,10 @@ class Process:
         return replace(self.says, **known, resources=held, group_id=next(groups, None))
 
     @property
+    def resources(self):
+        return self.lease.resources
+
+    @property
     def holds(self):
         held = {} if self.pooled else self.lease.resources
         return {name: x for name, x in held.items() if not (self.blocked and "CPU" in name)}

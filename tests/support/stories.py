@@ -23,6 +23,7 @@ class Loss:
 
     raylet: object
     id: str
+    resources: dict
     lasts: object
     exists = True
 
@@ -181,7 +182,7 @@ class Stories:
         self.cluster.start_actor_on(tenant)
         await asyncio.sleep(chance.uniform(0, 60))
         self.cluster.change_group(group_id, state="REMOVED")
-        self.leak(Loss(node, f"bundles of {group_id}", lambda: group_id in node.bundles))
+        self.leak(Loss(node, f"bundles of {group_id}", GPU, lambda: group_id in node.bundles))
         await asyncio.sleep(chance.choice([0, chance.uniform(0, 300)]))
         self._end_actor(tenant)
 
@@ -192,7 +193,7 @@ class Stories:
         """
         lost, cured = chance.choice([{"GPU": 1}, {"TPU": 4}, {"licence": 0.5}]), []
         node.lost.append(lost)
-        self.leak(Loss(node, "balance", lambda: not cured))
+        self.leak(Loss(node, "balance", lost, lambda: not cured))
         await asyncio.sleep(chance.uniform(200, 500))
         node.lost.remove(lost)
         cured.append(True)
@@ -229,10 +230,12 @@ class Stories:
         self._end(task)
 
     async def slow_environment(self, node, chance):
-        grant = Grant(chance.choice(["train", "Model.__init__"]), GPU)
+        grant = Grant(chance.choice(["train", "Slow.__init__"]), GPU)
+        actor_id = grant.is_constructor and self.cluster.waiting_actor(node, class_name="Slow")
         node.starting.append(grant)
         await asyncio.sleep(chance.uniform(0, 300))
         node.starting.remove(grant)
+        self.cluster.actors.pop(actor_id, None)
 
     async def live_group(self, node, chance):
         group_id, _ = self.cluster.group(node)

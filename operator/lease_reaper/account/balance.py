@@ -1,9 +1,9 @@
-"""Balances a node's books from its dump alone, whose figures are all from one instant.
+"""Adds up a node's dump. All of a dump's figures are from one instant, so they can be compared.
 
-    total - free = listed leases + reserved bundles + gap
+    total - free = listed leases + reserved bundles + unlisted
 
-The gap belongs to requests whose workers are still starting, to leases that the dump leaves out, or
-to nobody. `census.py` tells those apart.
+The unlisted part belongs to requests whose workers are still starting, to leases that the dump
+leaves out, or to nobody. `unlisted_workers.py` tells those apart.
 """
 
 from collections import Counter
@@ -37,46 +37,46 @@ class Reservation:
 
 @dataclass(frozen=True)
 class Balance:
-    """Amounts go by their plain names. Work inside a bundle is counted once, as the bundle."""
+    """The sums of one dump, by plain resource names. Work inside a bundle counts as the bundle."""
 
     dump: Dump
-    # By the group's id.
+    # By the id of the placement group.
     reservations: Mapping[str, Reservation]
-    # In use, and neither by a listed lease nor by a bundle. It may lie inside a bundle.
-    gap: Resources
+    # What is in use, but not by a listed lease or a bundle. Some of it may lie inside a bundle.
+    unlisted: Resources
 
     @classmethod
     def of(cls, dump: Dump) -> Self:
         reservations = reservations_in(dump.total, dump.free)
         leased = added(lease.resources for lease in dump.leases)
         reserved = added(each.resources for each in reservations.values())
-        gaps = []
+        unlisted = []
         for key, used in beyond(dump.total, dump.free).items():
             name = Name.parse(key)
-            # A group's own name for a resource covers all its bundles.
+            # A placement group's name for a resource, without an index, covers all its bundles.
             if name.is_counted and name.bundle_index is None:
                 known = leased.get(key, 0) + reserved.get(key, 0)
-                gaps.append(beyond({name.plain: used}, {name.plain: known}))
-        return cls(dump, reservations, added(gaps))
+                unlisted.append(beyond({name.plain: used}, {name.plain: known}))
+        return cls(dump, reservations, added(unlisted))
 
     @property
     def adds_up(self) -> bool:
-        """Whether the dump has no gap, and accounts for every worker."""
-        return not (self.gap or self.dump.unlisted_workers)
+        """Whether the dump explains all the resources in use, and all its workers."""
+        return not (self.unlisted or self.dump.unlisted_workers)
 
 
 def is_held_by_no_work(lease: Lease, load: Load, stats: NodeStats) -> bool:
-    """The same balance, live: the raylet still has the worker, and no work has those resources."""
-    in_use = Balance.of(Dump("", "", total=load.total, free=load.available)).gap
+    """Whether the raylet's live figures still have the lease's worker and resources, unused."""
+    in_use = Balance.of(Dump("", "", total=load.total, free=load.available)).unlisted
     at_work = added(each.resources for each in stats.workers.values() if each.is_at_work)
     held = without_memory(lease.resources)
-    # A blocked task lends its CPUs out, so any other resource is the better witness.
+    # A task that waits in `ray.get` lends its CPUs out, so any other resource is better evidence.
     telling = {name: amount for name, amount in held.items() if name != "CPU"} or held
     return lease.worker_id in stats.workers and fits(telling, beyond(in_use, at_work))
 
 
 def reservations_in(total: Resources, free: Resources) -> dict[str, Reservation]:
-    """From a raylet's amounts, whether they are those of its dump or of its load."""
+    """The placement groups' bundles in a raylet's amounts, which are from its dump or its load."""
     reservations: dict[str, Reservation] = {}
     for key, amount in total.items():
         name = Name.parse(key)
@@ -93,7 +93,10 @@ def reservations_in(total: Resources, free: Resources) -> dict[str, Reservation]
 
 
 def grants_beyond(grants: Iterable[Grant], known: Iterable[tuple[bool, Resources]]) -> list[Grant]:
-    """Strike off one grant for each known holder: whether it is a constructor, and what it has."""
+    """The grants that are left after each known holder has taken one of its own shape.
+
+    Each known holder is given as whether it is a constructor, and the resources that it has.
+    """
     holders = Counter((constructor, shape(without_memory(held))) for constructor, held in known)
     left = []
     for grant in grants:
@@ -105,17 +108,25 @@ def grants_beyond(grants: Iterable[Grant], known: Iterable[tuple[bool, Resources
     return left
 
 
-def cover(gap: Resources, grants: Sequence[Grant], most: int) -> Resources:
-    """What is left of a gap once at most so many grants have gone into it, best fit first."""
+def wanted_by_live_work(grants: Sequence[Grant], waiting_actors: int) -> list[Grant]:
+    """The grants that may be for a worker that is starting for live work.
+
+    If no actor waits for the node, a constructor's grant is a stale request's, and is a leak.
+    """
+    return [grant for grant in grants if waiting_actors or not grant.is_constructor]
+
+
+def left_after(in_use: Resources, grants: Sequence[Grant], most: int) -> Resources:
+    """What is left of `in_use` after at most `most` grants have taken theirs, best fit first."""
 
     def fit(grant: Grant) -> float:
-        return sum(amount / gap[name] for name, amount in common(gap, grant.resources).items())
+        return sum(x / in_use[name] for name, x in common(in_use, grant.resources).items())
 
     left = list(grants)
     for _ in range(min(most, len(left))):
-        if not gap:
+        if not in_use:
             break
         best = max(dict.fromkeys(left), key=fit)
         left.remove(best)
-        gap = beyond(gap, best.resources)
-    return gap
+        in_use = beyond(in_use, best.resources)
+    return in_use

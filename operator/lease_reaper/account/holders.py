@@ -1,4 +1,4 @@
-"""Defines the answer of `lease-reaper gpus`. All amounts in it are of one resource."""
+"""The answer of `lease-reaper gpus`: each node's account of one resource, with names."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,9 +16,9 @@ class Holder:
     # The name that it was given, or else its class or function.
     name: str
     amount: float
-    # Empty for a resource that has no devices, and where Ray does not say which they are.
+    # Empty for a resource that has no devices, and if Ray does not say which devices they are.
     devices: Sequence[int] = ()
-    # An actor's or a group's own. Otherwise that of the worker.
+    # The id of the actor or the placement group. For other holders, the id of the worker.
     id: str | None = None
     pid: int | None = None
     job_id: str | None = None
@@ -26,10 +26,11 @@ class Holder:
     detached: bool = False
     since: float | None = None
     deployment: str | None = None
-    # It has the resources, and its worker has not started yet.
+    # It has been given the resources, and its worker has not started yet.
     starting: bool = False
-    # The finding that a leak would become, if `scan` proves it.
+    # For a leak: the kind of finding that it becomes if `scan` proves it.
     kind: str | None = None
+    # For a placement group: the work that runs inside its bundles.
     inside: Sequence["Holder"] = ()
 
     @property
@@ -38,7 +39,7 @@ class Holder:
 
     @property
     def may_be_forgotten(self) -> bool:
-        """Serve's replicas outlive the job that deployed them by design."""
+        """Serve's replicas do not count: they are meant to outlive the job that deployed them."""
         is_empty = self.type is Type.PLACEMENT_GROUP and not self.inside
         belongs_to_serve = any(each.deployment for each in (self, *self.inside))
         return is_empty or (bool(self.job_finished) and not belongs_to_serve)
@@ -46,7 +47,7 @@ class Holder:
 
 @dataclass(frozen=True, slots=True)
 class NodeAllocation:
-    """`total` is `free`, the holders' amounts and `unaccounted` together."""
+    """One node's account. `total` is the sum of `free`, `unaccounted` and the holders' amounts."""
 
     node: Node
     total: float
@@ -54,19 +55,19 @@ class NodeAllocation:
     unaccounted: float
     holders: Sequence[Holder]
     device_count: int = 0
-    # How much of each device is in use by none of the holders that name their devices.
+    # By device: how much is in use by holders that do not say which devices they have.
     unclaimed: Mapping[int, float] = field(default_factory=dict)
     error: ReadError | None = None
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """One cluster's account."""
+    """The accounts of all the nodes of a cluster, and the work that waits."""
 
     resource: str
     nodes: Sequence[NodeAllocation] = ()
     waiting: Sequence[Waiting] = ()
-    # What the nodes do have, for a user who has asked for something else.
+    # The resources that the nodes do have, for a user who has asked for one that none has.
     other_resources: Sequence[str] = ()
     # The reads from the GCS that have failed.
     errors: Sequence[ReadError] = ()

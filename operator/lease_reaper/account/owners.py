@@ -68,13 +68,14 @@ async def missed_deaths(
     else:
         dead = await (read.since(snapshot.dump.written + 1) if at_first else read.recent())
     # A GCS that restarts on the same head leaves no time on record.
-    failovers = list(session.head_starts) if _failovers_outlived(snapshot) else [clock.wall_time()]
+    outlived = [moment for moment in session.head_starts if moment > node.started]
+    failovers = outlived or [clock.wall_time()]
     if await is_unsubscribed(snapshot):
         session.unsubscribed_at[node.id] = clock.wall_time()
     if node.id in session.unsubscribed_at:
         # The raylet has missed every death until then, however long after the failover.
         failovers.append(session.unsubscribed_at[node.id])
-    return deaths.missed_deaths(dead, failovers, node, job_id)
+    return deaths.missed_deaths(dead, failovers, job_id)
 
 
 def may_be_unsubscribed(snapshot: NodeSnapshot) -> bool:

@@ -26,7 +26,7 @@ from lease_reaper.model.replies import Link
 from lease_reaper.model.resources import Resources
 from lease_reaper.model.text import short
 from lease_reaper.reads.ports import Ray
-from lease_reaper.reads.session import Session
+from lease_reaper.reads.session import Session, read_waiting_actors
 
 T = TypeVar("T")
 
@@ -35,6 +35,7 @@ T = TypeVar("T")
 class KnownLeak:
     """Resources that an open finding has already explained."""
 
+    kind: str
     resources: Resources
     is_a_task: bool
     # The dump has no line for it.
@@ -104,13 +105,13 @@ class NodeSnapshot:
         return self.leases.get(subject) or (await self.known_leases()).get(subject)
 
     async def unlisted_workers(self) -> UnlistedWorkers:
-        """The workers that the dump leaves out. If there are none, this makes no call."""
+        """The workers that the dump leaves out. If there are none, no worker is asked."""
         return await self.once(self._account_for_unlisted_workers)
 
     @property
-    def unlisted_workers_if_read(self) -> UnlistedWorkers | None:
+    def unlisted_workers_if_read(self) -> UnlistedWorkers:
         answer = self._answers.get((self._account_for_unlisted_workers.__qualname__, ()))
-        return answer if isinstance(answer, UnlistedWorkers) else None
+        return answer if isinstance(answer, UnlistedWorkers) else UnlistedWorkers()
 
     # What the GCS says
 
@@ -187,9 +188,18 @@ class NodeSnapshot:
         return await self.ray.node_stats(self.node)
 
     async def _account_for_unlisted_workers(self) -> UnlistedWorkers:
+        waiting = await self._count_waiting_actors()
         if self.dump.unlisted_workers:
-            return self.history.add(self.balance, await self.node_stats())
-        return account_for_unlisted(self.balance, NodeStats(), None)
+            return self.history.add(self.balance, await self.node_stats(), waiting)
+        return account_for_unlisted(self.balance, NodeStats(), waiting, None)
+
+    async def _count_waiting_actors(self) -> int:
+        """The actors that a starting worker could be for. It costs a read only if there is one."""
+        dump = self.dump
+        if not (dump.starting and any(grant.is_constructor for grant in dump.grants or ())):
+            return 0
+        waiting = await self.session.shared(read_waiting_actors).since(dump.written)
+        return len(waiting.get(self.node.id, ()))
 
     async def _get_live_pids(self) -> set[int] | None:
         return await self.ray.live_pids(self.node)

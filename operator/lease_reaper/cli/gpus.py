@@ -6,7 +6,6 @@ import math
 
 from rich.console import Console
 
-from lease_reaper.account.cluster import AllocationReader
 from lease_reaper.account.holders import Allocation
 from lease_reaper.cli import wiring
 from lease_reaper.cli.scan import INCOMPLETE, print_faults
@@ -16,6 +15,7 @@ from lease_reaper.reporting import allocation_table, sentences, table
 from lease_reaper.reporting.allocation_document import allocation_document
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.runtime.signals import StopSignal
+from lease_reaper.scanner.allocation import AllocationReader
 from lease_reaper.settings import Settings
 
 # In a pipe, progress is a line every so often.

@@ -54,7 +54,9 @@ async def judge_missing_lease(
         message = f"Its dump leaves out worker {short(subject)}, which does not answer."
         return Unknown(ReadError(Cause.PARTIAL, message))
     is_unchanged = worker and not worker.is_at_work and not has_started_a_task(worker, earlier)
-    unexplained = unlisted.most_unexplained
+    # Only a task's owner returns an unused lease. An actor's lease is believed to be gone only if
+    # the dump has no room for it, and work that comes and goes is no evidence of that.
+    unexplained = unlisted.most_unexplained if is_a_task else unlisted.unclaimed
     may_hold_it = unexplained.leases or unexplained.may_include(evidence.resources)
     # A worker whose task has only just ended does not count as quiet yet. The next dump will tell.
     if earlier.is_reported and is_unchanged and (may_hold_it or worker not in unlisted.quiet):

@@ -17,10 +17,10 @@ from lease_reaper.kinds import losses
 from lease_reaper.kinds.kind import THE_NODE, Advice, AdviceKind, Earlier
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node, Shape
-from lease_reaper.model.resources import Resources, added, describe, plain
+from lease_reaper.model.resources import added, describe, plain
 from lease_reaper.model.text import counted, short
 from lease_reaper.model.waiting import queued_beyond
-from lease_reaper.reads.session import Session
+from lease_reaper.reads.session import Session, read_waiting_actors
 
 _MOST_SHAPES_NAMED = 3
 
@@ -55,7 +55,7 @@ class StaleRequest(AdviceKind):
             return None
         node, is_second_check = snapshot.node, bool(earlier and not earlier.is_reported)
         # The actors are read before and after the queue, because one may come or go in between.
-        actors = snapshot.session.shared(_read_waiting_actors)
+        actors = snapshot.session.shared(read_waiting_actors)
         before = await actors.recent(snapshot.ray.gcs.dump_period)
         queued = (await snapshot.load(fresh=is_second_check)).queued
         surplus = queued_beyond(queued, before.get(node.id, ()))
@@ -84,14 +84,6 @@ class StaleRequest(AdviceKind):
             stale = queued_beyond(surplus, (task.resources for task in answers.waiting))
             known |= {(node_id, key): _Counts(n, stale[key]) for key, n in surplus.items()}
         return +Counter({key: known[node_id, key].stale for key in surplus})
-
-
-async def _read_waiting_actors(session: Session) -> dict[str | None, list[Resources]]:
-    """What the waiting actors ask for, by the id of the node that they wait for."""
-    wanted: dict[str | None, list[Resources]] = {}
-    for actor in await session.ray.waiting_actors():
-        wanted.setdefault(actor.node_id, []).append(actor.resources)
-    return wanted
 
 
 def _advice(stale: Counter[Shape], node: Node) -> Advice:

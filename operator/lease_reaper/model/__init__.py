@@ -1,4 +1,4 @@
-"""Defines what the reaper knows and concludes: facts, verdicts, findings and limits.
+"""Plain values: what Ray's GCS, raylets and workers say, and the reaper's own settings.
 
-Everything here is pure. It does no I/O, and whatever needs the time is given it.
+Nothing here does I/O or reads a clock. A function that needs the time is given it.
 """

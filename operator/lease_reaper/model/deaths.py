@@ -1,23 +1,22 @@
-"""Works out which deaths a raylet may have missed.
+"""Chooses the death notices to publish again, for a raylet that may have missed some.
 
-The GCS tells the raylets of a worker's death once, and each then ends the leases that this worker
-owned. A raylet that has not yet subscribed to a new GCS never hears, and keeps them.
+The GCS tells the raylets of a worker's death once, and each raylet then ends the leases that this
+worker owned. A raylet that has not yet subscribed to a new GCS misses the notice, and keeps them.
+
+The times of deaths and failovers come from different machines' clocks. So they only put the deaths
+in order, and never rule one out.
 """
 
 from collections.abc import Iterable, Sequence
 
-from lease_reaper.model.facts import Node, WorkerRow
+from lease_reaper.model.facts import WorkerRow
 
-# Each notice goes to every raylet (safety rule 5).
+# Each notice goes to every raylet, so their number is limited (safety rule 5).
 MOST_NOTICES = 500
-# A raylet subscribes again within seconds, unless it is frozen or cut off.
-_AFTER_A_FAILOVER = 300
-# The times come from different machines.
-_CLOCK_SKEW = 60
 
 
 def nearest(deaths: Iterable[WorkerRow], failovers: Sequence[float], most: int) -> list[WorkerRow]:
-    """The closer to a failover a worker died, the likelier it is that the notice was lost."""
+    """The closer to a failover a worker died, the likelier it is that its notice was lost."""
     return sorted(deaths, key=lambda row: distance(row.ended, failovers))[:most]
 
 
@@ -26,12 +25,8 @@ def distance(ended: float, failovers: Sequence[float]) -> float:
 
 
 def missed_deaths(
-    deaths: Iterable[WorkerRow], failovers: Iterable[float], node: Node, job_id: str | None
+    deaths: Iterable[WorkerRow], failovers: Sequence[float], job_id: str | None
 ) -> tuple[str, ...]:
-    """The ids of the dead workers that may own a lease of that job on that node."""
-    outlived = [moment for moment in failovers if moment > node.started]
-    if not outlived:
-        return ()
-    first, last = node.started - _CLOCK_SKEW, max(outlived) + _AFTER_A_FAILOVER
-    possible = (x for x in deaths if x.dead and first <= x.ended <= last and x.may_be_of(job_id))
-    return tuple(row.id for row in nearest(possible, outlived, MOST_NOTICES))
+    """The ids of the dead workers that may own a lease of this job, the likeliest first."""
+    possible = (row for row in deaths if row.dead and row.may_be_of(job_id))
+    return tuple(row.id for row in nearest(possible, failovers, MOST_NOTICES))

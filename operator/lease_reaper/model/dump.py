@@ -1,4 +1,4 @@
-"""Holds what a raylet's dump says: its leases, its grants, and its counts."""
+"""What a raylet's dump says: its leases, its grants, and its counts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,9 +14,9 @@ class Listing(Enum):
     """How it is known that a worker has a lease."""
 
     LISTED = auto()
-    # The dump leaves it out, and the worker says what it runs and holds.
+    # The dump leaves the lease out, but the worker says what it runs and holds.
     AT_WORK = auto()
-    # The dump leaves it out, and its counts leave no doubt.
+    # The dump leaves the lease out, but the dump's counts prove that it exists.
     COUNTED = auto()
     # As COUNTED, but the worker may be younger than the dump. The next dump will tell.
     PRESUMED = auto()
@@ -40,12 +40,12 @@ class Lease:
 
     @property
     def subject(self) -> str:
-        """What its findings go by. An old Ray cannot name a worker that has just exited."""
+        """The subject of its findings. An old Ray has no id for a worker that has exited."""
         return self.worker_id or f"pid {self.pid}"
 
     @property
     def class_name(self) -> str | None:
-        """Set for a Python constructor lease. A plain task may be called `__init__` too."""
+        """The class, if the lease is for a Python constructor and not a task named `__init__`."""
         name, _, method = self.function.rpartition(".")
         return name if method == "__init__" and name and self.language == "PYTHON" else None
 
@@ -65,7 +65,8 @@ class Lease:
 class Grant:
     """A task or an unfinished constructor that has been given resources. It names no worker.
 
-    A dump counts all of these, however many leases it leaves out. It may count too many.
+    A dump counts every grant, however many leases it leaves out. It can also go on counting the
+    grant of a worker that Ray has killed.
     """
 
     function: str
@@ -84,7 +85,7 @@ class Dump:
     # Tells one dump from the next.
     digest: str
     leases: tuple[Lease, ...] = ()
-    # Of the text that they and the amounts were parsed from.
+    # The digest of only the text that the leases and the amounts were parsed from.
     holdings_digest: str = ""
     queued: int = 0
     # Requests that have been given their resources, and wait for a worker to start.
@@ -105,16 +106,16 @@ class Dump:
     # Read only if a worker is starting or unlisted, or memory is short. None if in an unknown form.
     grants: Sequence[Grant] | None = ()
     devices: Devices = field(default_factory=dict)
-    # Requests whose arguments have no room in the object store, and the size of those that do.
+    # Requests whose arguments have no room in the object store, and the bytes that are pinned.
     waiting_for_memory: int = 0
     pinned_bytes: int = 0
 
     @property
     def unlisted_workers(self) -> int:
-        """Those that are neither idle nor in the list. This holds whatever the raylet's cap is."""
+        """How many workers are neither idle nor listed, whatever the raylet's limit on its list."""
         return max(0, self.workers - self.idle_workers - len(self.leases))
 
 
 def oldest_dump(period: float) -> float:
-    """A raylet that has missed a whole dump is frozen, dead or too busy to be judged."""
+    """The greatest age of a usable dump. A raylet that misses one is frozen, dead or too busy."""
     return 2 * period + 3

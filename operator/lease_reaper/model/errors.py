@@ -1,4 +1,4 @@
-"""Defines the errors that users see. Each is one line that names the cause and the cure."""
+"""The errors that users see. Each is one line that names the cause and the cure."""
 
 from enum import StrEnum
 
@@ -6,7 +6,7 @@ from lease_reaper.model.text import printable
 
 
 class ReaperError(Exception):
-    """It is shown with no traceback, and cannot forge a line, whatever it quotes."""
+    """An error that is shown without a traceback. Text that it quotes cannot add a line."""
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message, limit=900))
@@ -52,9 +52,9 @@ class ReadError(ReaperError):
 
 
 class GcsError(ReadError):
-    """A read from the GCS failed, which says nothing of any one node."""
+    """A read from the GCS failed. This affects the whole cluster, and not one node."""
 
 
 def internal(bug: Exception) -> ReadError:
-    """A bug proves no more than a failed read does."""
+    """Treat a bug like a failed read, so that it can cause neither a kill nor a clean result."""
     return ReadError(Cause.INTERNAL, f"{bug!r}. Please report this as a bug.")

@@ -1,4 +1,4 @@
-"""Holds what the GCS's tables and the workers say. The third ledger is in `dump.py`.
+"""What the GCS's tables and the workers say. What a raylet says is in `dump.py`.
 
 Ids are in hex. An id that Ray has not set is None.
 """
@@ -11,13 +11,13 @@ from typing import Any
 from lease_reaper.model.resources import Resources, added, fits, shape
 
 Shape = frozenset[tuple[str, float]]
-# Of the tasks that wait for the same resources, only so many are kept by name. That is still far
-# more than the requests which a raylet queues for them.
+# Of the tasks that wait for the same resources, only this many are kept by name. That is still
+# far more than the number of requests that a raylet queues for them.
 MOST_WAITING_OF_A_SHAPE = 10_000
 
 
 class _Nothing(dict[str, Any]):
-    """An empty mapping that can be a default, and so is not made anew for each row."""
+    """An empty mapping that a dataclass accepts as a default, so that all rows can share it."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -26,7 +26,7 @@ _NOTHING = _Nothing()
 
 
 def _job_of(ray_id: str) -> str:
-    """The id of an actor or a group ends with that of the job that made it."""
+    """The id of an actor or a placement group ends with the id of the job that made it."""
     return ray_id[-8:]
 
 
@@ -36,7 +36,7 @@ class Gcs:
 
     cluster_id: str
     pid: str
-    # A raylet may have its own, which shows in its dumps.
+    # The seconds between two dumps. A raylet may have its own value, which shows in its dumps.
     dump_period: float = 10
     # How long a dead actor may take to shut down, where the cluster sets that.
     graceful_shutdown: float = 0
@@ -66,7 +66,7 @@ class Node:
 
 
 class ActorState(StrEnum):
-    """As the GCS's actor table spells them."""
+    """The states of an actor, as the GCS's actor table spells them."""
 
     DEPENDENCIES_UNREADY = "DEPENDENCIES_UNREADY"
     PENDING_CREATION = "PENDING_CREATION"
@@ -75,7 +75,7 @@ class ActorState(StrEnum):
     DEAD = "DEAD"
 
 
-# Not frozen, which takes four times as long to make: a scan reads tens of thousands.
+# A frozen dataclass takes four times as long to make, and a scan reads tens of thousands of rows.
 @dataclass(slots=True)
 class Actor:
     """A row of the GCS's actor table."""
@@ -85,7 +85,7 @@ class Actor:
     worker_id: str | None = None
     node_id: str | None = None
     name: str = ""
-    # The rest is left out of a bound actor, unless it is detached or the whole row was asked for.
+    # An actor that has a worker gets the other fields only if it is detached, or on request.
     resources: Resources = _NOTHING
     class_name: str = ""
     namespace: str = ""
@@ -108,7 +108,7 @@ class Actor:
 
     @property
     def deployment(self) -> str | None:
-        """A replica's class is `ServeReplica:APPLICATION:DEPLOYMENT`."""
+        """The deployment of a Serve replica, whose class is `ServeReplica:APP:DEPLOYMENT`."""
         is_a_replica = self.belongs_to_serve and self.class_name.startswith("ServeReplica:")
         return self.class_name.rpartition(":")[2] if is_a_replica else None
 
@@ -166,13 +166,13 @@ class PlacementGroup:
 
     @property
     def unplaced(self) -> list[Resources]:
-        """What it waits for, in the parts that must each fit on one node."""
+        """The resources that the group still waits for, in parts that must each fit on one node."""
         parts = [bundle.resources for bundle in self.bundles if not bundle.node_id]
         return [added(parts)] if parts and self.on_one_node else parts
 
     @property
     def reserved(self) -> Mapping[str, Resources]:
-        """By node id."""
+        """The resources of the placed bundles, by the id of their node."""
         homes = {bundle.node_id for bundle in self.bundles if bundle.node_id}
         return {x: added(b.resources for b in self.bundles if b.node_id == x) for x in homes}
 
@@ -187,7 +187,7 @@ class Load:
 
 
 class Loads(dict[str, Load]):
-    """The nodes' loads by their ids, and the groups that wait, which are in no raylet's queue."""
+    """The loads by node id, and the waiting placement groups, which are in no raylet's queue."""
 
     def __init__(
         self, nodes: Mapping[str, Load], waiting_groups: Sequence[PlacementGroup] = ()
@@ -208,10 +208,10 @@ class Loads(dict[str, Load]):
 
 @dataclass(frozen=True, slots=True)
 class Autoscaler:
-    """What it last told the GCS. Where none runs, it adds nothing."""
+    """What Ray's autoscaler last told the GCS. The defaults stand for no autoscaler."""
 
     is_adding_nodes: bool = False
-    # The shapes that no node of its own would fit. Only its second version says.
+    # The shapes that fit none of the nodes that it could add. Only autoscaler v2 reports these.
     infeasible: frozenset[Shape] = frozenset()
 
 
@@ -240,7 +240,7 @@ class WorkerRow:
     port: int = 0
     # The reaper that the cause of its death names.
     reaped_by: str | None = None
-    # An old Ray does not record it, and nor does any for a worker that was started in advance.
+    # An old Ray does not record the job, and no Ray does for a worker that was started in advance.
     job_id: str | None = None
     is_driver: bool = False
     ended: float = 0
@@ -253,7 +253,7 @@ class WorkerRow:
 
 @dataclass(frozen=True, slots=True)
 class NodeTable:
-    """The GCS's whole node table, even to a sidecar."""
+    """The GCS's whole node table. A sidecar, which otherwise sees one node, gets all of it too."""
 
     alive: Mapping[str, Node]
     # When each head has started, dead ones too.
@@ -285,15 +285,16 @@ class WorkerStats:
 
     @property
     def is_past_its_constructor(self) -> bool:
-        """For an actor. Its constructor is its first task, and Ray counts a task as it starts."""
+        """An actor's constructor is its first task, and Ray counts a task when it starts."""
         return self.tasks_run > 1 or (self.tasks_run == 1 and not self.tasks_running)
 
     @property
     def is_unused(self) -> bool:
+        """Whether the worker has never run anything, and owns no object, actor or task."""
         return not (self.actor_id or self.tasks_run or self.tasks_running or self.owned)
 
     def details(self) -> dict[str, object]:
-        """As they stand in a finding's evidence."""
+        """The fields that a finding's evidence shows."""
         return {
             "actor_id": self.actor_id,
             "tasks_run": self.tasks_run,
@@ -307,7 +308,7 @@ class NodeStats:
     """What all the workers of a node say, as their raylet has collected it."""
 
     workers: Mapping[str, WorkerStats] = field(default_factory=dict)
-    # So many did not answer. Most often they have just exited.
+    # How many workers did not answer. Usually they have just exited.
     silent: int = 0
 
 
@@ -317,7 +318,7 @@ class WorkerTasks:
 
     running: frozenset[str] = frozenset()
     owned: frozenset[str] = frozenset()
-    # False if it owns more than it was asked to list.
+    # False if the worker owns more tasks than it was asked to list.
     is_whole: bool = True
-    # The tasks of its own that wait for a lease. Constructors are not among them.
+    # The worker's own tasks that wait for a lease. Constructors are not among them.
     waiting: Sequence[Task] = ()

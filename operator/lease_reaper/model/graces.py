@@ -1,6 +1,7 @@
-"""A grace is how long a contradiction between the ledgers must last before it is believed.
+"""The grace periods: how long a leak must be seen before it is believed.
 
-Ray's own operations pass through states that look like leaks. Each grace outlasts one of those.
+Ray's normal operations pass through states that look like leaks. Each grace period is longer than
+one of those states.
 """
 
 import math
@@ -9,16 +10,16 @@ from dataclasses import dataclass
 from lease_reaper.model.outcomes import Hold
 
 # After the graceful-shutdown timeout, Ray waits 5 s more before its own SIGKILL. The rest is slack.
-_AFTER_SHUTDOWN = 15
+_SECONDS_AFTER_SHUTDOWN = 15
 
 
 @dataclass(frozen=True)
 class Graces:
-    """In seconds. Each is a setting, but for `confirmed_live` and `undelivered_reply`."""
+    """In seconds. All but `confirmed_live` and `undelivered_reply` are settings."""
 
     # A stale lease on an exposed node, once a live grant is ruled out: one dump to the next.
     exposed: float = 10
-    # The same where the raylet's live balance stands in for that next dump.
+    # The same, if the raylet's live figures confirm the lease without that next dump.
     confirmed_live: float = 0.5
     # A stale lease that no failover explains, or one that may be a live grant.
     stale_lease: float = 120
@@ -30,9 +31,9 @@ class Graces:
     orphaned_task: float = 60
     # The GCS tries for some seconds to have a removed group's bundles released.
     leaked_bundle: float = 60
-    # As long as the longest of the kinds that could explain the gap.
+    # As long as the longest of the kinds that could explain the lost resources.
     unaccounted: float = 120
-    # Ray's default. A cluster that is seen to allow more gets more.
+    # How long an actor may take to shut down, by Ray's default. A cluster's larger value counts.
     graceful_shutdown: float = 30
     ghost_lease: float = 30
     # A slow exit, a flush to storage or a child's clean-up is over by then.
@@ -45,8 +46,8 @@ class Graces:
         return max(self.stale_lease, self.unresponsive_worker)
 
     def past_shutdown(self, grace: float, cluster_shutdown: float) -> tuple[float, Hold | None]:
-        """The grace, stretched to outlast `__ray_shutdown__`. Where nothing can, also a hold."""
+        """The grace, made longer than `__ray_shutdown__` can take. If that has no limit, a hold."""
         unbounded = math.isinf(cluster_shutdown)
         shutdown = max(self.graceful_shutdown, 0 if unbounded else cluster_shutdown)
-        allowance = shutdown + min(shutdown, _AFTER_SHUTDOWN)
+        allowance = shutdown + min(shutdown, _SECONDS_AFTER_SHUTDOWN)
         return max(grace, allowance), Hold.UNBOUNDED_SHUTDOWN if unbounded else None

@@ -11,7 +11,7 @@ from lease_reaper.model.outcomes import Hold
 
 
 class Mode(StrEnum):
-    """Report only, reap, or do not even look."""
+    """Whether to report leaks, to reap them, or to leave the cluster alone."""
 
     AUDIT = "audit"
     ENFORCE = "enforce"
@@ -28,16 +28,16 @@ class Mode(StrEnum):
 
 @dataclass(frozen=True)
 class Policy:
-    """The default kills nothing (safety rule 1)."""
+    """What a reaper may do in one cluster. The default kills nothing (safety rule 1)."""
 
     mode: Mode = Mode.AUDIT
     reap_unresponsive_workers: bool = False
     reap_orphan_children: bool = False
-    # Holds every kill for now.
+    # If set, every kill is held for this reason.
     hold: Hold | None = None
     # The names of the kinds that a sidecar leaves to the operator.
     delegated: frozenset[str] = frozenset()
-    # Why the mode is audit, where that is for want of an answer.
+    # Why the mode is audit, if that is only because the source has not answered.
     audits_because: str | None = None
 
 
@@ -46,7 +46,7 @@ class PolicySource(Protocol):
 
     @property
     def policy(self) -> Policy:
-        """As of this instant. It is read once more right before each kill."""
+        """The policy now. It is read once more right before each kill."""
 
     async def refresh(self) -> None:
         """Ask the source again. If that fails, `policy` must allow no kill."""

@@ -1,4 +1,4 @@
-"""Ray names one GPU in several ways. These functions count it once, and do sums with amounts."""
+"""Arithmetic on amounts of resources. Ray has several names for one GPU, and it counts once."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -39,7 +39,7 @@ class Name(NamedTuple):
 
     @property
     def is_counted(self) -> bool:
-        """Whether it has a place in a node's balance."""
+        """Whether a node's balance includes this resource."""
         return not self.is_bookkeeping and self.plain not in _MEMORY
 
 
@@ -54,12 +54,12 @@ def plain(resources: Resources) -> dict[str, float]:
 
 
 def without_memory(resources: Resources) -> dict[str, float]:
-    """As `plain`, and only those that have a place in a node's balance."""
+    """Like `plain`, but only the resources that a node's balance includes."""
     return {name: amount for name, amount in plain(resources).items() if name not in _MEMORY}
 
 
 def accelerators(resources: Resources) -> dict[str, float]:
-    """Those that go by their plain names, and so are not inside a bundle."""
+    """The accelerators among these resources, without any that are inside a bundle."""
     return {name: x for name, x in resources.items() if name in ACCELERATORS and x > 0}
 
 
@@ -72,7 +72,7 @@ def added(parts: Iterable[Resources]) -> dict[str, float]:
 
 
 def beyond(have: Resources, taken: Resources) -> dict[str, float]:
-    """What is left of `have`. Nothing goes below zero."""
+    """`have` minus `taken`, without the resources of which nothing is left."""
     # A dump gives a lease's amounts to six digits.
     left = ((name, x - taken.get(name, 0), x * 1e-5) for name, x in have.items())
     return {name: round(x, 4) for name, x, error in left if x > max(error, 0.00005)}

@@ -1,4 +1,4 @@
-"""Names come from other people's code, and must stay text wherever they are shown."""
+"""Formats text for people. Names come from other people's code, and must stay plain text."""
 
 
 def printable(text: str, limit: int = 200) -> str:
@@ -19,12 +19,12 @@ def counted(number: int, noun: str) -> str:
 
 
 def and_others(count: int, noun: str) -> str:
-    """To follow a sentence about the first of so many."""
+    """A sentence to follow one that has described only the first of `count` things."""
     return f" And {counted(count - 1, f'other {noun}')}." if count > 1 else ""
 
 
 def duration(seconds: float) -> str:
-    """In its largest unit, as kubectl gives an age."""
+    """A duration in its largest unit, in the way that kubectl shows an age."""
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * length:
             return f"{seconds // length:.0f}{unit}"

@@ -1,4 +1,4 @@
-"""Says who waits for resources, why, and which of them a finding is in the way of.
+"""The work that waits for resources, why it waits, and which of it a finding blocks.
 
 None of this is evidence. It is for people, and no kill depends on it.
 """
@@ -25,12 +25,12 @@ from lease_reaper.model.resources import (
     shape,
 )
 
-# A finding names at most so many, those that have waited longest.
+# A finding names at most this many waiting requests: those that have waited longest.
 MOST_BLOCKED = 100
 
 
 class Type(StrEnum):
-    """Who holds a resource. The first three can also wait for one."""
+    """The type of a resource's holder. The first three types can also wait for a resource."""
 
     ACTOR = "actor"
     TASK = "task"
@@ -61,7 +61,7 @@ class Waiting:
 
 
 class WaitingWork:
-    """All that waits in a cluster. A long queue has few shapes, so each is tested once."""
+    """All the waiting work of a cluster, indexed by shape, since a long queue has few shapes."""
 
     def __init__(self, waiting: Iterable[Waiting] = ()) -> None:
         self.all = sorted(waiting, key=_longest_first)
@@ -81,9 +81,9 @@ class WaitingWork:
     def blocked_by(
         self, held: Resources, free: Resources, held_by_others: Resources
     ) -> tuple[Waiting, ...]:
-        """Those that lack some of `held` on a node, and would fit once it and the others' is free.
+        """The work that lacks part of `held`, and would fit if that and `held_by_others` were free.
 
-        Any of them could be the one to start. Labels and affinities are not looked at.
+        Any of these requests could be the one to start. Labels and affinities are ignored.
         """
         regained = added([held, held_by_others])
         lacks = ((part, beyond(part, free)) for part in self.parts)
@@ -91,12 +91,12 @@ class WaitingWork:
 
 
 def _longest_first(waiting: Waiting) -> tuple[float, str]:
-    # One with no time on record is most likely from before a failover.
+    # A request with no time on record is most likely from before a failover.
     return waiting.since or -math.inf, waiting.id
 
 
 def queued_beyond(queued: Mapping[Shape, int], wanted: Iterable[Resources]) -> Counter[Shape]:
-    """Strike one request off a queue for each actor or task that is known to wait."""
+    """The queued requests that are left after each known actor or task has taken its own."""
     left = Counter(queued)
     for want, count in Counter(map(shape, wanted)).most_common():
         # An actor that asks for no CPUs of its own may still need one to be placed.
@@ -116,7 +116,7 @@ def is_in_a_group(want: Resources) -> bool:
 
 
 def why_it_waits(want: Resources, loads: Sequence[Load]) -> str:
-    """From the amounts alone. It follows "It waits because"."""
+    """The reason for a wait, from the amounts alone. It completes "It waits because ..."."""
     if any(fits(want, load.available) for load in loads):
         if any(amount < 1 for amount in accelerators(plain(want)).values()):
             return "no single device has that much free, or its worker is starting"
@@ -126,7 +126,7 @@ def why_it_waits(want: Resources, loads: Sequence[Load]) -> str:
         return "its placement group is full" if possible else "its placement group is not placed"
     if not possible:
         return f"no node has {describe(want) if plain(want) else 'the address that it names'}"
-    # It is judged by the node that lacks least, and accelerators count first.
+    # Explain the wait by the node that lacks least. A lack of accelerators weighs most.
     lacks = (beyond(want, load.available) for load in possible)
     lack = min(lacks, key=lambda each: (bool(accelerators(each)), len(each)))
     wanted = accelerators(want)

@@ -1,4 +1,4 @@
-"""Bounds how many nodes are read at once, without letting those that hang hold up the rest."""
+"""Limits how many nodes are read at once, without letting nodes that hang delay the rest."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ _LANES = 64
 
 
 class Lanes:
-    """A read that is slow gives its lane up and goes on.
+    """A semaphore for reads of nodes. A read that is slow gives up its place, and continues.
 
     Slow means slower than the others. If all are slow because this process is busy, more at once
     would only make each slower still, until they all time out.

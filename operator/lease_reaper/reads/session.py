@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from lease_reaper.model.dump import Dump, oldest_dump
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import LiveActors, Load, Node
+from lease_reaper.model.resources import Resources
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.processes.node import NodeProcesses
 from lease_reaper.reads.lanes import Lanes
@@ -79,10 +80,10 @@ class Session:
         """The node's dump. A dump that is old or belongs to another node is refused (rule 2)."""
         dump = await self.ray.dump(node)
         if dump.node_id != node.id:
-            fault = f"Its dump is that of node {dump.node_id}."
+            fault = f"The raylet's dump is that of node {dump.node_id}."
             raise ReadError(Cause.WRONG_NODE, f"{fault} Give each raylet its own --temp-dir.")
         if (age := clock.now() - dump.written) > oldest_dump(dump.period):
-            fault = f"Its dump is {age:.0f} s old."
+            fault = f"The raylet's dump is {age:.0f} s old."
             raise ReadError(Cause.OUTDATED, f"{fault} Check that the raylet is running.")
         return dump
 
@@ -113,3 +114,11 @@ class Session:
     async def _read_actors(self) -> LiveActors:
         self.known_actors = LiveActors(await self.ray.live_actors())
         return self.known_actors
+
+
+async def read_waiting_actors(session: Session) -> dict[str | None, list[Resources]]:
+    """What the waiting actors ask for, by the id of the node that they wait for."""
+    wanted: dict[str | None, list[Resources]] = {}
+    for actor in await session.ray.waiting_actors():
+        wanted.setdefault(actor.node_id, []).append(actor.resources)
+    return wanted

@@ -18,7 +18,7 @@ class _Result(NamedTuple, Generic[T]):
 
 
 class SharedRead(Generic[T]):
-    """A failure is shared as an answer is, or each waiting caller would time out in its turn."""
+    """One read with many callers. They share a failure too, or each would time out in turn."""
 
     def __init__(self, read: Callable[[], Awaitable[T]]) -> None:
         self._read = read

@@ -55,7 +55,9 @@ def _lines(allocation: Allocation, now: float) -> Iterator[Text]:
     if any(map(_map, nodes[:MOST_NODES])):
         yield Text(f"\n{_KEY}", "dim")
     if any(each.unaccounted or _has_a_leak(each) for each in nodes):
-        yield Text("This is one look. `scan` proves a leak, and `scan --enforce` frees it.", "dim")
+        yield Text(
+            "These leaks are not proven yet. `scan` proves them; `--enforce` frees them.", "dim"
+        )
 
 
 def _summary(allocation: Allocation, resource: str) -> str:

@@ -111,7 +111,7 @@ def _held(status: Status) -> Samples:
 
 
 def _allocated(status: Status, holders: Iterable[Type | None]) -> Samples:
-    sums = status.shares
+    sums = status.amounts
     # A user may give each node a resource of its own, so only so many names are shown.
     names = {"CPU", "GPU", *(name for _, name in sums)}
     first = sorted(names, key=lambda x: (x not in ("GPU", "CPU"), x not in ACCELERATORS, x))

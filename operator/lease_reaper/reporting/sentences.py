@@ -1,4 +1,4 @@
-"""Puts each event in words, for the terminal, the log and Kubernetes Events alike."""
+"""Words each event as a sentence, for the terminal, the log and Kubernetes Events."""
 
 from collections.abc import Sequence
 

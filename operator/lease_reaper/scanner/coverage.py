@@ -7,7 +7,7 @@ a suspect that appeared right after an outage may be an old leak.
 import math
 from dataclasses import dataclass, field
 
-from lease_reaper.account.shares import Shares
+from lease_reaper.account.node import DumpAccount
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node
@@ -109,7 +109,7 @@ class Coverage:
         self._checking_in = session.started, session.scans
         return self._checked_in != self._checking_in
 
-    def status(self, node: Node, shares: Shares | None, *, exposed: bool) -> NodeStatus:
+    def status(self, node: Node, account: DumpAccount | None, *, exposed: bool) -> NodeStatus:
         error, is_current = self.error, self._is_current
         if self._valid_until is not None and not is_current:
             error = ReadError(Cause.OUTDATED, "No check of the node has ended for several scans.")
@@ -122,7 +122,7 @@ class Coverage:
             undecided=took_over or self._findings.may_hide_an_overdue_leak,
             error=error,
             advice_error=self.advice_error,
-            shares=shares if is_current else None,
+            account=account if is_current else None,
         )
 
     @property

@@ -12,7 +12,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from lease_reaper.account.shares import Shares
+from lease_reaper.account.node import DumpAccount
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.account.unlisted_workers import UnlistedHistory
 from lease_reaper.kinds.kind import Kind
@@ -56,7 +56,7 @@ class NodeScanner:
         self._tally = tally
         self._wrong_kills = WrongKillCheck()
         self._unlisted_history = UnlistedHistory()
-        self._shares: Shares | None = None
+        self._account: DumpAccount | None = None
         # The GCS under which the raylet's queue was last seen empty, and its count of failovers.
         self._queue_emptied_under: object = None
         self._restarts_when_empty: int | None = None
@@ -98,8 +98,8 @@ class NodeScanner:
         found_a_leak = any(isinstance(each.verdict, Leak) for each in judgements.values())
         self.coverage.record(snapshot, delegated, failures, found_a_leak=found_a_leak)
         self._notice_an_empty_queue(snapshot)
-        leaks = self.findings.proven_leaks()
-        self._shares = Shares(snapshot.balance, snapshot.unlisted_workers_if_read, leaks)
+        leaks = {key: x for key, x in self.findings.known_leaks().items() if x.is_reported}
+        self._account = DumpAccount(dump, snapshot.unlisted_workers_if_read, leaks)
         if not failures.errors:
             self._owners_checked_under = _which_gcs(session, dump)
             self._handed_over_when_checked = handed_over
@@ -131,7 +131,7 @@ class NodeScanner:
 
     @property
     def status(self) -> NodeStatus:
-        status = self.coverage.status(self.node, self._shares, exposed=self.exposed)
+        status = self.coverage.status(self.node, self._account, exposed=self.exposed)
         return replace(status, undecided=True) if self._has_lost_track else status
 
     @property

@@ -42,6 +42,7 @@ class OpenFindings:
     def known_leaks(self) -> dict[str, KnownLeak]:
         return {
             finding.subject: KnownLeak(
+                finding.kind.name,
                 finding.evidence.resources,
                 is_a_task=finding.kind.name == OrphanedTask.name,
                 is_unlisted=finding.evidence.unlisted,
@@ -49,9 +50,6 @@ class OpenFindings:
             )
             for finding in self.of(advice=False)
         }
-
-    def proven_leaks(self) -> dict[str, KnownLeak]:
-        return {key: leak for key, leak in self.known_leaks().items() if self.open[key].is_leaking}
 
     @property
     def killed_subjects(self) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from lease_reaper.account.shares import Amounts, Shares
+from lease_reaper.account.node import AmountsByHolder, DumpAccount
 from lease_reaper.kinds.kind import Kind
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node
@@ -98,7 +98,7 @@ class NodeStatus:
     error: ReadError | None
     advice_error: ReadError | None
     # Who holds its resources. None while that cannot be seen.
-    shares: Shares | None = None
+    account: DumpAccount | None = None
 
     @property
     def inspected(self) -> bool:
@@ -137,11 +137,11 @@ class Status:
         return next((node.advice_error for node in self.nodes if node.advice_error), None)
 
     @cached_property
-    def shares(self) -> Amounts:
-        """Summed over the nodes that can be seen."""
+    def amounts(self) -> AmountsByHolder:
+        """The sums of the accounts of the nodes that can be read."""
         sums: dict[tuple[Type | None, str], float] = defaultdict(float)
         for node in self.nodes:
-            for key, amount in node.shares.amounts.items() if node.shares else ():
+            for key, amount in node.account.amounts.items() if node.account else ():
                 sums[key] += amount
         return sums
 

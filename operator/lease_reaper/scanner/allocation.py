@@ -1,0 +1,224 @@
+"""Makes the reads for `lease-reaper gpus`: the GCS's tables once, and each node's dump.
+
+A node's raylet and workers are asked only if its dump and the GCS leave a question open. A node
+that might have a leak is judged by the same kinds as in `scan`. No grace period is waited out, but
+the kinds judge twice, because work that starts or ends between two reads can look like a leak.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from lease_reaper.account.holders import Allocation, Holder, NodeAllocation
+from lease_reaper.account.naming import Reading, Tables, allocation_of
+from lease_reaper.account.snapshot import NodeSnapshot
+from lease_reaper.account.waiting import read_waiting
+from lease_reaper.kinds.registry import remote_kinds
+from lease_reaper.kinds.verdicts import Leak, Unknown
+from lease_reaper.model.dump import Dump
+from lease_reaper.model.errors import GcsError, ReadError
+from lease_reaper.model.facts import Actor, LiveActors, Load, Loads, Node
+from lease_reaper.model.resources import added, plain
+from lease_reaper.model.waiting import Type, Waiting, WaitingWork
+from lease_reaper.reads.session import Session
+from lease_reaper.scanner.coverage import FailedReads
+from lease_reaper.scanner.judging import Judgement, judge_node
+from lease_reaper.scanner.open_findings import OpenFindings
+from lease_reaper.scanner.status import Tally
+
+T = TypeVar("T")
+
+# An owner returns an unused lease within a second.
+_SECONDS_BETWEEN_CHECKS = 1.5
+
+
+class AllocationReader:
+    """Reads one cluster once. `done` and `nodes` show how far it has come."""
+
+    def __init__(self, session: Session, resource: str, most_with_tasks: float) -> None:
+        """Tasks get their jobs and devices on that many nodes, and on any that outlived a GCS."""
+        self.nodes: list[Node] = []
+        self.done = 0
+        self._session, self._ray = session, session.ray
+        self._resource = resource
+        self._most_with_tasks = most_with_tasks
+        self._errors: list[ReadError] = []
+        self._failures: dict[str, ReadError] = {}
+
+    async def read(self) -> Allocation:
+        everywhere = (await self._session.nodes.fresh()).values()
+        names = sorted({name for node in everywhere for name in plain(node.resources)})
+        alike = (name for name in names if name.lower() == self._resource.lower())
+        if self._resource not in names:
+            self._resource = next(alike, self._resource)
+        self.nodes = sorted((x for x in everywhere if self._resource in x.resources), key=_in_order)
+
+        loads, tables, dumps = await asyncio.gather(
+            self._session.loads.fresh(),
+            self._read_tables(),
+            asyncio.gather(*map(self._read_dump, self.nodes)),
+        )
+        first = (self._read_node(*x, loads, tables) for x in zip(self.nodes, dumps, strict=True))
+        waiting, found = await asyncio.gather(
+            self._optional(read_waiting(self._session, loads), WaitingWork()),
+            asyncio.gather(*first),
+        )
+        readings = {node.id: reading for node, reading in zip(self.nodes, found, strict=True)}
+        if any(each.answers for each in found):
+            running = await self._optional(self._ray.tasks("RUNNING"), ())
+            tables = replace(tables, running_tasks={x.worker_id: x for x in running if x.worker_id})
+        accounts = {x.id: self._account(x, readings[x.id], tables) for x in self.nodes}
+
+        doubtful = [x for x in self.nodes if self._is_doubtful(accounts[x.id], readings, tables)]
+        if doubtful:
+            judged = await asyncio.gather(*(self._judge(x, readings[x.id]) for x in doubtful))
+            # Read after the workers, so that an actor which was just placed is in the table.
+            tables = replace(await self._read_tables(), running_tasks=tables.running_tasks)
+            for node, reading in zip(doubtful, judged, strict=True):
+                readings[node.id], accounts[node.id] = reading, self._account(node, reading, tables)
+
+        wanting = [each for each in waiting.all if self._resource in each.resources]
+        wanting = self._blame_leaks(wanting, accounts, readings)
+        return Allocation(self._resource, list(accounts.values()), wanting, names, self._errors)
+
+    async def _optional(self, read: Awaitable[T], fallback: T) -> T:
+        """Make a read that the rest of the answer can do without. A failure is still reported."""
+        try:
+            return await read
+        except ReadError as error:
+            self._errors.append(error.without_traceback())
+            return fallback
+
+    async def _read_tables(self) -> Tables:
+        actors = self._session.known_actors = LiveActors(await self._ray.live_actors(whole=True))
+        by_node: dict[str, list[Actor]] = defaultdict(list)
+        for actor in actors.bound.values():
+            by_node[actor.node_id or ""].append(actor)
+        groups = await self._optional(self._ray.placement_groups(), None)
+        jobs = await self._optional(self._ray.finished_jobs(), {})
+        return Tables(actors, by_node, None if groups is None else {x.id: x for x in groups}, jobs)
+
+    async def _on_node(self, node: Node, read: Callable[[Node], Awaitable[T]]) -> T | None:
+        try:
+            async with self._session.lanes.take():
+                return await read(node)
+        except GcsError:
+            raise
+        except ReadError as error:
+            self._failures.setdefault(node.id, error.without_traceback())
+            return None
+
+    async def _read_dump(self, node: Node) -> Dump | None:
+        dump = await self._on_node(node, self._session.current_dump)
+        self.done += 1
+        return dump
+
+    async def _read_node(
+        self, node: Node, dump: Dump | None, loads: Loads, tables: Tables
+    ) -> Reading:
+        """Use the dump alone if it agrees with the GCS. Otherwise ask the raylet too."""
+        gcs_load = loads.get(node.id, Load(total=node.resources))
+        if dump is None:
+            return Reading(Dump(node.id, ""), gcs_load)
+        resource = self._resource
+        leases = [x for x in dump.leases if resource in plain(x.resources)]
+        actors = tables.actors_by_node.get(node.id, ())
+        bound = {x.worker_id for x in actors if resource in plain(x.resources)}
+        listed = {x.worker_id for x in leases if x.class_name or x.worker_id in bound}
+        keys = (x for x in dump.total.keys() | gcs_load.total.keys() if x.startswith(resource))
+        differs = any(abs(dump.free.get(x, 0) - gcs_load.available.get(x, 0)) > 1e-5 for x in keys)
+        is_unclear = listed != bound or differs or dump.unlisted_workers or dump.starting
+
+        has_tasks = len(leases) > len(listed)
+        self._most_with_tasks -= has_tasks
+        names_tasks = self._most_with_tasks >= 0 or self._session.outlived_a_gcs(node)
+        reading = Reading(dump, Load(available=dump.free, total=dump.total))
+        if is_unclear or (has_tasks and names_tasks):
+            return await self._ask_raylet(node, reading)
+        return reading
+
+    async def _ask_raylet(self, node: Node, before: Reading) -> Reading:
+        state = await self._on_node(node, self._ray.node_state)
+        return replace(before, load=state[0], answers=state[1]) if state else before
+
+    def _account(self, node: Node, reading: Reading, tables: Tables) -> NodeAllocation:
+        account = allocation_of(node, self._resource, reading, tables)
+        error = self._failures.get(node.id)
+        return replace(account, error=error) if error else account
+
+    def _is_doubtful(
+        self, account: NodeAllocation, readings: Mapping[str, Reading], tables: Tables
+    ) -> bool:
+        """Whether anything on the node could be a leak. Only then are the kinds run on it."""
+        node, reading = account.node, readings[account.node.id]
+
+        def is_vouched_for(holder: Holder) -> bool:
+            if holder.type is Type.PLACEMENT_GROUP:
+                group = tables.groups.get(holder.id or "") if tables.groups else None
+                is_placed = tables.groups is None or (group and group.may_be_reserved_on(node.id))
+                return bool(is_placed) and all(map(is_vouched_for, holder.inside))
+            if holder.type is Type.ACTOR:
+                return holder.starting or holder.id in actor_ids
+            if holder.starting or not reading.answers:
+                return True
+            worker = reading.worker(holder.id or "")
+            return bool(worker and worker.tasks_running) and not self._session.outlived_a_gcs(node)
+
+        actor_ids = {actor.id for actor in tables.actors_by_node.get(node.id, ())}
+        adds_up = not account.unaccounted and account.free >= 0
+        return not account.error and not (adds_up and all(map(is_vouched_for, account.holders)))
+
+    async def _judge(self, node: Node, reading: Reading) -> Reading:
+        """Keep the leaks that two checks in a row find, and then read the node's state again."""
+        kinds = [x for x in remote_kinds() if not x.is_advice]
+        findings = OpenFindings(Tally(kinds))
+
+        async def check(node: Node) -> dict[str, Judgement]:
+            snapshot = NodeSnapshot(
+                self._session,
+                node,
+                reading.dump,
+                is_full=True,
+                may_have_missed_deaths=self._session.outlived_a_gcs(node),
+                known_leaks=findings.known_leaks(),
+            )
+            failures = FailedReads()
+            judgements = await judge_node(snapshot, kinds, findings, failures)
+            unknown = [x.why for _, x in judgements.values() if isinstance(x, Unknown)]
+            if errors := failures.errors + unknown:
+                raise errors[0]
+            return judgements
+
+        for subject, (kind, verdict) in (await self._on_node(node, check) or {}).items():
+            if isinstance(verdict, Leak):
+                findings.add(kind, subject, verdict.evidence, node)
+        leaks = findings.known_leaks()
+        if leaks:
+            await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
+            second = await self._on_node(node, check) or {}
+            still = {key for key, each in second.items() if isinstance(each.verdict, Leak)}
+            leaks = {key: leak for key, leak in leaks.items() if key in still}
+        return await self._ask_raylet(node, replace(reading, leaks=leaks))
+
+    def _blame_leaks(
+        self,
+        waiting: list[Waiting],
+        accounts: Mapping[str, NodeAllocation],
+        readings: Mapping[str, Reading],
+    ) -> list[Waiting]:
+        work, blocked = WaitingWork(waiting), set()
+        for node_id, account in accounts.items():
+            reading = readings[node_id]
+            holders = (x for holder in account.holders for x in (holder, *holder.inside))
+            leases = {lease.worker_id: lease.resources for lease in reading.dump.leases}
+            leaks = (x for x in holders if x.type is Type.LEAK)
+            if held := added(leases.get(x.id, {self._resource: x.amount}) for x in leaks):
+                blocked |= {x.id for x in work.blocked_by(held, reading.load.available, {})}
+        reason = "a leak holds what it needs"
+        return [replace(x, reason=reason) if x.id in blocked else x for x in waiting]
+
+
+def _in_order(node: Node) -> tuple[str, str, str]:
+    return node.pod or "", node.address, node.id
