@@ -4,7 +4,7 @@ import ast
 import asyncio
 import re
 
-from lease_reaper.kube.events import EventRecorder
+from lease_reaper.controller.events import EventRecorder
 from lease_reaper.kube.objects import Cluster
 from lease_reaper.runtime import tasks
 from tests.support.kuberay import ray_object
@@ -15,7 +15,7 @@ CAMEL_CASE = re.compile("([A-Z][a-z]+){2,}")
 
 def reasons_in_the_source():
     """The words in CamelCase of each module that makes or posts an Event."""
-    for path in (ROOT / "operator/lease_reaper/kube").rglob("*.py"):
+    for path in (ROOT / "operator/lease_reaper/controller").rglob("*.py"):
         source = path.read_text()
         if "class EventRecorder" in source or "recorder.post(" in source:
             nodes = ast.walk(ast.parse(source))

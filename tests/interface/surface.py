@@ -18,12 +18,13 @@ from ruamel.yaml import YAML
 
 from lease_reaper import sidecar_contract
 from lease_reaper.cli import app
-from lease_reaper.kube import annotations, report
+from lease_reaper.kube import annotations
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.findings import Hold, Kind, Outcome
 from lease_reaper.model.policy import Mode
-from lease_reaper.reporting import audit_report, documents, log
+from lease_reaper.reporting import documents, log
 from lease_reaper.reporting.metrics import SidecarMetrics
+from lease_reaper.reports import audit_report, build
 from lease_reaper.settings import Settings
 from tests.interface.event_reasons import posted_for, reasons_in_the_source
 from tests.interface.gpus_json import gpus_documents
@@ -144,7 +145,7 @@ async def _outputs():
         for sample in family.samples:
             bucket = sample.labels.get("le", "")
             found.append(f"metric {family.type} {sample.name} {sorted(sample.labels)} {bucket}")
-    reports = [audit_report.Report("team", "ray", report.present_fields(status, []))]
+    reports = [audit_report.Report("team", "ray", build.present_fields(status, []))]
     found += paths(json.loads(audit_report.as_json(reports)), "report ")
     columns = audit_report.as_csv(reports).splitlines()[0].split(",")
     found += [f"csv column {number:02} {name}" for number, name in enumerate(columns, 1)]

@@ -13,7 +13,7 @@ from prometheus_client import generate_latest
 
 from lease_reaper.cli import scan
 from lease_reaper.cli.operator import routes
-from lease_reaper.kube.metrics import OperatorMetrics
+from lease_reaper.controller.metrics import OperatorMetrics
 from lease_reaper.model.errors import Cause, ReadError
 from tests.interface.surface import surface
 from tests.simulation.platform import Platform

@@ -9,7 +9,7 @@ import pytest
 
 from lease_reaper.kube.api import ApiError
 from lease_reaper.kube.hosts import PodHosts
-from lease_reaper.kube.tunnel import Tunnel
+from lease_reaper.kube.port_forward import Tunnel
 from lease_reaper.model.errors import ReadError
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.client import RayClient, Target

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import pytest
 
-from lease_reaper.kube.access import OPERATOR, HeadPod
+from lease_reaper.controller.cache import Cache
+from lease_reaper.controller.election import Election
+from lease_reaper.controller.events import EventRecorder
+from lease_reaper.controller.informer import Informer
+from lease_reaper.controller.policy import AnnotationPolicy
 from lease_reaper.kube.annotations import Annotations
 from lease_reaper.kube.api import ApiError
-from lease_reaper.kube.cache import Cache
-from lease_reaper.kube.election import Election
-from lease_reaper.kube.events import EventRecorder
-from lease_reaper.kube.informer import Informer
+from lease_reaper.kube.credentials import OPERATOR, HeadPod
 from lease_reaper.kube.objects import Cluster
-from lease_reaper.kube.policy import AnnotationPolicy
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.findings import Hold
 from lease_reaper.model.policy import Mode

@@ -6,10 +6,10 @@ import json
 
 import pytest
 
-from lease_reaper.kube import by_name
+from lease_reaper.cli import by_name
+from lease_reaper.cli.by_name import NamedCluster
+from lease_reaper.controller.events import MANUAL_REAP
 from lease_reaper.kube.api import Login, Resource
-from lease_reaper.kube.by_name import NamedCluster
-from lease_reaper.kube.events import MANUAL_REAP
 from lease_reaper.model.errors import UsageError
 from lease_reaper.model.facts import Node
 from lease_reaper.model.findings import Evidence, Finding, Hold, Kind, Outcome, PendingKill

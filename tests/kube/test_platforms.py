@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from lease_reaper.kube.access import OPERATOR, HeadPod
 from lease_reaper.kube.annotations import Annotations
+from lease_reaper.kube.credentials import OPERATOR, HeadPod
 from tests.kube.site import CONTAINER, cluster_spec
 from tests.pods.release import injected
 from tests.support import chart, kuberay

@@ -13,8 +13,8 @@ import pytest
 import trustme
 from aiohttp import web
 
+from lease_reaper.controller import handlers
 from lease_reaper.demo.cluster import free_port
-from lease_reaper.kube import handlers
 from lease_reaper.kube.api import PODS, Api, Login
 from tests.kube.site import cluster_spec
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from lease_reaper.kube import report_store
 from lease_reaper.kube.api import Resource
 from lease_reaper.kube.objects import Cluster
-from lease_reaper.kube.report_store import LeaseReportStore
 from lease_reaper.reporting.documents import timestamp
+from lease_reaper.reports import store as report_store
+from lease_reaper.reports.store import LeaseReportStore
 from tests.kube.site import cluster_spec
 from tests.support import product
 from tests.support.tiers import ROOT

@@ -14,10 +14,10 @@ import pytest
 import trustme
 
 from lease_reaper.demo.cluster import free_port
-from lease_reaper.kube.webhook import certificates, server
-from lease_reaper.kube.webhook.admission import Admission
 from lease_reaper.settings import Settings
 from lease_reaper.sidecar_contract import SKIPPED_ANNOTATION
+from lease_reaper.webhook import certificates, server
+from lease_reaper.webhook.admission import Admission
 from tests.kube.site import CONTAINER, Site, cluster_spec
 from tests.pods.release import injected
 from tests.support import chart, kuberay

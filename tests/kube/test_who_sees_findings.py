@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lease_reaper.kube.findings_endpoint import _Caller
+from lease_reaper.controller.findings_endpoint import _Caller
 from lease_reaper.sidecar_contract import key_digest
 from tests.kube.site import Site, cluster_spec
 from tests.pods.laptop import RULES, log_in

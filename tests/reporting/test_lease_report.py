@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from lease_reaper.kube import report
 from lease_reaper.kube.annotations import PREFIX, Annotations, read_annotations
-from lease_reaper.kube.history import History
 from lease_reaper.model.findings import PendingKill
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.reporting.documents import finding_document
+from lease_reaper.reports import build
+from lease_reaper.reports.history import History
 
 
 @pytest.mark.looptime
@@ -22,14 +22,14 @@ async def test_a_report_is_bounded_whatever_the_cluster_does(world, node):
         world.orphan(node, resources, function=f"{long}.__init__")
     status, history = await world.run(30), History({})
     documents = [finding_document(finding) for finding in status.findings]
-    history.remember(map(report.entry, documents))
+    history.remember(map(build.entry, documents))
     history.record_sidecars(documents[0] | {"outcome": "reaped", "pid": pid} for pid in range(1200))
     pending = [PendingKill(finding, "r" * 72, sent=True) for finding in status.findings]
     status = replace(status, pending_kills=pending)
 
-    fields = report.present_fields(status, []) | history.fields({})
+    fields = build.present_fields(status, []) | history.fields({})
     assert (fields["leakedGPUs"], fields["findingsOmitted"]) == (120, 70)
-    fields["uninspectedNodes"] = ["f" * report.NODE_DIGITS] * report.MOST_NODES
+    fields["uninspectedNodes"] = ["f" * build.NODE_DIGITS] * build.MOST_NODES
     assert len(json.dumps(fields, ensure_ascii=False).encode()) < 768 << 10
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from lease_reaper.kube.history import History
-from lease_reaper.kube.manual_reaps import Posted, Result
 from lease_reaper.model.facts import Node
 from lease_reaper.model.findings import Evidence, Finding, Kind, Outcome
 from lease_reaper.reporting.documents import finding_document
+from lease_reaper.reports.history import History
+from lease_reaper.reports.manual_reap import Posted, Result
 from lease_reaper.scanner import events
 
 EVIDENCE = Evidence(

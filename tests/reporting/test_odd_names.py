@@ -12,13 +12,14 @@ import pytest
 from markdown_it import MarkdownIt
 from prometheus_client import generate_latest
 
-from lease_reaper.kube.events import EventRecorder
+from lease_reaper.controller.events import EventRecorder
 from lease_reaper.kube.objects import Cluster
-from lease_reaper.kube.report import present_fields
 from lease_reaper.model.findings import Outcome
 from lease_reaper.model.policy import Policy
-from lease_reaper.reporting import audit_report, log, table
+from lease_reaper.reporting import log, table
 from lease_reaper.reporting.metrics import Metrics
+from lease_reaper.reports import audit_report
+from lease_reaper.reports.build import present_fields
 from lease_reaper.scanner.events import FindingChanged
 from tests.support.product import total
 

@@ -8,11 +8,11 @@ import pytest
 from aiohttp.test_utils import TestServer
 from prometheus_client import generate_latest
 
-from lease_reaper.kube.report import fits_a_report
-from lease_reaper.kube.sidecars import ask_sidecar
+from lease_reaper.controller.sidecars import ask_sidecar
 from lease_reaper.model.policy import Policy
 from lease_reaper.reporting import http
 from lease_reaper.reporting.metrics import Metrics
+from lease_reaper.reports.build import fits_a_report
 from lease_reaper.sidecar.findings_endpoint import FindingsEndpoint
 from lease_reaper.sidecar_contract import key_digest
 from tests.sidecar.test_policy import ENFORCE, told

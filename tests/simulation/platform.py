@@ -15,9 +15,9 @@ from aiohttp import web
 from lease_reaper.checks.ghost_lease import GhostLease
 from lease_reaper.checks.lists import checks_of_one_node
 from lease_reaper.checks.loads import loads_from_raylets
+from lease_reaper.controller.cluster import Connections
+from lease_reaper.controller.operator import Operator
 from lease_reaper.kube.api import CLUSTERS, LEASES, PODS, REPORTS
-from lease_reaper.kube.controller import Connections
-from lease_reaper.kube.operator import Operator
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.reporting.documents import findings_document
 from lease_reaper.runtime import clock, tasks

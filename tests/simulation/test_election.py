@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from lease_reaper.controller.election import Election
 from lease_reaper.kube.api import LEASES
-from lease_reaper.kube.election import Election
 from lease_reaper.runtime import tasks
 from tests.simulation.api_server import ApiClient, ApiServer
 

@@ -6,11 +6,11 @@ import functools
 import pytest
 from prometheus_client import generate_latest
 
-from lease_reaper.kube import operator
+from lease_reaper.controller import operator
+from lease_reaper.controller.metrics import OperatorMetrics
 from lease_reaper.kube.api import CLUSTERS, EVENTS, REPORTS, ApiError
-from lease_reaper.kube.metrics import OperatorMetrics
-from lease_reaper.reporting.audit_report import Report
 from lease_reaper.reporting.metrics import Metrics, SidecarMetrics
+from lease_reaper.reports.audit_report import Report
 from tests.simulation.network import InjectedBug
 from tests.simulation.platform import PLACE, Platform, on_virtual_time
 from tests.support.product import total

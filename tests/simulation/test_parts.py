@@ -7,14 +7,14 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from lease_reaper.controller.cache import Cache
+from lease_reaper.controller.events import EventRecorder
+from lease_reaper.controller.sidecars import Sidecars, ask_sidecar
 from lease_reaper.kube import api as kube_api
 from lease_reaper.kube.api import EVENTS, PODS, Api, ApiError
-from lease_reaper.kube.cache import Cache
-from lease_reaper.kube.events import EventRecorder
-from lease_reaper.kube.history import History
 from lease_reaper.kube.objects import Cluster
-from lease_reaper.kube.sidecars import Sidecars, ask_sidecar
 from lease_reaper.model.errors import UsageError
+from lease_reaper.reports.history import History
 from lease_reaper.runtime import tasks
 from lease_reaper.scanner import events
 from tests.simulation.api_server import ApiClient, ApiServer

@@ -2,8 +2,8 @@
 
 import asyncio
 
+from lease_reaper.controller.outages import LASTING
 from lease_reaper.kube.api import CLUSTERS, EVENTS
-from lease_reaper.kube.blind_spells import LASTING
 from lease_reaper.model.errors import Cause, ReadError
 from tests.simulation.platform import PLACE
 from tests.simulation.test_operator import Scenario, scenario

@@ -4,10 +4,11 @@ import logging
 
 import pytest
 
-from lease_reaper.kube import operator, report
+from lease_reaper.controller import operator
 from lease_reaper.model.replies import ReplyWatch
 from lease_reaper.model.tracked_finding import TrackedFinding
 from lease_reaper.model.verdicts import Healthy, Unknown
+from lease_reaper.reports import build
 from tests.simulation.run import simulate
 
 
@@ -44,8 +45,8 @@ def take_unknown_for_healthy(patch):
 
 
 def lose_the_pending_kills(patch):
-    stored_leaks = report.stored_leaks
-    patch(report, "stored_leaks", lambda status: stored_leaks(status | {"pendingKills": []}))
+    stored_leaks = build.stored_leaks
+    patch(build, "stored_leaks", lambda status: stored_leaks(status | {"pendingKills": []}))
 
 
 def take_any_reply_for_proof(patch):

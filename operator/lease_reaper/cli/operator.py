@@ -9,12 +9,12 @@ from typing import Any
 from aiohttp import web
 
 from lease_reaper.cli import wiring
-from lease_reaper.kube import handlers
+from lease_reaper.controller import handlers
+from lease_reaper.controller.cluster import Connections
+from lease_reaper.controller.findings_endpoint import FindingsEndpoint
+from lease_reaper.controller.metrics import OperatorMetrics
+from lease_reaper.controller.operator import Operator
 from lease_reaper.kube.api import Api
-from lease_reaper.kube.controller import Connections
-from lease_reaper.kube.findings_endpoint import FindingsEndpoint
-from lease_reaper.kube.metrics import OperatorMetrics
-from lease_reaper.kube.operator import Operator
 from lease_reaper.model.errors import UsageError
 from lease_reaper.raycluster.address import Address
 from lease_reaper.reporting import http, log
@@ -55,7 +55,7 @@ def _start_webhook(
 ) -> list[asyncio.Task[Any]]:
     if not settings.webhook_listen:
         return []
-    from lease_reaper.kube.webhook import server
+    from lease_reaper.webhook import server
 
     if not (at := Address.parse(settings.webhook_listen, any_host=True)):
         raise UsageError(f"{PREFIX}WEBHOOK_LISTEN={settings.webhook_listen!r} is not [HOST]:PORT.")

@@ -7,9 +7,10 @@ import sys
 from lease_reaper.kube.api import REPORTS, Api, Login
 from lease_reaper.model.errors import UsageError
 from lease_reaper.model.names import RayName
-from lease_reaper.reporting import audit_report, table
+from lease_reaper.reporting import table
 from lease_reaper.reporting.documents import moment, timestamp
-from lease_reaper.reporting.stored_report import Report
+from lease_reaper.reports import audit_report
+from lease_reaper.reports.display import Report
 from lease_reaper.runtime import clock
 from lease_reaper.settings import Settings
 

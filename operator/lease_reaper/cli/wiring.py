@@ -62,8 +62,8 @@ async def way_to(settings: Settings, where: Where) -> AsyncIterator[Way]:
         yield _by_address(settings)
         return
     # The Kubernetes client takes a second and 170 MiB to import.
+    from lease_reaper.cli.by_name import NamedCluster
     from lease_reaper.kube.api import Login
-    from lease_reaper.kube.by_name import NamedCluster
 
     login = Login(where.context, where.kubeconfig)
     async with NamedCluster.open(where.name, login, settings) as named:

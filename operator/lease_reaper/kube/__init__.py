@@ -1,8 +1,8 @@
-"""This is the operator. It reads pods and Ray resources, and writes Events, reports and a Lease.
+"""Access to Kubernetes, shared by the operator, the webhook and the commands.
 
-    handlers.py, informer.py -> cache.py -> operator.py -> one controller.py for each RayCluster
+`api.py` is the client. `objects.py` reads pods and Ray resources, and `annotations.py`,
+`ancestors.py` and `precedence.py` work out what their annotations ask for. `credentials.py`,
+`hosts.py` and `port_forward.py` provide what is needed to connect to a RayCluster's pods.
 
-kopf's handlers and a periodic list fill one cache. `Operator.reconcile` compares that with the
-controllers that are running, and each controller runs a scanner and keeps a LeaseReport.
-`webhook/` stands apart from all that, and runs on every replica.
+The Kubernetes client library is large once imported, so the sidecar never imports this package.
 """

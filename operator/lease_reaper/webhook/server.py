@@ -13,14 +13,14 @@ from typing import Any
 
 import kopf
 
-from lease_reaper.kube import handlers
+from lease_reaper.controller import handlers
+from lease_reaper.controller.cache import Cache
 from lease_reaper.kube.api import Api
-from lease_reaper.kube.cache import Cache
-from lease_reaper.kube.webhook.admission import Admission
-from lease_reaper.kube.webhook.certificates import Certificates
 from lease_reaper.raycluster.address import Address
 from lease_reaper.runtime import tasks
 from lease_reaper.settings import Settings
+from lease_reaper.webhook.admission import Admission
+from lease_reaper.webhook.certificates import Certificates
 
 log = logging.getLogger(__name__)
 

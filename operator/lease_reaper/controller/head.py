@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 
-from lease_reaper.kube.access import OPERATOR, HeadPod
+from lease_reaper.controller.policy import AnnotationPolicy
 from lease_reaper.kube.annotations import PREFIX
 from lease_reaper.kube.api import PODS, Api, ApiError, Body
+from lease_reaper.kube.credentials import OPERATOR, HeadPod
 from lease_reaper.kube.hosts import PodHosts
 from lease_reaper.kube.objects import Cluster, Pod
-from lease_reaper.kube.policy import AnnotationPolicy
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.policy import Mode
 from lease_reaper.raycluster.address import Address

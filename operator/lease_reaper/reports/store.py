@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable, Sequence
 
 from lease_reaper.kube.api import CLUSTERS, REPORTS, Api, ApiError, Body
-from lease_reaper.kube.history import History
 from lease_reaper.kube.objects import Cluster, Place
 from lease_reaper.reporting.documents import moment, timestamp
+from lease_reaper.reports.history import History
 from lease_reaper.runtime import clock
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from lease_reaper.kube.api import Body
-from lease_reaper.kube.manual_reaps import Posted
-from lease_reaper.kube.report import entry, identity, is_leak, summed
 from lease_reaper.model.findings import Outcome
 from lease_reaper.model.resources import Resources
 from lease_reaper.reporting.documents import Document, finding_document, timestamp, total
+from lease_reaper.reports.build import entry, identity, is_leak, summed
+from lease_reaper.reports.manual_reap import Posted
 from lease_reaper.runtime import clock
 from lease_reaper.scanner import events
 

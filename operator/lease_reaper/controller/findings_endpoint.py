@@ -13,8 +13,8 @@ from typing import Any
 from aiohttp import web
 from kubernetes.aio import client
 
+from lease_reaper.controller.operator import Operator
 from lease_reaper.kube.api import REPORTS, Api, ApiError, Login, Resource
-from lease_reaper.kube.operator import Operator
 from lease_reaper.model.errors import UsageError
 from lease_reaper.reporting.documents import findings_document
 

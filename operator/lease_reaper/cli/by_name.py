@@ -12,18 +12,17 @@ import re
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
-from lease_reaper.kube.access import LAPTOP, HeadPod
+from lease_reaper.controller.cache import RAY_PODS
+from lease_reaper.controller.head import read_head, target_of
+from lease_reaper.controller.manual_reaps import ManualReapRecorder
+from lease_reaper.controller.policy import ancestors_of, decision_for
 from lease_reaper.kube.ancestors import Ancestors
 from lease_reaper.kube.annotations import Annotations
 from lease_reaper.kube.api import CLUSTERS, OWNERS, PODS, REPORTS, Api, ApiError, Body, Login
-from lease_reaper.kube.cache import RAY_PODS
-from lease_reaper.kube.conditions import MANUAL_HOLDS, MANUAL_REAPS_HELD, stop_in
-from lease_reaper.kube.head import read_head, target_of
+from lease_reaper.kube.credentials import LAPTOP, HeadPod
 from lease_reaper.kube.hosts import PodHosts
-from lease_reaper.kube.manual_reaps import ManualReapRecorder
 from lease_reaper.kube.objects import Cluster, Owner, Pod
-from lease_reaper.kube.policy import ancestors_of, decision_for
-from lease_reaper.kube.tunnel import Tunnel
+from lease_reaper.kube.port_forward import Tunnel
 from lease_reaper.model.errors import Cause, GcsError, ReadError, UsageError
 from lease_reaper.model.facts import Node
 from lease_reaper.model.findings import Hold, PendingKill
@@ -33,6 +32,7 @@ from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.reads.ports import Ray
 from lease_reaper.reads.shared import SharedRead
+from lease_reaper.reports.conditions import MANUAL_HOLDS, MANUAL_REAPS_HELD, stop_in
 from lease_reaper.runtime import tasks
 from lease_reaper.scanner.events import Event
 from lease_reaper.settings import Settings

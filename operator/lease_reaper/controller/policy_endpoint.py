@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from lease_reaper.checks.lists import REMOTE_KINDS
+from lease_reaper.controller.cache import Cache
+from lease_reaper.controller.policy import AnnotationPolicy
 from lease_reaper.kube.api import REPORTS, Api, ApiError, Body
-from lease_reaper.kube.cache import Cache
-from lease_reaper.kube.conditions import BETWEEN_SCANS
 from lease_reaper.kube.objects import Cluster
-from lease_reaper.kube.policy import AnnotationPolicy
-from lease_reaper.kube.report import NODE_DIGITS
 from lease_reaper.model.findings import Hold
 from lease_reaper.reads.shared import SharedRead
+from lease_reaper.reports.build import NODE_DIGITS
+from lease_reaper.reports.conditions import BETWEEN_SCANS
 from lease_reaper.settings import Settings
 from lease_reaper.sidecar_contract import key_digest
 

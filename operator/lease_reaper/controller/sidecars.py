@@ -13,13 +13,13 @@ from functools import partial
 import aiohttp
 
 from lease_reaper.kube.objects import Pod
-from lease_reaper.kube.report import MALFORMED, fits_a_report
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.findings import Outcome
 from lease_reaper.model.policy import Mode
 from lease_reaper.model.text import printable
 from lease_reaper.raycluster.address import Address
 from lease_reaper.reporting.documents import Document
+from lease_reaper.reports.build import MALFORMED, fits_a_report
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.sidecar_contract import SIDECAR_PORT
 

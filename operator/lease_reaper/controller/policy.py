@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lease_reaper.controller.cache import Cache, Store
 from lease_reaper.kube.ancestors import Ancestor, Ancestors
 from lease_reaper.kube.annotations import PREFIX, Annotations
 from lease_reaper.kube.api import Api, ApiError
-from lease_reaper.kube.cache import Cache, Store
 from lease_reaper.kube.objects import Cluster, Owner
 from lease_reaper.kube.precedence import DRY_RUN, Annotated, Decision, decide
 from lease_reaper.model.findings import Hold

@@ -10,19 +10,19 @@ import logging
 from functools import partial
 
 from lease_reaper.checks.lists import REMOTE_KINDS
-from lease_reaper.kube import report_store
+from lease_reaper.controller.cache import Cache
+from lease_reaper.controller.cluster import Connections, RayClusterController
+from lease_reaper.controller.election import Election, SoleReplica
+from lease_reaper.controller.events import EventRecorder
+from lease_reaper.controller.informer import Informer
+from lease_reaper.controller.manual_reaps import ManualReapReader
+from lease_reaper.controller.policy import AnnotationPolicy
+from lease_reaper.controller.policy_endpoint import PolicyEndpoint
 from lease_reaper.kube.api import ApiError, Login
-from lease_reaper.kube.cache import Cache
-from lease_reaper.kube.controller import Connections, RayClusterController
-from lease_reaper.kube.election import Election, SoleReplica
-from lease_reaper.kube.events import EventRecorder
-from lease_reaper.kube.informer import Informer
-from lease_reaper.kube.manual_reaps import ManualReapReader
 from lease_reaper.kube.objects import Cluster, Place
-from lease_reaper.kube.policy import AnnotationPolicy
-from lease_reaper.kube.policy_endpoint import PolicyEndpoint
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.reporting.documents import Statuses
+from lease_reaper.reports import store
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner.status import Status, Tally
 from lease_reaper.settings import Settings
@@ -151,7 +151,7 @@ class Operator:
             if not self.why_not_scanning():
                 namespaces = self._settings.watch_namespaces or [None]
                 try:
-                    await report_store.tidy(self._connections.api, namespaces, in_use)
+                    await store.tidy(self._connections.api, namespaces, in_use)
                 except ApiError as error:
                     log.warning("The reports of gone clusters were not tidied. %s", error)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from lease_reaper.kube.operator import Operator
+from lease_reaper.controller.operator import Operator
 from lease_reaper.model.errors import Cause
 from lease_reaper.raycluster.address import ip_of
 from lease_reaper.reporting.metrics import CLUSTER_LABELS

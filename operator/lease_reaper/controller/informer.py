@@ -9,8 +9,8 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from lease_reaper.controller.cache import Cache, Store
 from lease_reaper.kube.api import CLUSTERS, PODS, Api, ApiError
-from lease_reaper.kube.cache import Cache, Store
 from lease_reaper.runtime import clock, tasks
 
 log = logging.getLogger(__name__)

@@ -11,21 +11,20 @@ import itertools
 import json
 import logging
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
+from lease_reaper.controller.events import MANUAL_REAP, EventRecorder
 from lease_reaper.kube.api import EVENTS, Api, ApiError, Body, Resource
-from lease_reaper.kube.events import MANUAL_REAP, EventRecorder
 from lease_reaper.kube.objects import Cluster
-from lease_reaper.kube.report import fits_a_report
 from lease_reaper.model.findings import Outcome, PendingKill
 from lease_reaper.reads.shared import SharedRead
-from lease_reaper.reporting.documents import Document, finding_document, total
+from lease_reaper.reporting.documents import finding_document, total
 from lease_reaper.reporting.log import is_warning
 from lease_reaper.reporting.sentences import sentence
+from lease_reaper.reports.build import fits_a_report
+from lease_reaper.reports.manual_reap import Posted, Result
 from lease_reaper.runtime import tasks
 from lease_reaper.scanner import events
 
@@ -33,30 +32,6 @@ log = logging.getLogger(__name__)
 
 _WHO_AM_I = Resource("authentication.k8s.io/v1", "selfsubjectreviews")
 _FLUSH_SECONDS = 30
-
-
-class Result(BaseModel):
-    """What an Event's annotation holds. Fields may be added, and never changed."""
-
-    user: str
-    # Events have their time in whole seconds. This orders those of one command.
-    serial: int
-    # A finding that is now `reaped` or `failed`.
-    finding: Document | None = None
-    reclaimed: dict[str, Annotated[float, Field(ge=0, le=1e18)]] = {}
-    # A kill was sent, and its result was not seen.
-    unverified: bool = False
-
-
-@dataclass(frozen=True)
-class Posted:
-    """A result as the API server has stored it."""
-
-    result: Result
-    event_uid: str
-    cluster_uid: str
-    created: str
-    message: str
 
 
 class ManualReapRecorder:

@@ -15,8 +15,8 @@ from lease_reaper.model.findings import Outcome
 from lease_reaper.model.resources import number
 from lease_reaper.model.text import counted, duration, printable
 from lease_reaper.reporting.documents import SCHEMA, Document, timestamp
-from lease_reaper.reporting.stored_report import Report, items_of
 from lease_reaper.reporting.table import print_grid
+from lease_reaper.reports.display import Report, items_of
 
 _CLUSTER_HEADINGS = (
     *("Namespace", "Cluster", "Owner", "Mode", "Nodes inspected"),

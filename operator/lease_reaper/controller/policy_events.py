@@ -2,9 +2,9 @@
 
 import logging
 
-from lease_reaper.kube.events import EventRecorder
+from lease_reaper.controller.events import EventRecorder
+from lease_reaper.controller.policy import AnnotationPolicy
 from lease_reaper.kube.objects import Cluster
-from lease_reaper.kube.policy import AnnotationPolicy
 from lease_reaper.model.policy import Mode
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from typing import Any
 
 import kopf
 
+from lease_reaper.controller.cache import RAY_PODS, Cache, Store
 from lease_reaper.kube.api import Login
-from lease_reaper.kube.cache import RAY_PODS, Cache, Store
 from lease_reaper.runtime import tasks
 
 log = logging.getLogger(__name__)

@@ -11,27 +11,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from lease_reaper.checks.lists import remote_checks
-from lease_reaper.kube import report
+from lease_reaper.controller.cache import Cache
+from lease_reaper.controller.events import EventRecorder
+from lease_reaper.controller.head import HeadConnector, OpenRay
+from lease_reaper.controller.informer import Watch
+from lease_reaper.controller.manual_reaps import ManualReapReader
+from lease_reaper.controller.outages import BlindSpells
+from lease_reaper.controller.policy import AnnotationPolicy
+from lease_reaper.controller.policy_events import PolicyNews
+from lease_reaper.controller.sidecars import AskSidecar, Sidecars, ask_sidecar
 from lease_reaper.kube.api import Api, ApiError, Body
-from lease_reaper.kube.blind_spells import BlindSpells
-from lease_reaper.kube.cache import Cache
-from lease_reaper.kube.conditions import conditions
-from lease_reaper.kube.events import EventRecorder
-from lease_reaper.kube.head import HeadConnector, OpenRay
-from lease_reaper.kube.history import History
-from lease_reaper.kube.informer import Watch
-from lease_reaper.kube.manual_reaps import ManualReapReader
 from lease_reaper.kube.objects import Cluster, Pod
-from lease_reaper.kube.policy import AnnotationPolicy
-from lease_reaper.kube.policy_news import PolicyNews
-from lease_reaper.kube.report_store import LeaseReportStore
-from lease_reaper.kube.sidecars import AskSidecar, Sidecars, ask_sidecar
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.findings import PendingKill
 from lease_reaper.raycluster.client import RayClient
 from lease_reaper.reads.shared import SharedRead
 from lease_reaper.reporting.documents import total
 from lease_reaper.reporting.log import audit_trail, journal, manual_reap
+from lease_reaper.reports import build
+from lease_reaper.reports.conditions import conditions
+from lease_reaper.reports.history import History
+from lease_reaper.reports.store import LeaseReportStore
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner import events
 from lease_reaper.scanner.cluster import ClusterScanner
@@ -204,7 +204,7 @@ class RayClusterController:
         self._scanner.breaker.is_open = breaker.get("open", False)
         self._scanner.breaker.failures = breaker.get("failures", 0)
         self._last_reset = breaker.get("lastReset", self._source.annotations.reset_breaker)
-        for finding, killed_by in report.stored_leaks(stored):
+        for finding, killed_by in build.stored_leaks(stored):
             self._scanner.restore(finding, killed_by)
         self._scanner.start()
         self._not_scanning = None
@@ -213,7 +213,7 @@ class RayClusterController:
     async def _write_ahead(self, kill: PendingKill) -> bool:
         """One write serves all the kills that are asked for at the same time."""
         written = await self._writes.fresh()
-        if written is None or not report.has_pending(written, kill):
+        if written is None or not build.has_pending(written, kill):
             return False
         return bool(self._store.uid) or await self._write_to_the_log(kill)
 
@@ -224,9 +224,9 @@ class RayClusterController:
         dry_run = self._settings.dry_run
         self._conditions = conditions(status, decision, blind, self._conditions, dry_run=dry_run)
         fields = {
-            **report.present_fields(status, sidecars.findings),
+            **build.present_fields(status, sidecars.findings),
             **self._history.fields(total(status.tally.leaked_seconds)),
-            **report.sidecar_fields(self._head.pods, blind),
+            **build.sidecar_fields(self._head.pods, blind),
             "modeSource": self._source.mode_source,
             "annotatedAncestors": self._source.annotated_ancestors,
             "conditions": self._conditions,
@@ -236,7 +236,7 @@ class RayClusterController:
                 "lastReset": self._last_reset,
             },
         }
-        fields["state"] = report.state_of(fields)
+        fields["state"] = build.state_of(fields)
         return fields if await self._store.write(fields) else None
 
     async def _count_manual_reaps(self) -> None:

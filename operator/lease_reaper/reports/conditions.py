@@ -10,13 +10,13 @@ from typing import NamedTuple
 from lease_reaper.kube.annotations import PREFIX, Annotations
 from lease_reaper.kube.api import Body
 from lease_reaper.kube.precedence import Decision
-from lease_reaper.kube.report import cut
 from lease_reaper.model.errors import Cause
 from lease_reaper.model.findings import Hold
 from lease_reaper.model.policy import Mode
 from lease_reaper.model.text import and_others
 from lease_reaper.reporting.documents import timestamp
 from lease_reaper.reporting.sentences import not_inspected
+from lease_reaper.reports.build import cut
 from lease_reaper.runtime import clock
 from lease_reaper.scanner.status import Status
 

@@ -8,19 +8,19 @@ from collections import Counter
 
 from pydantic.alias_generators import to_snake
 
+from lease_reaper.controller.cache import Cache
 from lease_reaper.inject import fields, identity
 from lease_reaper.inject.amounts import other_amounts
 from lease_reaper.inject.fields import ManifestError
 from lease_reaper.inject.pod import Options, add_sidecar, sidecar_of
 from lease_reaper.kube.api import CLUSTERS, LIMIT_RANGES, QUOTAS, Api, ApiError, Body, Resource
-from lease_reaper.kube.cache import Cache
-from lease_reaper.kube.webhook import obstacles, quotas
 from lease_reaper.model.errors import UsageError
 from lease_reaper.model.ray_container import ray_container
 from lease_reaper.raycluster.credentials import is_on
 from lease_reaper.runtime import clock
 from lease_reaper.settings import PREFIX, Settings
 from lease_reaper.sidecar_contract import SIDECAR_LABEL, SKIPPED_ANNOTATION
+from lease_reaper.webhook import obstacles, quotas
 
 log = logging.getLogger(__name__)
 

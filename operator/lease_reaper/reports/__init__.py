@@ -1,0 +1,1 @@
+"""The LeaseReport resource, in which the operator stores its results for one RayCluster."""
