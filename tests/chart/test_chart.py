@@ -15,12 +15,12 @@ from tests.support.product import environment
 from tests.support.tiers import ROOT, program, released_files
 
 ON = {"enabled": True}
-AS_RELEASED = {
+EVERYTHING = {
+    "webhook": ON,
     "replicas": 2,
     "networkPolicy": ON,
     "metrics": {"serviceMonitor": ON, "podMonitor": ON, "prometheusRule": ON},
 }
-EVERYTHING = {**AS_RELEASED, "webhook": ON}
 
 
 def rights(values):
@@ -234,8 +234,8 @@ def test_every_setting_is_documented():
     assert sorted(documented) == sorted(name.upper() for name in Settings.model_fields)
 
 
-def test_an_upgrade_that_reuses_the_first_releases_values_gets_no_new_defaults(tmp_path):
+def test_an_upgrade_that_reuses_the_last_releases_values_makes_the_same_objects(tmp_path):
     chart = shutil.copytree(CHART, tmp_path / "chart")
     shutil.copy(released_files(tmp_path, "charts") / NAME / "values.yaml", chart)
-    assert render(AS_RELEASED, chart=chart) == render(AS_RELEASED)
-    assert len(render(EVERYTHING, chart=chart)) == len(render(EVERYTHING))
+    assert render(chart=chart) == render()
+    assert render(EVERYTHING, chart=chart) == render(EVERYTHING)

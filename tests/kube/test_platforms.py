@@ -93,7 +93,7 @@ def test_helm_upgrades_a_release_whose_selectors_aks_has_edited(site, tmp_path, 
     def selectors(configuration):
         return [x["namespaceSelector"]["matchExpressions"] for x in configuration["webhooks"]]
 
-    before = upgrade(released_files(tmp_path, "charts", "a1c5e64") / chart.NAME)
+    before = upgrade(released_files(tmp_path, "charts") / chart.NAME)
     try:
         for expressions in selectors(before):
             expressions += AKS_EXCLUSIONS

@@ -1,36 +1,52 @@
-"""The released operator and sidecar, taken from this repository's history, and this operator."""
+"""An upgrade from the last release, whose operator and sidecar come from the git history."""
 
 import pytest
 
 from lease_reaper.sidecar_contract import SIDECAR_LABEL, SIDECAR_PORT
-from tests.kube.site import ENFORCE
+from tests.kube.site import ENFORCE, cluster_spec
 from tests.support.local_ray import leak
 from tests.support.product import Service
 from tests.support.recipes import load_strays
-from tests.support.tiers import released_files
+from tests.support.tiers import released_environment
 from tests.support.waiting import until
 
 PAUSED = {"leasereaper.dev/paused-until": "2999-01-01T00:00:00Z", **ENFORCE}
 
 
-@pytest.fixture(params=["a28f81f"])
-def released(request, tmp_path):
-    """The variables with which `python -m lease_reaper` is that release."""
-    return {"PYTHONPATH": str(released_files(tmp_path, "operator", request.param))}
+@pytest.fixture
+def released(tmp_path):
+    return released_environment(tmp_path)
+
+
+def test_a_breaker_that_the_released_operator_kept_open_stays_open(site, released):
+    site.create("RayCluster", "ray", cluster_spec(), ENFORCE)
+    with site.operator(env=released):
+        site.until_condition("Inspected", "Dormant")
+    opened = '--patch={"status": {"breaker": {"open": true}, "totals": {"reaps": 7}}}'
+    site.kubectl("patch", "leasereport/ray", "--type=merge", opened)
+    with site.operator(env=released):
+        site.until_condition("KillsHeld", "BreakerOpen")
+    before = site.report()["status"]
+
+    with site.operator():
+        # The released operator does not write this condition.
+        site.until_condition("ManualReapsHeld", "BreakerOpen")
+    after = site.report()["status"]
+    assert after["totals"]["reaps"] == 7
+    assert after | {"conditions": None} == before | {"conditions": None}
 
 
 @pytest.mark.long
-def test_its_report_carries_on_and_its_sidecar_works_with_this_operator(
+def test_the_released_report_is_continued_and_the_released_sidecar_still_works(
     site, ray, released, tmp_path
 ):
     load_strays(ray.driver)
     hung, orphan = ray.driver.run("hung_worker(deaf=False)"), leak(ray)
     site.stand_for(ray, annotations=PAUSED)
     site.kubectl("label", "pods", "--selector=ray.io/node-type=worker", f"{SIDECAR_LABEL}=true")
-    with site.operator(env=released) as old:
-        assert "not_scanning" not in old.document(), "This is not the released code."
+    with site.operator(env=released):
         before = site.until_status(leakedGPUs=1)
-    [held] = before["findings"]
+    [held] = [each for each in before["findings"] if each.get("pid") == orphan]
 
     settings = {"namespace": site.namespace, "cluster": "ray", "ray_temp_dir": ray.node.folder}
     settings |= {"process_grace_seconds": 2, "graceful_shutdown_seconds": 1}
@@ -40,7 +56,6 @@ def test_its_report_carries_on_and_its_sidecar_works_with_this_operator(
         site.operator() as operator,
         Service(tmp_path, "sidecar", operator_url=operator.url, **settings) as sidecar,
     ):
-        assert "not_scanning" not in sidecar.document(), "This is not the released code."
         operator.finding(pid=orphan, held_because="paused", first_seen=held["firstSeen"])
         sidecar.finding(pid=hung, held_because="paused")
         site.until_condition("SidecarsInspecting", "AllSidecarsInspecting")

@@ -1,4 +1,4 @@
-"""`helm upgrade` from the first release, with its values, its reports and its sidecars."""
+"""`helm upgrade` from the last release, with its values, its reports and its sidecars."""
 
 import json
 
@@ -8,7 +8,7 @@ from tests.pods.release import IMAGE, install
 from tests.support import product
 from tests.support.chart import CHART, NAME, NAMESPACE
 from tests.support.recipes import load_strays
-from tests.support.tiers import released_files
+from tests.support.tiers import released_environment, released_files
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -18,13 +18,15 @@ RELEASED = "localhost/released:test"
 @pytest.mark.parametrize("major", [3, 4])
 def test_an_upgrade_loses_nothing(kube, start_ray, tmp_path, major):
     def with_its_sidecar(body):
-        env = {"PYTHONPATH": str(released_files(tmp_path, "operator"))}
+        env = released_environment(tmp_path)
         done = product.run("inject", "--image", RELEASED, stdin=json.dumps(body), env=env)
-        assert "lease-reaper-ray-tmp" in done.stdout, "This is not the released code."
         body = json.loads(done.stdout)
         [sidecar] = body["spec"]["workerGroupSpecs"][0]["template"]["spec"]["initContainers"]
         sidecar["env"].append({"name": "LEASE_REAPER_PROCESS_GRACE_SECONDS", "value": "2"})
         return body
+
+    def is_from_this_operator(status):
+        return any(each["type"] == "ManualReapsHeld" for each in status["conditions"])
 
     def apply_crds(chart):
         kube.kubectl("apply", "--server-side", "--force-conflicts", "--filename", chart / "crds")
@@ -40,12 +42,13 @@ def test_an_upgrade_loses_nothing(kube, start_ray, tmp_path, major):
     ray.until_started("B")
     ray.until_report(lambda status: status["reclaimedGPUs"] == 1, "the count")
     before = ray.report()
-    assert "modeSource" not in before["status"]
+    assert not is_from_this_operator(before["status"])
 
     apply_crds(CHART)
     image = f"--set=image.repository={IMAGE.partition(':')[0]}"
     flags = ("--namespace", NAMESPACE, "--reuse-values", "--wait", image)
     kube.helm("upgrade", NAME, CHART, *flags, major=major)
+    ray.until_report(is_from_this_operator, "the new operator")
     ray.until_report(lambda status: status.get("sidecars", {}).get("inspecting") == 2, "sidecars")
     after = ray.report()
     assert after["metadata"]["uid"] == before["metadata"]["uid"]

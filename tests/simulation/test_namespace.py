@@ -57,7 +57,7 @@ class TestNamespace(Scenario):
         assert self.platform.report["annotatedAncestors"] == ["namespace/team"]
 
     @scenario()
-    async def test_roles_of_the_first_release_go_on_working_with_one_warning(self):
+    async def test_a_role_that_may_not_get_namespaces_still_reaps_and_warns_once(self):
         self.forbid(self.platform.start_replica())
         process = self.ray.orphan(self.node)
         await asyncio.sleep(300)

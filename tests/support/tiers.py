@@ -3,12 +3,15 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools"
+# 0.2.0, the oldest release from which an upgrade is supported.
+RELEASED_COMMIT = "a1c5e64"
 
 
 def unavailable(tier, why):
@@ -30,11 +33,20 @@ def require_root(tier):
         unavailable(tier, "it needs root to make namespaces")
 
 
-def released_files(folder, path, commit="a28f81f"):
-    """A folder of a release, from this repository's history."""
-    archive = [program("upgrade", "git"), "-C", ROOT, "archive", commit, path]
+def released_files(folder, path):
+    """Extract one folder of the last release from this repository's history."""
+    archive = [program("upgrade", "git"), "-C", ROOT, "archive", RELEASED_COMMIT, path]
     source = subprocess.run(archive, capture_output=True)
     if source.returncode:
-        unavailable("upgrade", f"this checkout does not have the commit {commit}")
+        unavailable("upgrade", f"this checkout does not have the commit {RELEASED_COMMIT}")
     subprocess.run(["tar", "--extract", "--directory", folder], input=source.stdout, check=True)
     return folder / path
+
+
+def released_environment(folder):
+    """The variables with which `python -m lease_reaper` runs the code of the last release."""
+    env = {"PYTHONPATH": str(released_files(folder, "operator"))}
+    where = [sys.executable, "-c", "import lease_reaper; print(lease_reaper.__file__)"]
+    imported = subprocess.check_output(where, env=env, text=True)
+    assert imported.startswith(env["PYTHONPATH"]), "This is not the released code."
+    return env

@@ -1,6 +1,6 @@
 {{/*
-`helm upgrade --reuse-values` takes no defaults from values.yaml. So every value that the first
-release lacked may be missing, and the templates must do without it.
+`helm upgrade --reuse-values` takes no defaults from values.yaml. So a value that was added after
+0.2.0, such as webhook.port, may be missing, and the templates must supply its default.
 */}}
 
 {{- define "ray-lease-reaper.name" -}}
@@ -45,15 +45,6 @@ labels:
 http://{{ include "ray-lease-reaper.fullname" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}
 {{- end }}
 
-{{/* Each of these two is empty for no. */}}
-{{- define "ray-lease-reaper.webhook" -}}
-{{- if (.Values.webhook).enabled }}yes{{ end }}
-{{- end }}
-
-{{- define "ray-lease-reaper.certManager" -}}
-{{- if ((.Values.webhook).certManager).enabled }}yes{{ end }}
-{{- end }}
-
 {{- define "ray-lease-reaper.webhookPort" -}}
 {{- .Values.webhook.port | default 10250 | int }}
 {{- end }}
@@ -65,7 +56,7 @@ port is added to those, because the API server is never in the mesh.
 {{- define "ray-lease-reaper.podAnnotations" -}}
 {{- $annotations := deepCopy .Values.annotations }}
 {{- $key := "traffic.sidecar.istio.io/excludeInboundPorts" }}
-{{- if and (include "ray-lease-reaper.webhook" .) (get $annotations $key) }}
+{{- if and .Values.webhook.enabled (get $annotations $key) }}
 {{- $ports := get $annotations $key | nospace | splitList "," }}
 {{- $_ := set $annotations $key (append $ports (include "ray-lease-reaper.webhookPort" .) | uniq | join ",") }}
 {{- end }}
@@ -74,7 +65,7 @@ port is added to those, because the API server is never in the mesh.
 
 {{/* The operator's settings for the webhook, as JSON. One that is missing keeps its default. */}}
 {{- define "ray-lease-reaper.webhookSettings" -}}
-{{- $sidecar := .Values.webhook.sidecar | default dict }}
+{{- $sidecar := .Values.webhook.sidecar }}
 {{- $secrets := list }}
 {{- if not $sidecar.image }}
 {{- range .Values.imagePullSecrets }}{{ $secrets = append $secrets .name }}{{ end }}
@@ -86,7 +77,7 @@ port is added to those, because the API server is never in the mesh.
   "sidecarMemory" $sidecar.memory
   "webhookListen" (printf ":%s" (include "ray-lease-reaper.webhookPort" .))
   "webhookName" (include "ray-lease-reaper.fullname" .)
-  "webhookMakesCertificates" (not (include "ray-lease-reaper.certManager" .))
+  "webhookMakesCertificates" (not .Values.webhook.certManager.enabled)
   "webhookPullSecrets" (join " " $secrets)
   "webhookSidecarSettings" $sidecar.settings
   "webhookRayUid" .Values.webhook.rayUid
@@ -122,7 +113,7 @@ port is added to those, because the API server is never in the mesh.
 - apiGroups: [ray.io]
   resources: [raycronjobs]
   verbs: [get]
-{{- if include "ray-lease-reaper.webhook" . }}
+{{- if .Values.webhook.enabled }}
 - apiGroups: [""]
   resources: [resourcequotas, limitranges]
   verbs: [list]

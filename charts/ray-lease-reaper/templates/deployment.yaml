@@ -1,7 +1,7 @@
 {{- if and (gt (int .Values.replicas) 1) (not .Values.leaderElectionEnabled) }}
 {{- fail "replicas above 1 need leaderElectionEnabled: true, or every replica would kill." }}
 {{- end }}
-{{- $webhook := include "ray-lease-reaper.webhook" . }}
+{{- $webhook := .Values.webhook.enabled }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -46,7 +46,7 @@ spec:
       volumes:
         {{- if $webhook }}
         - name: webhook
-          {{- if include "ray-lease-reaper.certManager" . }}
+          {{- if .Values.webhook.certManager.enabled }}
           # Optional, so that the operator reaps while cert-manager is not ready.
           secret: {secretName: {{ include "ray-lease-reaper.fullname" . }}-webhook-issued, optional: true}
           {{- else }}

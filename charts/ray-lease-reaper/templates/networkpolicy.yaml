@@ -23,7 +23,7 @@ spec:
         {{- with .Values.networkPolicy.from }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
-    {{- if include "ray-lease-reaper.webhook" . }}
+    {{- if .Values.webhook.enabled }}
     # No selector can name the API server.
     - ports:
         - port: webhook

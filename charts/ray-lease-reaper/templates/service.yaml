@@ -10,7 +10,7 @@ spec:
     - name: http
       port: {{ .Values.service.port }}
       targetPort: http
-    {{- if include "ray-lease-reaper.webhook" . }}
+    {{- if .Values.webhook.enabled }}
     - name: https-webhook
       port: 443
       targetPort: webhook

@@ -1,10 +1,10 @@
-{{- if include "ray-lease-reaper.webhook" . }}
+{{- if .Values.webhook.enabled }}
 {{- if semverCompare "<1.29.0-0" .Capabilities.KubeVersion.Version }}
 {{- fail "webhook.enabled needs Kubernetes 1.29. Before it, the sidecar would keep Ray from starting." }}
 {{- end }}
 {{- $name := include "ray-lease-reaper.fullname" . }}
 {{- $named := dict "root" . "suffix" "-webhook" }}
-{{- $certManager := include "ray-lease-reaper.certManager" . }}
+{{- $certManager := .Values.webhook.certManager.enabled }}
 {{- $label := "leasereaper.dev/inject" }}
 {{- $on := dict "key" $label "operator" "In" "values" (list "enabled" "true") }}
 {{- $notOn := merge (dict "operator" "NotIn") $on }}
@@ -76,7 +76,7 @@ webhooks:
         - {key: ray.io/node-type, operator: In, values: [head, worker]}
   {{- end }}
 {{- if $certManager }}
-{{- $issuer := dig "certManager" "issuerRef" nil .Values.webhook }}
+{{- $issuer := .Values.webhook.certManager.issuerRef }}
 {{- if not $issuer }}
 {{- $authority := dict "root" . "suffix" "-webhook-ca" }}
 ---

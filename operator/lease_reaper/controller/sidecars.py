@@ -70,9 +70,7 @@ class Sidecars:
     def taken_over(self) -> Iterator[tuple[str, str]]:
         """The node and the subject of each finding that a sidecar has proven."""
         proven = (each for each in self.findings if each["outcome"] != Outcome.SUSPECT)
-        return (
-            (str(each["node_id"]), str(each.get("subject") or each["worker_id"])) for each in proven
-        )
+        return ((str(each["node_id"]), str(each["subject"])) for each in proven)
 
     def blind_spots(self, pods: Sequence[Pod]) -> dict[str, str | None]:
         """By pod: why its sidecar cannot be relied on, or None if it can."""
@@ -90,11 +88,6 @@ class Sidecars:
         }
         due = [host for host in hosts if self._by_host[host].due <= clock.now()]
         await tasks.for_each(due, partial(self._poll, key=key), _AT_ONCE)
-        # A sidecar of the first release does not name its pod.
-        names = {pod.ips[0]: pod.name for pod in pods if pod.ips}
-        for host in due:
-            for finding in self._by_host[host].findings:
-                finding["pod"] = finding.get("pod") or names[host]
         return bool(due)
 
     async def _poll(self, host: str, key: str | None) -> None:
