@@ -145,7 +145,7 @@ async def _outputs():
         for sample in family.samples:
             bucket = sample.labels.get("le", "")
             found.append(f"metric {family.type} {sample.name} {sorted(sample.labels)} {bucket}")
-    reports = [audit_report.Report("team", "ray", build.present_fields(status, []))]
+    reports = [audit_report.Report("team", "ray", build.current_status(status, []))]
     found += paths(json.loads(audit_report.as_json(reports)), "report ")
     columns = audit_report.as_csv(reports).splitlines()[0].split(",")
     found += [f"csv column {number:02} {name}" for number, name in enumerate(columns, 1)]

@@ -12,6 +12,7 @@ from lease_reaper.kube.api import Resource
 from lease_reaper.kube.objects import Cluster
 from lease_reaper.reporting.documents import timestamp
 from lease_reaper.reports import store as report_store
+from lease_reaper.reports.models import ReportStatus
 from lease_reaper.reports.store import LeaseReportStore
 from tests.kube.site import cluster_spec
 from tests.support import product
@@ -127,12 +128,12 @@ async def test_it_is_written_only_on_a_change_or_at_the_heartbeat(site, api, mon
 
     async def writes_after(second, mode):
         moving = {"lastScanTime": timestamp(second), "totals": {"leakedSeconds": {"GPU": second}}}
-        await file.write({"mode": mode, **moving})
+        await file.write(ReportStatus(mode=mode, **moving))
         return site.report()["metadata"]["generation"]
 
     modes = ["audit", "audit", "enforce", "enforce"]
     assert [await writes_after(*each) for each in enumerate(modes)] == [1, 1, 2, 2]
-    monkeypatch.setattr(report_store, "_HEARTBEAT", 0)
+    monkeypatch.setattr(report_store, "_HEARTBEAT_SECONDS", 0)
     assert await writes_after(9, "enforce") == 3
 
 
@@ -165,16 +166,16 @@ async def test_a_deleted_report_is_written_anew_and_only_a_missing_crd_is_blamed
     file = LeaseReportStore(
         api, Cluster.read(site.create("RayCluster", "ray", cluster_spec())), lambda: True
     )
-    await file.write({"mode": "audit", "totals": {}})
+    await file.write(ReportStatus(mode="audit"))
     site.kubectl("delete", "leasereport/ray")
     for _ in range(2):
-        await file.write({"mode": "enforce", "totals": {}})
+        await file.write(ReportStatus(mode="enforce"))
     assert site.report()["status"]["mode"] == "enforce"
     assert caplog.messages == []
 
     monkeypatch.setattr(report_store, "REPORTS", Resource("leasereaper.dev/v0", "leasereports"))
     for _ in range(3):
-        await file.write({"mode": "audit", "totals": {}})
+        await file.write(ReportStatus(mode="audit"))
     [warning] = caplog.messages
     assert warning.endswith("Is the LeaseReport CRD installed?")
 

@@ -12,6 +12,7 @@ from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.reporting.documents import finding_document
 from lease_reaper.reports import build
 from lease_reaper.reports.history import History
+from lease_reaper.reports.models import ReportStatus, upgrade
 
 
 @pytest.mark.looptime
@@ -20,16 +21,18 @@ async def test_a_report_is_bounded_whatever_the_cluster_does(world, node):
     for _ in range(120):
         resources = {"GPU": 1} | {f"{number}{long}": 1 for number in range(30)}
         world.orphan(node, resources, function=f"{long}.__init__")
-    status, history = await world.run(30), History({})
+    status, history = await world.run(30), History(ReportStatus())
     documents = [finding_document(finding) for finding in status.findings]
-    history.remember(map(build.entry, documents))
+    history.remember(map(build.stored_finding, documents))
     history.record_sidecars(documents[0] | {"outcome": "reaped", "pid": pid} for pid in range(1200))
     pending = [PendingKill(finding, "r" * 72, sent=True) for finding in status.findings]
     status = replace(status, pending_kills=pending)
 
-    fields = build.present_fields(status, []) | history.fields({})
+    report = build.current_status(status, [])
+    history.write_to(report, {})
+    fields = report.to_json()
     assert (fields["leakedGPUs"], fields["findingsOmitted"]) == (120, 70)
-    fields["uninspectedNodes"] = ["f" * build.NODE_DIGITS] * build.MOST_NODES
+    fields["uninspectedNodes"] = ["f" * build.NODE_ID_DIGITS] * build.MAX_UNINSPECTED_NODES
     assert len(json.dumps(fields, ensure_ascii=False).encode()) < 768 << 10
 
 
@@ -40,9 +43,11 @@ async def test_a_sidecars_reaps_are_counted_once_across_restarts(world, node):
     reaps = [finding_document(finding) for finding in (await world.run(120)).findings]
     stored = {}
     for _ in range(2):
-        history = History(stored)
+        report = upgrade({"status": stored}).status
+        history = History(report)
         history.record_sidecars(reaps)
-        stored = history.fields({})
+        history.write_to(report, {})
+        stored = report.to_json()
     assert (stored["totals"]["reaps"], stored["reclaimedGPUs"]) == (3, 1)
 
 

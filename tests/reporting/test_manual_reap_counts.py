@@ -10,6 +10,7 @@ from lease_reaper.model.findings import Evidence, Finding, Kind, Outcome
 from lease_reaper.reporting.documents import finding_document
 from lease_reaper.reports.history import History
 from lease_reaper.reports.manual_reap import Posted, Result
+from lease_reaper.reports.models import ReportStatus
 from lease_reaper.scanner import events
 
 EVIDENCE = Evidence(
@@ -28,13 +29,15 @@ def manual(finding):
 
 
 def totals_after(*steps):
-    history = History({})
+    report = ReportStatus()
+    history = History(report)
     for step in steps:
         if isinstance(step, Posted):
             history.record_manual_reaps([step])
         else:
             history.record(step)
-    fields = history.fields({})
+    history.write_to(report, {})
+    fields = report.to_json()
     return fields["totals"]["reaps"], fields["reclaimedGPUs"], fields["pastFindings"]
 
 

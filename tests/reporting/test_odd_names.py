@@ -19,7 +19,7 @@ from lease_reaper.model.policy import Policy
 from lease_reaper.reporting import log, table
 from lease_reaper.reporting.metrics import Metrics
 from lease_reaper.reports import audit_report
-from lease_reaper.reports.build import present_fields
+from lease_reaper.reports.build import current_status
 from lease_reaper.scanner.events import FindingChanged
 from tests.support.product import total
 
@@ -43,7 +43,7 @@ async def status(world, node):
 
 @pytest.fixture
 def reports(status):
-    return [audit_report.Report("team", "ray", present_fields(status, []))]
+    return [audit_report.Report("team", "ray", current_status(status, []))]
 
 
 def printed(show):

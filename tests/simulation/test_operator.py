@@ -141,10 +141,13 @@ class TestLeadership(Scenario):
     async def test_the_report_that_a_crash_leaves_is_flagged_once_it_is_old(self):
         replica = self.platform.start_replica()
         await asyncio.sleep(1000)
-        assert Report(*PLACE, self.platform.report).blind_spot is None
+        assert Report.read(self.platform.api.get(REPORTS, *PLACE)).blind_spot is None
         replica.crash()
         await asyncio.sleep(1000)
-        assert "Is the operator running?" in Report(*PLACE, self.platform.report).blind_spot
+        assert (
+            "Is the operator running?"
+            in Report.read(self.platform.api.get(REPORTS, *PLACE)).blind_spot
+        )
 
     @scenario()
     async def test_liveness_fails_if_reconciling_stops(self, monkeypatch):
@@ -282,6 +285,37 @@ class TestTheRecord(Scenario):
         document = self.platform.leader.findings()
         assert not document["complete"]
         assert "The mode is off" in document["clusters"][0]["dormant"]
+
+
+class TestADamagedReport(Scenario):
+    @pytest.mark.parametrize(
+        "damage",
+        [
+            {"breaker": None},
+            {"breaker": "open"},
+            {"breaker": {"open": "no", "failures": 3, "lastReset": "1"}},
+            {"breaker": {"open": True, "failures": "three", "lastReset": 7}},
+            {"clusterUID": 7},
+            {"conditions": "none", "findings": [7, {"pid": "one"}], "pendingKills": [{}]},
+        ],
+        ids=str,
+    )
+    @scenario()
+    async def test_an_open_breaker_stays_open_and_the_totals_are_kept(self, damage):
+        self.platform.annotate("reset-breaker", "1")
+        api, first = self.platform.api, self.platform.start_replica()
+        await asyncio.sleep(30)
+        first.crash()
+        report = api.get(REPORTS, *PLACE)
+        report["status"]["breaker"]["open"] = True
+        report["status"]["totals"]["reaps"] = 7
+        report["status"] |= damage
+        api.replace(REPORTS, report)
+        self.platform.start_replica()
+        self.ray.orphan(self.node)
+        await asyncio.sleep(300)
+        assert (self.ray.kills, self.on_show) == ([], [("held", "breaker-open", "operator")])
+        assert self.platform.report["totals"]["reaps"] == 7
 
 
 class TestSidecars(Scenario):

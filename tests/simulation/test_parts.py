@@ -15,6 +15,7 @@ from lease_reaper.kube.api import EVENTS, PODS, Api, ApiError
 from lease_reaper.kube.objects import Cluster
 from lease_reaper.model.errors import UsageError
 from lease_reaper.reports.history import History
+from lease_reaper.reports.models import upgrade
 from lease_reaper.runtime import tasks
 from lease_reaper.scanner import events
 from tests.simulation.api_server import ApiClient, ApiServer
@@ -29,6 +30,8 @@ GHOST = {
     "reason": "A reason.",
     "node_id": "n",
     "node_address": "a",
+    "pod": None,
+    "subject": "w",
     "worker_id": "w",
     "pid": 1,
     "class_name": "Model",
@@ -36,6 +39,8 @@ GHOST = {
     "changed": "2027-01-01T00:00:00Z",
     "resources": {"GPU": 1},
     "inherited": {},
+    "blocks": [],
+    "failover": None,
     "evidence": {},
 }
 
@@ -129,9 +134,11 @@ def test_a_sidecars_reaps_are_counted_once_however_many_it_shows(reaps):
 
     stored = {}
     for shown in (reaps, reaps, 0, reaps, reaps + 2):
-        history = History(stored)
+        report = upgrade({"status": stored}).status
+        history = History(report)
         history.record_sidecars(map(reaped, range(shown)))
-        stored = history.fields({})
+        history.write_to(report, {})
+        stored = report.to_json()
         assert stored["totals"]["reaps"] == stored["reclaimedGPUs"] == max(shown, reaps)
     assert len(stored["countedSidecarReaps"]) <= 1001
 

@@ -46,7 +46,8 @@ def take_unknown_for_healthy(patch):
 
 def lose_the_pending_kills(patch):
     stored_leaks = build.stored_leaks
-    patch(build, "stored_leaks", lambda status: stored_leaks(status | {"pendingKills": []}))
+    no_kills = {"pending_kills": None}
+    patch(build, "stored_leaks", lambda status: stored_leaks(status.model_copy(update=no_kills)))
 
 
 def take_any_reply_for_proof(patch):

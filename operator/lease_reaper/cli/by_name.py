@@ -33,6 +33,7 @@ from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.reads.ports import Ray
 from lease_reaper.reads.shared import SharedRead
 from lease_reaper.reports.conditions import MANUAL_HOLDS, MANUAL_REAPS_HELD, stop_in
+from lease_reaper.reports.models import ReportStatus, upgrade
 from lease_reaper.runtime import tasks
 from lease_reaper.scanner.events import Event
 from lease_reaper.settings import Settings
@@ -155,23 +156,22 @@ class NamedCluster:
         except ApiError as error:
             why = "--enforce reads the cluster's LeaseReport, to see if the operator forbids kills."
             raise UsageError(f"{why} {error}") from None
-        status = (report or {}).get("status") or {}
-        self._has_report = report is not None and "goneSince" not in status
+        status = upgrade(report or {}).status
+        self._has_report = report is not None and not status.gone_since
         self._hold = self._hold_in(status) if self._has_report else None
 
-    def _hold_in(self, status: Body) -> Hold | None:
+    def _hold_in(self, status: ReportStatus) -> Hold | None:
         """It counts however old the report is: an operator that is down has lifted no stop."""
-        conditions = {each["type"]: each for each in status.get("conditions", ())}
-        if not (held := conditions.get(MANUAL_REAPS_HELD)):
+        if not (held := status.condition(MANUAL_REAPS_HELD)):
             raise UsageError(
                 f"The LeaseReport {self.cluster.name} does not say whether a person may reap. "
                 "Upgrade the operator. If it has been uninstalled, remove its reports."
             )
-        if held["status"] == "False":
+        if held.status == "False":
             return None
-        hold = MANUAL_HOLDS.get(held.get("reason"), Hold.POLICY_UNKNOWN)
+        hold = MANUAL_HOLDS.get(held.reason, Hold.POLICY_UNKNOWN)
         # The annotations themselves are newer than the report's word on them.
-        is_from_annotations = held.get("reason") in ("Paused", "InvalidAnnotation", "Off")
+        is_from_annotations = held.reason in ("Paused", "InvalidAnnotation", "Off")
         return None if is_from_annotations and self._reads_every_annotation else hold
 
     @contextlib.asynccontextmanager

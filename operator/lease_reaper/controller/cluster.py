@@ -20,7 +20,7 @@ from lease_reaper.controller.outages import BlindSpells
 from lease_reaper.controller.policy import AnnotationPolicy
 from lease_reaper.controller.policy_events import PolicyNews
 from lease_reaper.controller.sidecars import AskSidecar, Sidecars, ask_sidecar
-from lease_reaper.kube.api import Api, ApiError, Body
+from lease_reaper.kube.api import Api, ApiError
 from lease_reaper.kube.objects import Cluster, Pod
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.findings import PendingKill
@@ -31,6 +31,7 @@ from lease_reaper.reporting.log import audit_trail, journal, manual_reap
 from lease_reaper.reports import build
 from lease_reaper.reports.conditions import conditions
 from lease_reaper.reports.history import History
+from lease_reaper.reports.models import Condition, ReportStatus, StoredBreaker
 from lease_reaper.reports.store import LeaseReportStore
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner import events
@@ -94,9 +95,9 @@ class RayClusterController:
             [trail, self._record],
             journal=self._write_ahead,
         )
-        self._history = History({})
+        self._history = History(ReportStatus())
         self._blind_spells = BlindSpells()
-        self._conditions: list[Body] = []
+        self._conditions: list[Condition] = []
         self._last_reset = ""
         self._route: object = None
         self._decision = self._source.decision
@@ -181,7 +182,7 @@ class RayClusterController:
         if news := self._blind_spells.news(self._scanner.status(), clock.now(), head_runs=runs):
             self._recorder.post(self.cluster, "NotInspected", news)
 
-    async def _load(self) -> Body:
+    async def _load(self) -> ReportStatus:
         backoff = tasks.Backoff()
         while True:
             try:
@@ -193,17 +194,19 @@ class RayClusterController:
                 log.warning("%s is not scanned. %s", self.cluster.name, self._not_scanning)
                 await asyncio.sleep(backoff.next())
 
-    def _resume(self, stored: Body) -> None:
+    def _resume(self, stored: ReportStatus) -> None:
         """The scanner starts only now, since an open breaker must be known before any kill."""
         self._history = History(stored)
-        self._conditions = stored.get("conditions", [])
-        if stored.get("clusterUID") == self.cluster.uid:
-            self._policy_news = PolicyNews(self._source, self._recorder, stored.get("mode"))
-        self._source.remembered = stored.get("annotatedAncestors", ())
-        breaker = stored.get("breaker", {})
-        self._scanner.breaker.is_open = breaker.get("open", False)
-        self._scanner.breaker.failures = breaker.get("failures", 0)
-        self._last_reset = breaker.get("lastReset", self._source.annotations.reset_breaker)
+        self._conditions = stored.conditions
+        if stored.cluster_uid == self.cluster.uid:
+            self._policy_news = PolicyNews(self._source, self._recorder, stored.mode)
+        self._source.remembered = stored.annotated_ancestors
+        breaker = stored.breaker or StoredBreaker(open=False)
+        self._scanner.breaker.is_open = breaker.open
+        self._scanner.breaker.failures = breaker.failures
+        # With no record of the last reset, the current annotation must not count as a new one.
+        current_reset = self._source.annotations.reset_breaker
+        self._last_reset = current_reset if breaker.last_reset is None else breaker.last_reset
         for finding, killed_by in build.stored_leaks(stored):
             self._scanner.restore(finding, killed_by)
         self._scanner.start()
@@ -213,31 +216,28 @@ class RayClusterController:
     async def _write_ahead(self, kill: PendingKill) -> bool:
         """One write serves all the kills that are asked for at the same time."""
         written = await self._writes.fresh()
-        if written is None or not build.has_pending(written, kill):
+        key = kill.finding.node.id, kill.finding.evidence.subject
+        if written is None or not written.has_pending_kill(key):
             return False
         return bool(self._store.uid) or await self._write_to_the_log(kill)
 
-    async def _write(self) -> Body | None:
+    async def _write(self) -> ReportStatus | None:
         """The status that is now stored, or None if it could not be."""
         status, breaker, sidecars = self.status(), self._scanner.breaker, self._sidecars
         decision, blind = self._source.decision, self.blind_sidecars()
         dry_run = self._settings.dry_run
         self._conditions = conditions(status, decision, blind, self._conditions, dry_run=dry_run)
-        fields = {
-            **build.present_fields(status, sidecars.findings),
-            **self._history.fields(total(status.tally.leaked_seconds)),
-            **build.sidecar_fields(self._head.pods, blind),
-            "modeSource": self._source.mode_source,
-            "annotatedAncestors": self._source.annotated_ancestors,
-            "conditions": self._conditions,
-            "breaker": {
-                "open": breaker.is_open,
-                "failures": breaker.failures,
-                "lastReset": self._last_reset,
-            },
-        }
-        fields["state"] = build.state_of(fields)
-        return fields if await self._store.write(fields) else None
+        report = build.current_status(status, sidecars.findings)
+        self._history.write_to(report, total(status.tally.leaked_seconds))
+        report.sidecars = build.sidecar_counts(self._head.pods, blind)
+        report.mode_source = self._source.mode_source
+        report.annotated_ancestors = self._source.annotated_ancestors
+        report.conditions = self._conditions
+        report.breaker = StoredBreaker(
+            open=breaker.is_open, failures=breaker.failures, last_reset=self._last_reset
+        )
+        report.state = build.state_of(report)
+        return report if await self._store.write(report) else None
 
     async def _count_manual_reaps(self) -> None:
         """A list of Events is costly for the API server, so it is usually made once a scan."""

@@ -17,8 +17,9 @@ from lease_reaper.kube.api import REPORTS, Api, ApiError, Body
 from lease_reaper.kube.objects import Cluster
 from lease_reaper.model.findings import Hold
 from lease_reaper.reads.shared import SharedRead
-from lease_reaper.reports.build import NODE_DIGITS
+from lease_reaper.reports.build import NODE_ID_DIGITS
 from lease_reaper.reports.conditions import BETWEEN_SCANS
+from lease_reaper.reports.models import LeaseReport, ReportStatus, upgrade
 from lease_reaper.settings import Settings
 from lease_reaper.sidecar_contract import key_digest
 
@@ -30,7 +31,7 @@ _GOOD_FOR = 5
 class _Reads:
     source: AnnotationPolicy
     # One read serves all the sidecars of a cluster that ask at the same time.
-    report: SharedRead[Body | None]
+    report: SharedRead[LeaseReport | None]
 
 
 class PolicyEndpoint:
@@ -60,6 +61,7 @@ class PolicyEndpoint:
         heads = (pod for pod in self._cache.pods.items.values() if pod.is_head)
         allowed = [pod.graceful_shutdown for pod in heads if pod.cluster_uid == cluster.uid]
         shutdown = max([self._settings.graceful_shutdown_seconds, *allowed])
+        key = report.metadata.get("uid")
         return {
             "mode": policy.mode,
             "hold": policy.hold,
@@ -67,8 +69,8 @@ class PolicyEndpoint:
             "reap_orphan_children": policy.reap_orphan_children,
             "graceful_shutdown_seconds": None if math.isinf(shutdown) else shutdown,
             "kinds": sorted(REMOTE_KINDS),
-            "operator_inspects_node": _inspects(report.get("status") or {}, query.get("node", "")),
-            "findings_key_digest": key_digest(report["metadata"]["uid"]) if report else None,
+            "operator_inspects_node": _inspects(report.status, query.get("node", "")),
+            "findings_key_digest": key_digest(key) if key else None,
         }
 
     def _reads_of(self, cluster: Cluster) -> _Reads:
@@ -77,24 +79,23 @@ class PolicyEndpoint:
         if cluster.uid not in self._reads:
             source = AnnotationPolicy(cluster, self._api, self._cache, self._settings, lambda: True)
 
-            async def read() -> Body | None:
+            async def read() -> LeaseReport | None:
                 await source.refresh()
                 try:
-                    report = await self._api.get(REPORTS, cluster.namespace, cluster.name)
+                    report = upgrade(await self._api.get(REPORTS, *cluster.place) or {})
                 except ApiError:
                     return None
-                status: Body = (report or {}).get("status") or {}
-                source.remembered = status.get("annotatedAncestors", ())
-                return report or {}
+                source.remembered = report.status.annotated_ancestors
+                return report
 
             self._reads[cluster.uid] = _Reads(source, SharedRead(read))
         return self._reads[cluster.uid]
 
 
-def _inspects(report: Body, node_id: str) -> bool:
+def _inspects(report: ReportStatus, node_id: str) -> bool:
     """True unless the leader has said otherwise, so that in doubt only one of the two acts."""
-    inspected = next((x for x in report.get("conditions", ()) if x["type"] == "Inspected"), None)
-    if inspected is None or inspected["reason"] in BETWEEN_SCANS:
+    inspected = report.condition("Inspected")
+    if inspected is None or inspected.reason in BETWEEN_SCANS:
         return True
-    unread = node_id[:NODE_DIGITS] in report.get("uninspectedNodes", ())
-    return report.get("nodesInspected", 0) > 0 and not unread
+    unread = node_id[:NODE_ID_DIGITS] in report.uninspected_nodes
+    return report.nodes_inspected > 0 and not unread

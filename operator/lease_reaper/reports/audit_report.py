@@ -14,9 +14,10 @@ from rich.console import Console
 from lease_reaper.model.findings import Outcome
 from lease_reaper.model.resources import number
 from lease_reaper.model.text import counted, duration, printable
-from lease_reaper.reporting.documents import SCHEMA, Document, timestamp
+from lease_reaper.reporting.documents import SCHEMA, timestamp
 from lease_reaper.reporting.table import print_grid
 from lease_reaper.reports.display import Report, items_of
+from lease_reaper.reports.models import BlockedRequest
 
 _CLUSTER_HEADINGS = (
     *("Namespace", "Cluster", "Owner", "Mode", "Nodes inspected"),
@@ -45,7 +46,7 @@ def _caveats(reports: Sequence[Report]) -> Iterator[str]:
     for report in reports:
         if report.blind_spot:
             yield f"{report.namespace}/{report.name}: {report.blind_spot}"
-        if omitted := report.status.get("findingsOmitted"):
+        if omitted := report.status.findings_omitted:
             more = counted(omitted, "more finding")
             yield f"{report.namespace}/{report.name}: the operator's log has {more}."
 
@@ -63,7 +64,7 @@ def print_table(reports: Sequence[Report], out: Console) -> None:
 
 
 def as_json(reports: Sequence[Report]) -> str:
-    listed = [{"namespace": each.namespace, "name": each.name, **each.status} for each in reports]
+    listed = [{"namespace": x.namespace, "name": x.name, **x.status.to_json()} for x in reports]
     for each in listed:
         each.pop("countedSidecarReaps", None)
     return json.dumps({"schema": SCHEMA, "reports": listed}, indent=2) + "\n"
@@ -86,11 +87,14 @@ def as_csv(reports: Sequence[Report]) -> str:
         ]
     )
     for item in items_of(reports):
-        report, held = item.report, item.finding.get("resources", {})
-        cells = [report.namespace, report.name, report.owner, item.state]
-        cells += [held.get("GPU", 0), held.get("CPU", 0), *map(item.finding.get, _CSV_FIELDS)]
-        blocked: Document = next(iter(item.finding.get("blocks", ())), {})
-        cells += [blocked.get("name"), blocked.get("since")]
+        report, finding = item.report, item.finding
+        blocked = finding.blocks[0] if finding.blocks else BlockedRequest()
+        cells = (
+            *(report.namespace, report.name, report.owner, item.state),
+            *(finding.gpus, finding.resources.get("CPU", 0)),
+            *map(finding.to_json().get, _CSV_FIELDS),
+            *(blocked.name, blocked.since),
+        )
         writer.writerow(map(_no_formula, cells))
     return out.getvalue()
 
@@ -102,8 +106,8 @@ def _no_formula(cell: object) -> str:
 
 def as_markdown(reports: Sequence[Report], now: str) -> str:
     items = items_of(reports)
-    reclaimed = number(sum(report.status.get("reclaimedGPUs", 0) for report in reports))
-    leaked = f"{number(sum(report.status.get('leakedGPUs', 0) for report in reports))} GPU leaked"
+    reclaimed = number(sum(report.status.reclaimed_gpus for report in reports))
+    leaked = f"{number(sum(report.status.leaked_gpus for report in reports))} GPU leaked"
     ages = [report.age or 0 for report in reports if report.is_stale]
     leaked += f" when last scanned, up to {duration(max(ages))} ago" if ages else " now"
     lines = [
@@ -114,12 +118,12 @@ def as_markdown(reports: Sequence[Report], now: str) -> str:
         _markdown_table(_CLUSTER_HEADINGS, [report.row() for report in reports]),
     ]
     for outcome, title in _SECTIONS.items():
-        if listed := [item for item in items if item.finding["outcome"] == outcome]:
+        if listed := [item for item in items if item.finding.outcome == outcome]:
             rows = [(*item.row(), item.explanation) for item in listed]
             lines += [f"## {title}", _markdown_table((*_FINDING_HEADINGS, "Evidence"), rows)]
     if caveats := list(_caveats(reports)):
         lines += ["## What this does not cover", "\n".join(f"- {_text(c)}" for c in caveats)]
-    if audited := [r for r in reports if r.status.get("mode") == "audit" and _is_live(r)]:
+    if audited := [r for r in reports if r.status.mode == "audit"]:
         lines += ["## The change", _REQUEST, "```sh\n" + "\n".join(_commands(audited)) + "\n```"]
     return "\n\n".join(lines) + "\n"
 
@@ -132,16 +136,12 @@ _REQUEST = (
 )
 
 
-def _is_live(report: Report) -> bool:
-    return "goneSince" not in report.status
-
-
 def _commands(reports: Sequence[Report]) -> list[str]:
     changes = set()
     for each in reports:
         cluster = f"raycluster/{each.name}"
         changes.add((each.namespace, each.owner or cluster, "=enforce"))
-        if each.owner and each.status.get("modeSource") == cluster:
+        if each.owner and each.status.mode_source == cluster:
             # A stop on the cluster beats its owner's mode.
             changes.add((each.namespace, cluster, "-"))
     return [

@@ -1,209 +1,215 @@
-"""Writes findings in the form that a LeaseReport has them, and reads them back for a new leader.
-
-It is a stored format: fields may be added, and never changed.
-"""
+"""Converts a scanner's findings to their stored form, and back again for a new leader."""
 
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from lease_reaper.checks.lists import REMOTE_KINDS
-from lease_reaper.kube.api import Body
 from lease_reaper.kube.objects import Pod
 from lease_reaper.model.facts import Node
-from lease_reaper.model.findings import Evidence, Finding, Kind, Outcome, PendingKill
+from lease_reaper.model.findings import Evidence, Finding, Kind, Outcome
 from lease_reaper.model.resources import Resources, added, number
 from lease_reaper.model.text import printable
 from lease_reaper.reporting.documents import Document, finding_document, moment, timestamp
+from lease_reaper.reports.models import (
+    BlockedRequest,
+    ReportStatus,
+    SidecarCounts,
+    SkippedSidecars,
+    StoredFinding,
+    StoredKill,
+)
+from lease_reaper.runtime import clock
 from lease_reaper.scanner.status import Status
 
-# With these bounds a report stays under 768 KiB, half of etcd's limit, whatever the cluster does.
-MOST_FINDINGS = 50
-MOST_PENDING = 100
-MOST_NODES = 5000
-NODE_DIGITS = 10
-_MOST_RESOURCES = 16
-_MOST_BLOCKED = 3
-_MOST_REASONS = 5
+# With these limits a report stays under 768 KiB, half of etcd's limit, whatever the cluster does.
+MAX_FINDINGS = 50
+MAX_PENDING_KILLS = 100
+MAX_UNINSPECTED_NODES = 5000
+NODE_ID_DIGITS = 10
+_MAX_RESOURCES = 16
+_MAX_BLOCKED_REQUESTS = 3
+_MAX_SKIP_REASONS = 5
+_MAX_EVIDENCE_BYTES = 700
+
 _NO_IMAGE = "The sidecar's image cannot be pulled, so Ray does not start. Delete the pod."
-_LONGEST_EVIDENCE = 700
-# What reading JSON of the wrong shape can raise.
+# The exceptions that reading JSON of the wrong shape can raise.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
-_LEAKING = tuple(outcome.value for outcome in Outcome if outcome.is_leaking)
 
 
-def entry(finding: Document, by: str = "operator") -> Body:
-    """A finding's JSON, in Kubernetes' spelling and of bounded size."""
-    evidence = finding["evidence"]
-    fields = {
-        "kind": finding["kind"],
-        "outcome": finding["outcome"],
-        "heldBecause": finding["held_because"],
-        "nodeID": finding["node_id"],
-        "nodeAddress": finding["node_address"],
-        "pod": finding.get("pod"),
-        "failover": finding.get("failover"),
-        "subject": finding.get("subject"),
-        "workerID": finding["worker_id"],
-        "className": finding["class_name"],
-        "firstSeen": finding["first_seen"],
-        "changed": finding["changed"],
-        "seenBy": by,
-    }
-    blocks = [_blocked(each) for each in finding.get("blocks", ())[:_MOST_BLOCKED]]
-    return {
-        **{name: cut(value, 100) for name, value in fields.items() if value},
-        **({"pid": int(finding["pid"])} if finding["pid"] else {}),
-        **({"blocks": blocks, "blockedRequests": len(finding["blocks"])} if blocks else {}),
-        "reason": cut(finding["reason"], 600),
-        "resources": summed(finding["resources"]),
-        "evidence": evidence if len(json.dumps(evidence)) <= _LONGEST_EVIDENCE else {},
-    }
+def stored_finding(finding: Document, seen_by: str = "operator") -> StoredFinding:
+    """Convert a finding's JSON, as `scan` prints it, to a report's entry of limited size."""
+
+    def text(key: str) -> str | None:
+        return truncate(finding[key], 100) if finding[key] else None
+
+    evidence, blocks = finding["evidence"], finding["blocks"]
+    return StoredFinding(
+        kind=text("kind"),
+        outcome=text("outcome"),
+        held_because=text("held_because"),
+        reason=truncate(finding["reason"], 600),
+        node_id=text("node_id"),
+        node_address=text("node_address"),
+        pod=text("pod"),
+        subject=text("subject"),
+        worker_id=text("worker_id"),
+        pid=int(finding["pid"]) if finding["pid"] else None,
+        class_name=text("class_name"),
+        resources=summed(finding["resources"]),
+        evidence=evidence if len(json.dumps(evidence)) <= _MAX_EVIDENCE_BYTES else {},
+        blocks=[_blocked_request(each) for each in blocks[:_MAX_BLOCKED_REQUESTS]] or None,
+        blocked_requests=len(blocks) or None,
+        failover=text("failover"),
+        first_seen=text("first_seen"),
+        changed=text("changed"),
+        seen_by=seen_by,
+    )
+
+
+def _blocked_request(waiting: Document) -> BlockedRequest:
+    texts = {key: truncate(waiting[key], 60) for key in ("type", "name", "since") if waiting[key]}
+    first_two = dict(list(summed(waiting["resources"]).items())[:2])
+    return BlockedRequest(**texts, resources=first_two)
 
 
 def fits_a_report(finding: Document) -> bool:
-    """For a finding that another process has sent: a sidecar, or a person's command."""
+    """Whether a finding that a sidecar or a person's command has sent can safely be stored."""
     try:
         Kind(finding["kind"])
         Outcome(finding["outcome"])
-        entry({**finding, "resources": finding["inherited"]})
-        stored = entry(finding)
-        # The API server would refuse the whole report for a number that JSON does not have.
-        json.dumps(stored, allow_nan=False)
-        return isinstance(stored["evidence"], dict)
+        # The history subtracts these amounts when it counts a reap.
+        summed(finding["inherited"])
+        # The API server would refuse the whole report for a NaN or an infinity.
+        json.dumps(stored_finding(finding).to_json(), allow_nan=False)
     except MALFORMED:
         return False
+    return True
 
 
-def _blocked(waiting: Document) -> Body:
-    named = {key: cut(waiting[key], 60) for key in ("type", "name", "since") if waiting[key]}
-    return {**named, "resources": dict(list(summed(waiting["resources"]).items())[:2])}
-
-
-def state_of(status: Body) -> str:
-    """The one word that `kubectl get` shows."""
-    if any(map(is_leak, status["findings"])):
-        return "Leaking"
-    return next(str(x["reason"]) for x in status["conditions"] if x["type"] == "Inspected")
-
-
-def identity(finding: Body) -> tuple[str | None, str | None]:
-    """The first release wrote no subject. That of a lease was its worker's id."""
-    return finding.get("nodeID"), finding.get("subject") or finding.get("workerID")
-
-
-def is_leak(finding: Body) -> bool:
-    return finding["outcome"] in _LEAKING
-
-
-def present_fields(status: Status, from_sidecars: Sequence[Document]) -> Body:
-    """The part of a report that says how things stand now."""
-    own = [entry(finding_document(finding)) for finding in status.findings]
+def current_status(status: Status, from_sidecars: Sequence[Document]) -> ReportStatus:
+    """Start a report with the current findings, node counts and pending kills."""
+    own = [stored_finding(finding_document(finding)) for finding in status.findings]
     own = [each for each in own if _is_current(each)]
-    # A sidecar that cannot reach the operator audits the same leases.
-    known = set(map(identity, own))
-    theirs = (entry(finding, by="sidecar") for finding in from_sidecars)
-    current = own + [x for x in theirs if _is_current(x) and identity(x) not in known]
-    current.sort(key=lambda each: (not is_leak(each), -each["resources"].get("GPU", 0)))
-    leaked = sum(each["resources"].get("GPU", 0) for each in current if is_leak(each))
-    unread = (x.node.id[:NODE_DIGITS] for x in status.nodes if x.error and not x.judged)
-    fields = {
-        "mode": status.policy.mode.value,
-        "leakedGPUs": number(leaked),
-        "nodes": len(status.nodes),
-        "nodesInspected": 0 if status.error else sum(node.inspected for node in status.nodes),
-        "uninspectedNodes": sorted(unread)[:MOST_NODES],
-        "findings": current[:MOST_FINDINGS],
-        "findingsOmitted": max(0, len(current) - MOST_FINDINGS),
-    }
-    if status.pending_kills:
-        # Those that were sent keep their place. One that finds none waits for the next look.
-        kills = sorted(status.pending_kills, key=lambda kill: not kill.sent)[:MOST_PENDING]
-        fields["pendingKills"] = [_pending_entry(kill) for kill in kills]
-    if status.tally.last_scan:
-        fields["lastScanTime"] = timestamp(status.tally.last_scan)
-    return fields
+    # A sidecar that cannot reach the operator audits the same leases, so drop its duplicates.
+    known = {each.key for each in own}
+    theirs = (stored_finding(finding, seen_by="sidecar") for finding in from_sidecars)
+    current = own + [each for each in theirs if _is_current(each) and each.key not in known]
+    current.sort(key=lambda each: (not each.is_leak, -each.gpus))
+
+    unread = (x.node.id[:NODE_ID_DIGITS] for x in status.nodes if x.error and not x.judged)
+    # Kills that were already sent come first. A kill that does not fit is not sent, and is tried
+    # again at the next check of its node.
+    kills = sorted(status.pending_kills, key=lambda kill: not kill.sent)[:MAX_PENDING_KILLS]
+    pending = [
+        StoredKill(reaper=kill.reaper, finding=stored_finding(finding_document(kill.finding)))
+        for kill in kills
+    ]
+    return ReportStatus(
+        mode=status.policy.mode.value,
+        leaked_gpus=number(sum(each.gpus for each in current if each.is_leak)),
+        nodes=len(status.nodes),
+        nodes_inspected=0 if status.error else sum(node.inspected for node in status.nodes),
+        uninspected_nodes=sorted(unread)[:MAX_UNINSPECTED_NODES],
+        findings=current[:MAX_FINDINGS],
+        findings_omitted=max(0, len(current) - MAX_FINDINGS),
+        pending_kills=pending or None,
+        last_scan_time=timestamp(status.tally.last_scan) if status.tally.last_scan else None,
+    )
 
 
-def sidecar_fields(pods: Sequence[Pod], blind_spots: Mapping[str, str | None]) -> Body:
-    """Nothing for a cluster in which no pod has a sidecar, or has asked for one."""
+def _is_current(finding: StoredFinding) -> bool:
+    """Whether a finding belongs in `status.findings`.
+
+    Reaps have their own list. A suspect is not proven yet, and storing suspects would make the
+    report of a busy cluster change all the time.
+    """
+    return finding.outcome not in (Outcome.SUSPECT, Outcome.REAPED)
+
+
+def state_of(report: ReportStatus) -> str | None:
+    """The one word that `kubectl get` shows in the column State."""
+    if any(finding.is_leak for finding in report.findings):
+        return "Leaking"
+    inspected = report.condition("Inspected")
+    return inspected.reason if inspected else None
+
+
+def sidecar_counts(pods: Sequence[Pod], problems: Mapping[str, str | None]) -> SidecarCounts | None:
+    """Count a cluster's sidecars, or return None if no pod has one or has asked for one.
+
+    `problems` maps the name of each pod with a sidecar to that sidecar's problem, or to None.
+    """
     pods = [pod for pod in pods if not pod.terminating]
-    whys = (_NO_IMAGE if pod.waits_for_sidecar_image else pod.sidecar_skipped for pod in pods)
-    skipped = Counter(cut(why, 400) for why in whys if why)
+    reasons = (_NO_IMAGE if pod.waits_for_sidecar_image else pod.sidecar_skipped for pod in pods)
+    skipped = Counter(truncate(reason, 400) for reason in reasons if reason)
     if not (skipped or any(pod.has_sidecar for pod in pods)):
-        return {}
-    reasons = sorted(skipped.items(), key=lambda each: (-each[1], each[0]))[:_MOST_REASONS]
-    counts = {
-        "pods": len(pods),
-        "injected": sum(pod.has_sidecar for pod in pods),
-        "inspecting": list(blind_spots.values()).count(None),
-        "skipped": [{"reason": reason, "pods": count} for reason, count in reasons],
-    }
-    return {"sidecars": counts}
+        return None
+    commonest = sorted(skipped.items(), key=lambda each: (-each[1], each[0]))[:_MAX_SKIP_REASONS]
+    return SidecarCounts(
+        pods=len(pods),
+        injected=sum(pod.has_sidecar for pod in pods),
+        inspecting=list(problems.values()).count(None),
+        skipped=[SkippedSidecars(reason=reason, pods=count) for reason, count in commonest],
+    )
 
 
-def _is_current(finding: Body) -> bool:
-    """A suspect is no finding yet, and would make a busy cluster's report change all the time."""
-    return finding["outcome"] not in (Outcome.SUSPECT, Outcome.REAPED)
+def stored_leaks(report: ReportStatus) -> Iterator[tuple[Finding, str | None]]:
+    """Yield the leaks that an earlier leader had found, so that the next one can take them over.
 
-
-def _pending_entry(kill: PendingKill) -> Body:
-    return {"reaper": kill.reaper, "finding": entry(finding_document(kill.finding))}
-
-
-def has_pending(status: Body, kill: PendingKill) -> bool:
-    pending = (each["finding"] for each in status.get("pendingKills", ()))
-    return (kill.finding.node.id, kill.finding.evidence.subject) in map(identity, pending)
-
-
-def stored_leaks(status: Body) -> Iterator[tuple[Finding, str | None]]:
-    """The operator's own leaks in a stored report, each with the reaper that may have killed it."""
-    listed = [
-        (each, None) for each in status.get("findings", ()) if each.get("outcome") in _LEAKING
-    ]
-    listed += [
-        (each.get("finding", {}), each.get("reaper")) for each in status.get("pendingKills", ())
-    ]
-    by_subject = {identity(each): (each, reaper) for each, reaper in listed}
-    for each, reaper in by_subject.values():
-        if each.get("seenBy") == "operator" and (finding := _read_entry(each)):
+    A leak with a pending kill comes with the name of the reaper that may have sent that kill.
+    """
+    leaks: list[tuple[StoredFinding, str | None]]
+    leaks = [(finding, None) for finding in report.findings if finding.is_leak]
+    leaks += [(kill.finding, kill.reaper) for kill in report.pending_kills or ()]
+    by_key = {stored.key: (stored, reaper) for stored, reaper in leaks}
+    for stored, reaper in by_key.values():
+        if stored.seen_by == "operator" and (finding := _restore(stored)):
             yield finding, reaper
 
 
-def _read_entry(stored: Body) -> Finding | None:
-    """None for one that another release, or a person, has written. A scan will find it anew."""
-    try:
-        worker_id = stored.get("workerID")
-        bytes.fromhex(worker_id or "")
-        details = dict(stored.get("evidence", {}))
-        evidence = Evidence(
-            kind=Kind(stored["kind"]),
-            subject=stored.get("subject") or stored["workerID"],
-            reason=stored["reason"],
-            grace=float(details.pop("grace_seconds", 0)),
-            details=details,
-            resources=stored["resources"],
-            worker_id=worker_id,
-            pid=stored.get("pid"),
-            class_name=stored.get("className"),
-        )
-        node = Node(stored["nodeID"], stored["nodeAddress"], pod=stored.get("pod"))
-        outcome, first_seen = Outcome(stored["outcome"]), moment(stored["firstSeen"])
-        failover = moment(stored["failover"]) if "failover" in stored else None
-    except (KeyError, TypeError, ValueError):
+def _restore(stored: StoredFinding) -> Finding | None:
+    """Convert a stored leak back to a finding.
+
+    Returns None if this release does not know the entry's kind, or cannot tell what the entry is
+    about. If the leak still exists, a scan finds it again.
+    """
+    if not (stored.node_id and stored.node_address and stored.subject):
         return None
-    finding = Finding(evidence, node, outcome, None, first_seen, first_seen, failover=failover)
-    return finding if evidence.kind in REMOTE_KINDS and not evidence.kind.is_advice else None
+    details = dict(stored.evidence)
+    try:
+        kind, outcome = Kind(stored.kind), Outcome(stored.outcome)
+        grace = float(details.pop("grace_seconds", 0))
+        bytes.fromhex(stored.worker_id or "")
+    except (TypeError, ValueError):
+        return None
+    if kind not in REMOTE_KINDS or kind.is_advice:
+        return None
+    evidence = Evidence(
+        kind=kind,
+        subject=stored.subject,
+        reason=stored.reason,
+        grace=grace,
+        details=details,
+        resources=stored.resources,
+        worker_id=stored.worker_id,
+        pid=stored.pid,
+        class_name=stored.class_name,
+    )
+    node = Node(stored.node_id, stored.node_address, pod=stored.pod)
+    first_seen = moment(stored.first_seen) if stored.first_seen else clock.wall_time()
+    failover = moment(stored.failover) if stored.failover else None
+    return Finding(evidence, node, outcome, None, first_seen, first_seen, failover=failover)
 
 
 def summed(*parts: Resources) -> dict[str, float]:
-    """Added up, with GPUs and CPUs and as many of the other resources as there is room for."""
-    sums = added({cut(name, 63): amount} for part in parts for name, amount in part.items())
-    names = sorted(sums, key=lambda name: (name not in ("GPU", "CPU"), name))[:_MOST_RESOURCES]
+    """Add up resources, and keep the positive sums of GPU, CPU and a limited number of others."""
+    sums = added({truncate(name, 63): amount} for part in parts for name, amount in part.items())
+    names = sorted(sums, key=lambda name: (name not in ("GPU", "CPU"), name))[:_MAX_RESOURCES]
     return {name: number(sums[name]) for name in names if sums[name] > 0}
 
 
-def cut(text: Any, size: int) -> str:
-    """To that many bytes, since it is bytes that etcd limits."""
+def truncate(text: object, size: int) -> str:
+    """Make a text printable and cut it to about `size` bytes, since etcd's limit is in bytes."""
+    # The ellipsis that `printable` appends is one character, but three bytes.
     return printable(str(text), size).encode()[: size + 2].decode(errors="ignore")

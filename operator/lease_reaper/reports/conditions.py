@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lease_reaper.kube.annotations import PREFIX, Annotations
-from lease_reaper.kube.api import Body
 from lease_reaper.kube.precedence import Decision
 from lease_reaper.model.errors import Cause
 from lease_reaper.model.findings import Hold
@@ -16,7 +15,8 @@ from lease_reaper.model.policy import Mode
 from lease_reaper.model.text import and_others
 from lease_reaper.reporting.documents import timestamp
 from lease_reaper.reporting.sentences import not_inspected
-from lease_reaper.reports.build import cut
+from lease_reaper.reports.build import truncate
+from lease_reaper.reports.models import Condition
 from lease_reaper.runtime import clock
 from lease_reaper.scanner.status import Status
 
@@ -34,7 +34,7 @@ MANUAL_HOLDS = {
 _NO_WAY_IN = (Cause.NEEDS_SIDECAR, Cause.NO_CREDENTIALS, Cause.UNAUTHENTICATED)
 
 
-class _Condition(NamedTuple):
+class _State(NamedTuple):
     is_so: bool
     reason: str
     message: str
@@ -44,10 +44,10 @@ def conditions(
     status: Status,
     decision: Decision,
     blind_sidecars: Mapping[str, str | None],
-    before: Sequence[Body],
+    before: Sequence[Condition],
     *,
     dry_run: bool,
-) -> list[Body]:
+) -> list[Condition]:
     """`blind_sidecars` has each pod with a sidecar, and what keeps it from seeing, if anything."""
     states = {
         "Inspected": _inspected(status),
@@ -59,69 +59,69 @@ def conditions(
         sidecars = states["SidecarsInspecting"] = _sidecars_inspecting(blind_sidecars)
         if states["Inspected"].is_so and not sidecars.is_so:
             states["Inspected"] = sidecars
-    since = {(each["type"], each["status"]): each.get("lastTransitionTime") for each in before}
+    since = {(each.type, each.status): each.last_transition_time for each in before}
     return [
-        {
-            "type": name,
-            "status": str(is_so),
-            "reason": reason,
-            "message": cut(message, 1000),
-            "lastTransitionTime": since.get((name, str(is_so))) or timestamp(clock.wall_time()),
-        }
+        Condition(
+            type=name,
+            status=str(is_so),
+            reason=reason,
+            message=truncate(message, 1000),
+            last_transition_time=since.get((name, str(is_so))) or timestamp(clock.wall_time()),
+        )
         for name, (is_so, reason, message) in states.items()
     ]
 
 
-def _inspected(status: Status) -> _Condition:
+def _inspected(status: Status) -> _State:
     if status.dormant:
-        return _Condition(False, "Dormant", status.dormant)
+        return _State(False, "Dormant", status.dormant)
     if status.error:
-        return _Condition(False, _camel(status.error.cause), str(status.error))
+        return _State(False, _camel(status.error.cause), str(status.error))
     failed = [(each.node, each.error) for each in status.nodes if each.error]
     if failed:
         message = not_inspected(*failed[0]) + and_others(len(failed), "node")
-        return _Condition(False, _camel(failed[0][1].cause), message)
+        return _State(False, _camel(failed[0][1].cause), message)
     if not status.inspected:
-        return _Condition(False, "Starting", "The first look is under way.")
+        return _State(False, "Starting", "The first look is under way.")
     if not status.complete:
         message = "A suspect that may be older than this scan is waiting out its grace."
-        return _Condition(False, "Undecided", message)
+        return _State(False, "Undecided", message)
     message = "The balance of every node was drawn up. What did not close is among the findings."
-    return _Condition(True, "AllNodesInspected", message)
+    return _State(True, "AllNodesInspected", message)
 
 
-def _kills_held(status: Status, decision: Decision) -> _Condition:
+def _kills_held(status: Status, decision: Decision) -> _State:
     annotations, main, source = decision.annotations, decision.main, decision.mode_source
     if annotations.faults:
-        return _Condition(True, "InvalidAnnotation", f"{'; '.join(annotations.faults)}.")
+        return _State(True, "InvalidAnnotation", f"{'; '.join(annotations.faults)}.")
     if status.breaker_open:
         reset = f"To reset it, give the annotation {PREFIX}reset-breaker of {main} a new value."
-        return _Condition(True, "BreakerOpen", f"{Hold.BREAKER_OPEN.explanation} {reset}")
+        return _State(True, "BreakerOpen", f"{Hold.BREAKER_OPEN.explanation} {reset}")
     if status.policy.mode is not Mode.ENFORCE:
         if annotations.mode is Mode.ENFORCE:
-            return _Condition(True, "DryRun", "The Helm value dryRun overrides the annotation.")
+            return _State(True, "DryRun", "The Helm value dryRun overrides the annotation.")
         how = f"annotate {main} with {PREFIX}mode=enforce"
         if decision.is_stopped:
             how = f"remove {PREFIX}mode from {source}"
-        return _Condition(True, _camel(status.policy.mode), f"Nothing is killed. To reap, {how}.")
+        return _State(True, _camel(status.policy.mode), f"Nothing is killed. To reap, {how}.")
     if status.policy.hold is Hold.PAUSED:
         until = timestamp(annotations.paused_until)
         message = f"{PREFIX}paused-until of {decision.paused_by} holds kills until {until}."
-        return _Condition(True, "Paused", message)
+        return _State(True, "Paused", message)
     holds = [status.policy.hold, *(finding.hold for finding in status.findings)]
     if hold := next(filter(None, holds), None):
-        return _Condition(True, _camel(hold), hold.explanation)
-    return _Condition(False, "Enforcing", "Proven leaks are reaped.")
+        return _State(True, _camel(hold), hold.explanation)
+    return _State(False, "Enforcing", "Proven leaks are reaped.")
 
 
-def _manual_reaps_held(status: Status, decision: Decision, *, dry_run: bool) -> _Condition:
+def _manual_reaps_held(status: Status, decision: Decision, *, dry_run: bool) -> _State:
     hold = stop_in(decision.annotations)
     if dry_run or status.breaker_open:
         hold = Hold.DRY_RUN if dry_run else Hold.BREAKER_OPEN
     for reason, each in MANUAL_HOLDS.items():
         if each is hold:
-            return _Condition(True, reason, each.explanation)
-    return _Condition(False, "Allowed", "A person may reap with scan --enforce.")
+            return _State(True, reason, each.explanation)
+    return _State(False, "Allowed", "A person may reap with scan --enforce.")
 
 
 def stop_in(annotations: Annotations) -> Hold | None:
@@ -134,17 +134,17 @@ def stop_in(annotations: Annotations) -> Hold | None:
     return Hold.MODE_OFF if annotations.mode is Mode.OFF else None
 
 
-def _needs_sidecar(status: Status) -> _Condition:
+def _needs_sidecar(status: Status) -> _State:
     if status.error and status.error.cause in _NO_WAY_IN:
-        return _Condition(True, _camel(status.error.cause), str(status.error))
-    return _Condition(False, "NotNeeded", "The operator is not known to lack any credential.")
+        return _State(True, _camel(status.error.cause), str(status.error))
+    return _State(False, "NotNeeded", "The operator is not known to lack any credential.")
 
 
-def _sidecars_inspecting(spots: Mapping[str, str | None]) -> _Condition:
+def _sidecars_inspecting(spots: Mapping[str, str | None]) -> _State:
     if blind := [f"The sidecar of {pod} {spot}" for pod, spot in spots.items() if spot]:
         message = blind[0] + and_others(len(blind), "sidecar")
-        return _Condition(False, "SidecarNotInspecting", message)
-    return _Condition(True, "AllSidecarsInspecting", "Every sidecar says that it sees its node.")
+        return _State(False, "SidecarNotInspecting", message)
+    return _State(True, "AllSidecarsInspecting", "Every sidecar says that it sees its node.")
 
 
 def _camel(word: str) -> str:

@@ -1,148 +1,159 @@
-"""Reads a stored LeaseReport for `lease-reaper report`, and says how far it can be trusted."""
+"""Prepares stored LeaseReports for `lease-reaper report`, and says how far each can be trusted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from lease_reaper.kube.api import Body
 from lease_reaper.model.names import RayName
 from lease_reaper.model.resources import describe
 from lease_reaper.model.text import duration, short
-from lease_reaper.reporting.documents import Document, moment
+from lease_reaper.reporting.documents import moment
 from lease_reaper.reporting.sentences import consequences
+from lease_reaper.reports.models import ReportStatus, StoredFinding, upgrade
 from lease_reaper.runtime import clock
 
-# The operator writes a report at least every five minutes, and scans every minute.
-_TOO_OLD = 420
-_PAST = {"recentReaps": "reaped", "pastFindings": "ended"}
-_LISTS = {"findings": "current", **_PAST}
+# The operator scans every minute, and writes a report at least every five minutes.
+_STALE_AFTER_SECONDS = 420
 
 
 @dataclass(frozen=True)
 class Report:
-    """One stored LeaseReport, of this release or an earlier one."""
+    """One cluster's report, as the command shows it."""
 
     namespace: str
     name: str
-    status: Document
-    # With `--since`: when its lists begin.
+    status: ReportStatus
+    # The time given with `--since`. Past findings from before it have been left out.
     start: float | None = None
 
     @classmethod
-    def read(cls, body: Document) -> "Report":
-        return cls(
-            body["metadata"]["namespace"], body["metadata"]["name"], body.get("status") or {}
-        )
+    def read(cls, body: Body) -> "Report":
+        report = upgrade(body)
+        return cls(*report.place, report.status)
 
     def is_of(self, name: RayName) -> bool:
-        """A bare name may be that of the owner too: few people know what KubeRay has made of it."""
-        owner: Document = self.status.get("owner", {})
+        """Whether the report is about the named RayCluster, or about a cluster of the named owner.
+
+        A cluster's name also matches its owner, since few people know the names KubeRay generates.
+        """
+        owner = self.status.owner
         if name.kind == "RayCluster":
-            return name.name in (self.name, owner.get("name"))
-        return owner == {"kind": name.kind, "name": name.name}
+            return name.name in (self.name, owner and owner.name)
+        return owner is not None and (owner.kind, owner.name) == (name.kind, name.name)
 
     def since(self, start: float) -> "Report | None":
-        """Without what had ended by then. None if the cluster itself had."""
-        if "goneSince" in self.status and moment(self.status["goneSince"]) < start:
+        """Leave out the findings that ended before `start`. Return None if the cluster did."""
+        status = self.status
+        if status.gone_since and moment(status.gone_since) < start:
             return None
 
-        def is_recent(finding: Document) -> bool:
-            return moment(finding.get("ended") or finding["changed"]) >= start
+        def recent(findings: Sequence[StoredFinding]) -> list[StoredFinding]:
+            ends = ((each, each.ended or each.changed) for each in findings)
+            return [each for each, end in ends if end is None or moment(end) >= start]
 
-        lists = {key: list(filter(is_recent, self.status.get(key, ()))) for key in _PAST}
-        return replace(self, status=self.status | lists, start=start)
+        status = status.model_copy()
+        status.recent_reaps = recent(status.recent_reaps)
+        status.past_findings = recent(status.past_findings)
+        return replace(self, status=status, start=start)
 
     @property
     def age(self) -> float | None:
-        scanned = self.status.get("lastScanTime")
+        """Seconds since the last scan."""
+        scanned = self.status.last_scan_time
         return clock.wall_time() - moment(scanned) if scanned else None
 
     @property
     def is_stale(self) -> bool:
-        """Nobody keeps it up to date, so what it calls current may be long over."""
-        reasons = (each.get("reason") for each in self.status.get("conditions", ()))
-        is_old = "NotScanned" in reasons or (self.age or 0) > _TOO_OLD
-        return is_old and "goneSince" not in self.status
+        """Whether no operator updates the report, so that its current findings may be long over."""
+        is_stopped = any(each.reason == "NotScanned" for each in self.status.conditions)
+        is_old = is_stopped or (self.age or 0) > _STALE_AFTER_SECONDS
+        return is_old and not self.status.gone_since
 
     @property
     def owner(self) -> str | None:
-        owner = self.status.get("owner")
-        return f"{owner['kind']}/{owner['name']}" if owner else None
+        owner = self.status.owner
+        return f"{owner.kind}/{owner.name}" if owner else None
 
     @property
     def gpu_hours_lost(self) -> float:
-        return float(self.totals.get("leakedSeconds", {}).get("GPU", 0)) / 3600
+        return self.status.totals.leaked_seconds.get("GPU", 0) / 3600
 
     @property
     def blind_spot(self) -> str | None:
-        """Why a report with no findings does not mean "no leaks", if it does not."""
-        conditions = {each["type"]: each for each in self.status.get("conditions", ())}
-        inspected = conditions.get("Inspected", {"message": "It has not been inspected yet."})
-        said = [str(inspected["message"])] if inspected.get("status") != "True" else []
+        """Why the report may be missing leaks, or None if it is complete and up to date."""
+        inspected = self.status.condition("Inspected")
+        reasons = []
+        if inspected is None or inspected.status != "True":
+            reasons.append((inspected and inspected.message) or "It has not been inspected yet.")
         if self.is_stale and self.age is not None:
-            when = f"{duration(self.age)} ago, at {self.status['lastScanTime']}"
-            said.append(f"Its last scan was {when}, so this is old. Is the operator running?")
-        return " ".join(said) or None
-
-    @property
-    def totals(self) -> Document:
-        return dict(self.status.get("totals", {}))
+            when = f"{duration(self.age)} ago, at {self.status.last_scan_time}"
+            reasons.append(
+                f"The last scan was {when}, so this report is out of date. Is the operator running?"
+            )
+        return " ".join(reasons) or None
 
     def row(self) -> Sequence[object]:
+        """The cells of the report's row in the table of clusters."""
         status = self.status
         return (
-            *(self.namespace, self.name, self.owner),
-            "gone" if "goneSince" in status else status.get("mode"),
-            f"{status.get('nodesInspected', 0)}/{status.get('nodes', 0)}",
-            *(status.get("leakedGPUs", 0), f"{self.gpu_hours_lost:.2f}"),
-            *(status.get("reclaimedGPUs", 0), self.totals.get("reaps", 0)),
+            *(self.namespace, self.name, self.owner, status.mode),
+            f"{status.nodes_inspected}/{status.nodes}",
+            *(status.leaked_gpus, f"{self.gpu_hours_lost:.2f}"),
+            *(status.reclaimed_gpus, status.totals.reaps),
             None if self.age is None else f"{duration(self.age)} ago{' (stale)' * self.is_stale}",
         )
 
 
 @dataclass(frozen=True)
 class Item:
-    """One finding of a report, present or past."""
+    """One finding of a report, as the command shows it."""
 
     report: Report
+    # "current", "reaped", "ended" or "unwatched".
     state: str
-    finding: Document
+    finding: StoredFinding
 
     @property
     def outcome(self) -> str:
-        held = self.finding.get("heldBecause")
-        words = f"{self.finding['outcome']} ({held})" if held else str(self.finding["outcome"])
-        since = {"ended": ", since ended", "unwatched": ", no longer watched"}
-        return words + since.get(self.state, "")
-
-    @property
-    def consequences(self) -> str:
-        """As of its last scan, or of when it ended."""
-        finding = self.finding
-        then = finding.get("ended") or finding.get("changed")
-        if self.state == "current":
-            then = self.report.status.get("lastScanTime") or then
-        blocked = finding.get("blocks", ()), finding.get("blockedRequests", 0)
-        now = moment(then) if then else clock.wall_time()
-        return consequences(*blocked, finding.get("failover"), now, is_over=self.state != "current")
+        outcome, held = self.finding.outcome, self.finding.held_because
+        suffixes = {"ended": ", since ended", "unwatched": ", no longer watched"}
+        return (f"{outcome} ({held})" if held else outcome) + suffixes.get(self.state, "")
 
     @property
     def explanation(self) -> str:
-        return f"{self.consequences}{self.finding['reason']}"
+        """The work that the finding blocks, followed by its evidence.
+
+        Waiting times are as of the last scan or, for a past finding, as of its end.
+        """
+        finding, is_over = self.finding, self.state != "current"
+        then = finding.ended or finding.changed
+        if not is_over:
+            then = self.report.status.last_scan_time or then
+        now = moment(then) if then else clock.wall_time()
+        blocks = [{"type": x.type, **x.to_json()} for x in finding.blocks or ()]
+        count = finding.blocked_requests or 0
+        return consequences(blocks, count, finding.failover, now, is_over=is_over) + finding.reason
 
     def row(self) -> Sequence[object]:
+        """The cells of the finding's row in the table of findings."""
         finding = self.finding
-        where = finding.get("pod") or finding.get("nodeAddress")
         return (
-            *(f"{self.report.namespace}/{self.report.name}", finding["kind"], self.outcome),
-            describe(finding.get("resources", {})),
-            f"{where} ({short(finding.get('nodeID', ''))})",
-            *(finding.get("pid"), finding.get("firstSeen")),
+            *(f"{self.report.namespace}/{self.report.name}", finding.kind, self.outcome),
+            describe(finding.resources),
+            f"{finding.pod or finding.node_address} ({short(finding.node_id or '')})",
+            *(finding.pid, finding.first_seen),
         )
 
 
 def items_of(reports: Sequence[Report]) -> list[Item]:
+    """List each report's current findings, then its reaps, then its leaks that ended otherwise."""
     return [
-        Item(report, "unwatched" if finding.get("unwatched") else state, finding)
+        Item(report, "unwatched" if finding.unwatched else state, finding)
         for report in reports
-        for key, state in _LISTS.items()
-        for finding in report.status.get(key, ())
+        for state, findings in (
+            ("current", report.status.findings),
+            ("reaped", report.status.recent_reaps),
+            ("ended", report.status.past_findings),
+        )
+        for finding in findings
     ]

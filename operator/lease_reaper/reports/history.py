@@ -1,151 +1,167 @@
-"""Keeps the part of a LeaseReport that adds up across leaders: its totals and past findings.
+"""Keeps the part of a LeaseReport that accumulates across leaders: totals and past findings.
 
-It is loaded from the stored report, and is written back whole together with the kills that are
-still pending. So each kill is in exactly one of the two, whenever the operator dies.
+The history is loaded from the stored report. It is written back whole, in the same request as the
+list of pending kills. So whenever the operator dies, each kill is either counted or still pending,
+and never both.
 """
 
 import hashlib
 import json
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable
 from typing import TypeVar
 
-from lease_reaper.kube.api import Body
 from lease_reaper.model.findings import Outcome
 from lease_reaper.model.resources import Resources
 from lease_reaper.reporting.documents import Document, finding_document, timestamp, total
-from lease_reaper.reports.build import entry, identity, is_leak, summed
+from lease_reaper.reports.build import stored_finding, summed
 from lease_reaper.reports.manual_reap import Posted
+from lease_reaper.reports.models import ReportStatus, StoredFinding, Totals
 from lease_reaper.runtime import clock
 from lease_reaper.scanner import events
 
-MOST_PAST = 20
-_MOST_COUNTED = 1000
+# The length of `recentReaps`, and that of `pastFindings`.
+_MAX_PAST_FINDINGS = 20
+# How many reaps are remembered one by one, so that none is counted twice.
+_MAX_REMEMBERED_REAPS = 1000
+# In `countedSidecarReaps`, this takes the place of a digest and covers all the older reaps.
 _EARLIER = "and-earlier"
-# In `seenBy`, for a manual reap.
+# The value of `seenBy` for a manual reap.
 _PERSON = "person"
 
 T = TypeVar("T")
 
 
 class History:
-    """Made from a report's status, or from nothing."""
+    """One cluster's totals, recent reaps and past findings, continued from a stored report."""
 
-    def __init__(self, stored: Body) -> None:
-        totals = stored.get("totals", {})
-        names = ("reaps", "failedReaps", "gcsRestarts")
-        self._counts = Counter({name: totals.get(name, 0) for name in names})
-        self._unverified: int = totals.get("unverifiedReaps", 0)
-        self._reclaimed: dict[str, float] = totals.get("reclaimed", {})
-        self._leaked_seconds: dict[str, float] = totals.get("leakedSeconds", {})
-        self._reaps: list[Body] = stored.get("recentReaps", [])
-        self._past: list[Body] = stored.get("pastFindings", [])
-        self._counted: list[str] = stored.get("countedSidecarReaps", [])
-        # Which leaks were reaped lately, and by whom.
-        self._reaped = deque(((identity(x), x.get("seenBy")) for x in self._reaps), _MOST_COUNTED)
-        # What a second reaper of the same leak is about to report as reclaimed.
+    def __init__(self, stored: ReportStatus) -> None:
+        self._totals = stored.totals.model_copy()
+        self._reaps = stored.recent_reaps
+        self._past = stored.past_findings
+        self._counted = stored.counted_sidecar_reaps
+        # The key of each leak that was reaped recently, and who reaped it.
+        self._reaped = deque(((x.key, x.seen_by) for x in self._reaps), _MAX_REMEMBERED_REAPS)
+        # The resources that the second reaper of one leak is about to report as reclaimed.
         self._claimed_twice: Resources = {}
 
     @property
     def is_empty(self) -> bool:
-        return not (self._reaps or self._past or self._counts["failedReaps"] or self._unverified)
+        totals = self._totals
+        return not (self._reaps or self._past or totals.failed_reaps or totals.unverified_reaps)
 
     def record(self, event: events.Event) -> None:
+        """Count an event of the operator's own scanner."""
         match event:
             case events.FindingChanged(finding):
                 self._count(finding_document(finding))
             case events.FindingCleared(finding):
-                self.remember([entry(finding_document(finding))])
+                self.remember([stored_finding(finding_document(finding))])
             case events.FindingUnwatched(finding, handed_over=False):
-                self.remember([{**entry(finding_document(finding)), "unwatched": True}])
+                stored = stored_finding(finding_document(finding))
+                stored.unwatched = True
+                self.remember([stored])
             case events.KillUnverified(still_pending=False):
                 self.count_unverified(1)
             case events.Reclaimed(resources):
                 self._add_reclaimed(total(resources))
             case events.GcsRestarted():
-                self._counts["gcsRestarts"] += 1
+                self._totals.gcs_restarts += 1
 
     def record_sidecars(self, findings: Iterable[Document]) -> None:
-        """A sidecar shows a reap for an hour, so each is counted the first time only."""
+        """Count the sidecars' reaps. A sidecar lists a reap for an hour, but it counts once."""
         results = (x for x in findings if x["outcome"] in (Outcome.REAPED, Outcome.FAILED))
-        for finding in self._uncounted((_digest(x), str(x["changed"]), x) for x in results):
+        for finding in self._take_new((_digest(x), str(x["changed"]), x) for x in results):
             self._count(finding, by="sidecar")
             if finding["outcome"] == Outcome.REAPED:
                 self._add_reclaimed(_freed_by(finding))
 
     def record_manual_reaps(self, posted: Iterable[Posted]) -> list[Posted]:
-        """Kubernetes keeps an Event for an hour. Returns those that were not counted before."""
-        news = self._uncounted((_hash(each.event_uid), each.created, each) for each in posted)
-        for result in (each.result for each in news):
+        """Count the results of manual reaps, and return those that were not counted before.
+
+        Kubernetes keeps an Event for an hour, so the same results are passed in many times.
+        """
+        new = self._take_new((_hash(each.event_uid), each.created, each) for each in posted)
+        for result in (each.result for each in new):
             if finding := result.finding:
                 reason = f"Manual reap by {result.user}. {finding['reason']}"
                 self._count({**finding, "reason": reason}, by=_PERSON)
             self._add_reclaimed(result.reclaimed)
             self.count_unverified(result.unverified)
-        return news
+        return new
 
-    def _uncounted(self, items: Iterable[tuple[str, str, T]]) -> list[T]:
-        """Of items with their digests and times, those that are new. They now count as seen.
+    def _take_new(self, items: Iterable[tuple[str, str, T]]) -> list[T]:
+        """Return the items that have not been counted yet, and mark them as counted.
 
-        The newest are remembered one by one, as `DIGEST TIME`. For the rest, one entry says up to
-        what time all have been counted.
+        Each item comes with its digest and its time. The newest items are remembered one by one,
+        as `DIGEST TIME`. For the rest, one entry gives the time up to which all have been counted.
         """
         counted = {digest: time for digest, _, time in (x.partition(" ") for x in self._counted)}
-        known, until, news = dict(counted), counted.pop(_EARLIER, ""), []
+        known, until, new = dict(counted), counted.pop(_EARLIER, ""), []
         for digest, time, item in items:
             if time[:20] > until:
-                news += [] if digest in counted else [item]
+                new += [] if digest in counted else [item]
                 counted[digest] = time[:20]
         if not counted.items() <= known.items():
             newest_first = sorted(counted.items(), key=lambda item: item[1], reverse=True)
-            kept, rest = newest_first[:_MOST_COUNTED], newest_first[_MOST_COUNTED:]
+            kept, rest = newest_first[:_MAX_REMEMBERED_REAPS], newest_first[_MAX_REMEMBERED_REAPS:]
             if until := max([until, *(time for _, time in rest)]):
                 kept.append((_EARLIER, until))
             self._counted = [f"{digest} {time}".strip() for digest, time in kept]
-        return news
+        return new
 
-    def remember(self, ended: Iterable[Body]) -> None:
-        """Leaks that ended without a reap. A week of audit should not forget them."""
+    def remember(self, ended: Iterable[StoredFinding]) -> None:
+        """Record leaks that ended without a reap, so that a week of audit does not forget them."""
         now = {"ended": timestamp(clock.wall_time())}
-        leaks = (x for x in ended if is_leak(x) and (identity(x), _PERSON) not in self._reaped)
-        self._past = [*(each | now for each in leaks), *self._past][:MOST_PAST]
+        leaks = (x for x in ended if x.is_leak and (x.key, _PERSON) not in self._reaped)
+        self._past = [*(x.model_copy(update=now) for x in leaks), *self._past][:_MAX_PAST_FINDINGS]
 
     def count_unverified(self, kills: int) -> None:
-        self._unverified += kills
+        """Count kills whose result nobody saw."""
+        if kills:
+            self._totals.unverified_reaps = (self._totals.unverified_reaps or 0) + kills
 
-    def fields(self, leaked_seconds: Resources) -> Body:
-        lost = {name: round(x) for name, x in summed(self._leaked_seconds, leaked_seconds).items()}
-        totals = {**self._counts, "reclaimed": self._reclaimed, "leakedSeconds": lost}
-        return {
-            "reclaimedGPUs": self._reclaimed.get("GPU", 0),
-            "totals": totals | ({"unverifiedReaps": self._unverified} if self._unverified else {}),
-            "recentReaps": self._reaps,
-            "pastFindings": self._past,
-            "countedSidecarReaps": self._counted,
-        }
+    def write_to(self, report: ReportStatus, leaked_seconds: Resources) -> None:
+        """Set a report's history. `leaked_seconds` is what the running scanner has measured."""
+        totals = self._totals
+        lost = summed(totals.leaked_seconds, leaked_seconds)
+        report.totals = Totals(
+            reaps=totals.reaps,
+            failed_reaps=totals.failed_reaps,
+            unverified_reaps=totals.unverified_reaps or None,
+            gcs_restarts=totals.gcs_restarts,
+            reclaimed=totals.reclaimed,
+            leaked_seconds={name: round(seconds) for name, seconds in lost.items()},
+        )
+        report.reclaimed_gpus = totals.reclaimed.get("GPU", 0)
+        report.recent_reaps = self._reaps
+        report.past_findings = self._past
+        report.counted_sidecar_reaps = self._counted
 
     def _count(self, finding: Document, by: str = "operator") -> None:
-        stored = entry(finding, by)
+        """Count a finding if its outcome is `reaped` or `failed`."""
         if finding["outcome"] == Outcome.FAILED:
-            self._counts["failedReaps"] += 1
+            self._totals.failed_reaps += 1
         if finding["outcome"] != Outcome.REAPED:
             return
-        first = next((who for key, who in self._reaped if key == identity(stored)), None)
+        stored = stored_finding(finding, by)
+        first = next((who for key, who in self._reaped if key == stored.key), None)
         if first and _PERSON in (first, by):
-            # Two reapers sent the remedy, and Ray's record of the death names neither.
+            # A person and another reaper both sent the remedy, and Ray's record of the death names
+            # neither. Both report success, but the reap and its resources must count once.
             self._claimed_twice = summed(self._claimed_twice, _freed_by(finding))
             return
-        self._counts["reaps"] += 1
-        self._reaps = [stored, *self._reaps][:MOST_PAST]
-        self._reaped.append((identity(stored), by))
+        self._totals.reaps += 1
+        self._reaps = [stored, *self._reaps][:_MAX_PAST_FINDINGS]
+        self._reaped.append((stored.key, by))
         if by == _PERSON:
-            # The operator may have seen the leak end before it heard who had ended it.
-            self._past = [each for each in self._past if identity(each) != identity(stored)]
+            # The operator may have seen the leak end before it learned who had ended it.
+            self._past = [each for each in self._past if each.key != stored.key]
 
     def _add_reclaimed(self, resources: Resources) -> None:
         new = summed(resources, _negated(self._claimed_twice))
         self._claimed_twice = summed(self._claimed_twice, _negated(resources))
-        self._reclaimed = summed(self._reclaimed, new)
+        self._totals.reclaimed = summed(self._totals.reclaimed, new)
 
 
 def _negated(resources: Resources) -> Resources:
@@ -153,15 +169,17 @@ def _negated(resources: Resources) -> Resources:
 
 
 def _freed_by(finding: Document) -> Resources:
+    """The resources that a reap freed, less those that came from an earlier reaped leak."""
     return summed(finding["resources"], _negated(finding["inherited"]))
 
 
 def _digest(finding: Document) -> str:
-    named = [finding[key] for key in ("node_id", "worker_id", "pid", "outcome", "changed")]
+    """Identify a sidecar's reap. Reports store the digest, so its inputs must never change."""
+    values = [finding[key] for key in ("node_id", "worker_id", "pid", "outcome", "changed")]
     if not finding["worker_id"]:
-        named.append(finding.get("subject"))
-    return _hash(named)
+        values.append(finding["subject"])
+    return _hash(values)
 
 
-def _hash(named: object) -> str:
-    return hashlib.blake2b(json.dumps(named).encode(), digest_size=6).hexdigest()
+def _hash(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=6).hexdigest()

@@ -1,6 +1,5 @@
-"""Stores LeaseReports in the API server, and clears away those of clusters that are gone."""
+"""Reads and writes LeaseReports in the API server, and cleans up those of deleted clusters."""
 
-import json
 import logging
 from collections.abc import Callable, Sequence
 
@@ -8,140 +7,166 @@ from lease_reaper.kube.api import CLUSTERS, REPORTS, Api, ApiError, Body
 from lease_reaper.kube.objects import Cluster, Place
 from lease_reaper.reporting.documents import moment, timestamp
 from lease_reaper.reports.history import History
+from lease_reaper.reports.models import ClusterOwner, Condition, LeaseReport, ReportStatus, upgrade
 from lease_reaper.runtime import clock
 
 log = logging.getLogger(__name__)
 
-_HEARTBEAT = 300
-KEEP = 30 * 86400
+# An unchanged report is written again this often, which shows that the operator is running.
+_HEARTBEAT_SECONDS = 300
+# How long a report is kept after its cluster was deleted.
+_RETENTION_SECONDS = 30 * 86400
 
 
 class LeaseReportStore:
-    """One cluster's report. It is written only on a change, or at a slow heartbeat."""
+    """Stores the report of one cluster. It writes only on a change, or at a slow heartbeat."""
 
     def __init__(self, api: Api, cluster: Cluster, leads: Callable[[], bool]) -> None:
         self._api = api
         self._cluster = cluster
         self._leads = leads
-        self._body: Body | None = None
-        self._gist: str | None = None
-        self._written = 0.0
-        self._last_fault: str | None = None
+        # The metadata of the stored report, with the resourceVersion that the next write needs.
+        self._metadata: Body | None = None
+        self._written_content: Body | None = None
+        self._written_at = 0.0
+        self._last_error: str | None = None
 
     @property
     def uid(self) -> str | None:
-        """None unless the latest read or write found a report. Without the CRD none does."""
-        return str(self._body["metadata"]["uid"]) if self._body else None
+        """The report's uid, if the latest read or write found a report. Without the CRD, None."""
+        return str(self._metadata["uid"]) if self._metadata else None
 
-    async def load(self) -> Body:
-        """The stored status, or nothing."""
-        self._body = await self._api.get(REPORTS, *self._cluster.place)
-        stored = dict((self._body or {}).get("status") or {})
-        if stored.get("clusterUID") != self._cluster.uid:
-            # The history of an earlier cluster of this name stays. Its present state does not.
-            stored.pop("breaker", None)
-            stored |= _close_history(stored).fields({})
+    async def load(self) -> ReportStatus:
+        """Read the stored status, which is empty if there is no report yet."""
+        stored = await self._read()
+        # A report with no uid may be this cluster's, so its breaker has to be kept.
+        if stored.cluster_uid and stored.cluster_uid != self._cluster.uid:
+            # An earlier cluster had the same name. Keep its history, but not its current state.
+            stored.breaker = None
+            _close_history(stored)
         return stored
 
-    async def write(self, status: Body) -> bool:
-        """Whether it is stored. Also true without the CRD, where there is nothing to store."""
-        # These two move all the time, and ride along with other changes.
-        quiet = {**status["totals"], "leakedSeconds": None}
-        gist = json.dumps({**status, "lastScanTime": "lastScanTime" in status, "totals": quiet})
-        if gist == self._gist and clock.now() - self._written < _HEARTBEAT:
+    async def write(self, status: ReportStatus) -> bool:
+        """Store a status, and return whether that succeeded.
+
+        Also returns True if the CRD is not installed, because there is then nothing to store.
+        """
+        content = _without_running_values(status)
+        is_recent = clock.now() - self._written_at < _HEARTBEAT_SECONDS
+        if content == self._written_content and is_recent:
             return True
-        # Until the reply has come, what is stored may be either.
-        self._gist = None
+        # Until the reply arrives, the API server may hold either the old or the new content.
+        self._written_content = None
         try:
             if not await self._put(status):
                 return False
         except ApiError as error:
-            # If a report that existed has been deleted, the next call makes a new one.
-            deleted = error.status == 404 and self._body is not None
+            # If the report existed and has been deleted, the next call creates a new one.
+            deleted = error.status == 404 and self._metadata is not None
             no_crd = error.status == 404 and not deleted
-            if not deleted and str(error) != self._last_fault:
+            if not deleted and str(error) != self._last_error:
                 hint = " Is the LeaseReport CRD installed?" if no_crd else ""
                 log.warning("A LeaseReport was not written. %s%s", error, hint)
-            self._last_fault, self._body = str(error), None
+            self._last_error, self._metadata = str(error), None
             return no_crd
-        self._gist, self._written, self._last_fault = gist, clock.now(), None
+        self._written_content, self._written_at, self._last_error = content, clock.now(), None
         return True
 
-    async def _put(self, status: Body) -> bool:
+    async def _read(self) -> ReportStatus:
+        report = upgrade(await self._api.get(REPORTS, *self._cluster.place) or {})
+        self._metadata = report.metadata or None
+        return report.status
+
+    async def _put(self, status: ReportStatus) -> bool:
         try:
             return await self._put_once(status)
         except ApiError as error:
             if error.status != 409:
                 raise
-        # Someone has labelled it, or an earlier write of ours has arrived without its reply.
-        self._body = None
+        # The report has changed: someone labelled it, or a write of ours lost its reply.
+        self._metadata = None
         return await self._put_once(status)
 
-    async def _put_once(self, status: Body) -> bool:
+    async def _put_once(self, status: ReportStatus) -> bool:
         cluster = self._cluster
-        self._body = self._body or await self._api.get(REPORTS, *cluster.place)
-        # Asked after the read: with a resourceVersion from our own term, we cannot overwrite what
-        # the next leader has written, however late the request arrives.
+        if not self._metadata:
+            await self._read()
+        # Check the leadership after the read. The resourceVersion is then from our own term, so
+        # the request cannot overwrite the next leader's report, however late it arrives.
         if not self._leads():
             return False
-        # The first release gave it an owner, with which its history was deleted.
-        metadata = {**(self._body or {}).get("metadata", {}), "ownerReferences": []}
-        metadata |= {"namespace": cluster.namespace, "name": cluster.name}
-        status = {**status, "clusterUID": cluster.uid}
-        if owner := cluster.owner:
-            status["owner"] = {"kind": owner.kind, "name": owner.name}
-        body = {"apiVersion": REPORTS.api_version, "kind": "LeaseReport", "metadata": metadata}
-        write = self._api.replace if self._body else self._api.create
-        self._body = await write(REPORTS, {**body, "status": status})
+        owner = cluster.owner and ClusterOwner(kind=cluster.owner.kind, name=cluster.owner.name)
+        report = LeaseReport(
+            api_version=REPORTS.api_version,
+            kind="LeaseReport",
+            metadata=self._metadata or {"namespace": cluster.namespace, "name": cluster.name},
+            status=status.model_copy(update={"cluster_uid": cluster.uid, "owner": owner}),
+        )
+        write = self._api.replace if self._metadata else self._api.create
+        self._metadata = (await write(REPORTS, report.to_json()))["metadata"]
         return True
 
 
+def _without_running_values(status: ReportStatus) -> Body:
+    """The status without the two values that change with every scan, and so cause no write."""
+    content = status.to_json()
+    content["lastScanTime"] = "lastScanTime" in content
+    content.get("totals", {}).pop("leakedSeconds", None)
+    return content
+
+
 async def tidy(api: Api, namespaces: Sequence[str | None], in_use: Callable[[Place], bool]) -> None:
+    """Retire the report of each RayCluster that no longer exists."""
     if not await api.serves(REPORTS):
         return
     for namespace in namespaces:
-        for report in [each async for each in api.list(REPORTS, namespace)]:
-            place = report["metadata"]["namespace"], report["metadata"]["name"]
-            retired = "goneSince" in (report.get("status") or {})
-            # The cache may lag, so it takes the API server's word that the cluster is gone.
-            if not in_use(place) and (retired or not await api.get(CLUSTERS, *place)):
+        for body in [each async for each in api.list(REPORTS, namespace)]:
+            if not in_use((body["metadata"]["namespace"], body["metadata"]["name"])):
                 try:
-                    await _retire(api, report)
+                    await _retire(api, body)
                 except ApiError as error:
-                    # It may have been deleted since it was listed.
+                    # The report may have been deleted since it was listed.
                     if error.status != 404:
                         raise
 
 
-def _close_history(status: Body) -> History:
-    """Move the open findings and kills of a cluster that is gone out of its status."""
+async def _retire(api: Api, stored: Body) -> None:
+    """Mark a deleted cluster's report as gone. Delete it if it has no history, or has expired."""
+    report = upgrade(stored)
+    status = report.status
+    if status.gone_since:
+        if clock.wall_time() - moment(status.gone_since) > _RETENTION_SECONDS:
+            await api.delete(REPORTS, stored)
+        elif status.to_json() != stored["status"]:
+            # Store the upgraded form, which is what `kubectl get` should show.
+            await api.replace(REPORTS, report.to_json())
+        return
+    # The operator's cache may lag, so only the API server can confirm that the cluster is gone.
+    if await api.get(CLUSTERS, *report.place):
+        return
+    if _close_history(status).is_empty:
+        await api.delete(REPORTS, stored)
+        return
+    status.gone_since = timestamp(clock.wall_time())
+    status.mark_as_gone()
+    status.leaked_gpus = status.nodes = status.nodes_inspected = 0
+    status.conditions = [
+        Condition(
+            type="Inspected",
+            status="False",
+            reason="ClusterGone",
+            message="The RayCluster is gone. Its report is kept for 30 days.",
+            last_transition_time=status.gone_since,
+        )
+    ]
+    await api.replace(REPORTS, report.to_json())
+
+
+def _close_history(status: ReportStatus) -> History:
+    """Move the open findings and pending kills of a deleted cluster into its history."""
     history = History(status)
-    history.remember(status.pop("findings", ()))
-    history.count_unverified(len(status.pop("pendingKills", ())))
+    history.remember(status.findings)
+    history.count_unverified(len(status.pending_kills or ()))
+    history.write_to(status, {})
+    status.findings, status.pending_kills = [], None
     return history
-
-
-async def _retire(api: Api, report: Body) -> None:
-    status = dict(report.get("status") or {})
-    if since := status.get("goneSince"):
-        if clock.wall_time() - moment(since) > KEEP:
-            await api.delete(REPORTS, report)
-        elif status.get("state") != "Gone":
-            await _store_as_gone(api, report, status)
-        return
-    history = _close_history(status)
-    if history.is_empty:
-        await api.delete(REPORTS, report)
-        return
-    now = timestamp(clock.wall_time())
-    gone = {"type": "Inspected", "status": "False", "reason": "ClusterGone"}
-    gone |= {"message": "The RayCluster is gone. This is kept 30 days.", "lastTransitionTime": now}
-    nothing = {"findings": [], "leakedGPUs": 0, "nodes": 0, "nodesInspected": 0}
-    status |= {**history.fields({}), **nothing, "conditions": [gone], "goneSince": now}
-    await _store_as_gone(api, report, status)
-
-
-async def _store_as_gone(api: Api, report: Body, status: Body) -> None:
-    metadata = {**report["metadata"], "ownerReferences": []}
-    status = {**status, "mode": "gone", "state": "Gone"}
-    await api.replace(REPORTS, {**report, "metadata": metadata, "status": status})

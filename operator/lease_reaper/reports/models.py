@@ -1,0 +1,277 @@
+"""Defines the LeaseReport as pydantic models, and upgrades the reports that are already stored.
+
+This is a stored format, so fields may be added but never renamed, retyped or removed. The CRD in
+the Helm chart declares and describes the same fields.
+
+Every field has a default, so that a report can be read when the field is missing or damaged. A
+default is never written: the JSON has only the fields that were read or explicitly set.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    StrictBool,
+    ValidationError,
+)
+from pydantic.alias_generators import to_camel
+
+from lease_reaper.kube.api import Body
+from lease_reaper.model.findings import Outcome
+from lease_reaper.reporting.documents import moment, timestamp
+
+_LEAKING_OUTCOMES = frozenset(outcome.value for outcome in Outcome if outcome.is_leaking)
+
+
+def _check_time(text: str) -> str:
+    """Accept only a time that can be parsed and then printed again."""
+    try:
+        timestamp(moment(text))
+    except OverflowError as error:
+        raise ValueError("the time is out of range") from error
+    return text
+
+
+Time = Annotated[str, AfterValidator(_check_time)]
+# The union keeps a whole number whole, so that 1 is not written as 1.0.
+Amount = NonNegativeInt | Annotated[FiniteFloat, Field(ge=0)]
+# Amounts by the name of the resource, such as {"GPU": 1}.
+Amounts = dict[str, Amount]
+# A finding's node id and subject. Together they identify it within a cluster.
+FindingKey = tuple[str | None, str | None]
+
+
+class _Stored(BaseModel):
+    """A part of a report. Its JSON is in camelCase, and keeps fields that a later release added."""
+
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, extra="allow")
+
+    def to_json(self) -> Body:
+        return self.model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
+
+
+class BlockedRequest(_Stored):
+    """An actor, task or placement group that waits for the resources of a finding."""
+
+    type: str = ""
+    name: str | None = None
+    since: Time | None = None
+    resources: Amounts = Field(default_factory=dict)
+
+
+class StoredFinding(_Stored):
+    """A leak or a piece of advice, either current or past."""
+
+    # These two are plain strings, because a later release may store values that this one lacks.
+    kind: str = ""
+    outcome: str = ""
+    held_because: str | None = None
+    reason: str = ""
+    node_id: str | None = Field(default=None, alias="nodeID")
+    node_address: str | None = None
+    pod: str | None = None
+    # What the finding is about, unique on its node. For a lease it is the worker's id.
+    subject: str | None = None
+    worker_id: str | None = Field(default=None, alias="workerID")
+    pid: int | None = None
+    class_name: str | None = None
+    resources: Amounts = Field(default_factory=dict)
+    evidence: dict[str, Any] = Field(default_factory=dict)
+    # The first few of the requests that it blocks, and how many it blocks in all.
+    blocks: list[BlockedRequest] | None = None
+    blocked_requests: NonNegativeInt | None = None
+    failover: Time | None = None
+    first_seen: Time | None = None
+    changed: Time | None = None
+    # "operator", "sidecar", or "person" for a manual reap.
+    seen_by: str | None = None
+    # These two are set only in `past_findings`.
+    ended: Time | None = None
+    unwatched: bool | None = None
+
+    @property
+    def key(self) -> FindingKey:
+        return self.node_id, self.subject
+
+    @property
+    def is_leak(self) -> bool:
+        """Whether the finding is a proven leak that has not been freed."""
+        return self.outcome in _LEAKING_OUTCOMES
+
+    @property
+    def gpus(self) -> float:
+        return self.resources.get("GPU", 0)
+
+
+class StoredKill(_Stored):
+    """A kill that is about to be sent, or whose result has not been seen yet."""
+
+    # The name that Ray's record of the worker's death will contain.
+    reaper: str | None = None
+    finding: StoredFinding = Field(default_factory=StoredFinding)
+
+
+class Condition(_Stored):
+    """A standard Kubernetes status condition."""
+
+    type: str = ""
+    status: str = "Unknown"
+    reason: str = ""
+    message: str = ""
+    last_transition_time: Time | None = None
+
+
+class Totals(_Stored):
+    """Counters for the whole life of a report, across all leaders."""
+
+    reaps: NonNegativeInt = 0
+    failed_reaps: NonNegativeInt = 0
+    # Absent until the first kill whose result nobody saw.
+    unverified_reaps: NonNegativeInt | None = None
+    gcs_restarts: NonNegativeInt = 0
+    reclaimed: Amounts = Field(default_factory=dict)
+    leaked_seconds: Amounts = Field(default_factory=dict)
+
+
+class StoredBreaker(_Stored):
+    """The state of the circuit breaker, which stops all kills in the cluster while it is open."""
+
+    # The operator always writes this field. If it is missing or damaged, the breaker may have been
+    # open, and only a person may close it.
+    open: StrictBool = True
+    failures: NonNegativeInt = 0
+    # The value of the reset-breaker annotation that the operator last acted on.
+    last_reset: str | None = None
+
+
+class ClusterOwner(_Stored):
+    """The RayService or RayJob that owns the cluster."""
+
+    kind: str = ""
+    name: str = ""
+
+
+class SkippedSidecars(_Stored):
+    """One reason why pods have no running sidecar, and the number of those pods."""
+
+    reason: str = ""
+    pods: NonNegativeInt = 0
+
+
+class SidecarCounts(_Stored):
+    """How many of the cluster's pods have a sidecar, and how many of those sidecars work."""
+
+    pods: NonNegativeInt = 0
+    injected: NonNegativeInt = 0
+    inspecting: NonNegativeInt = 0
+    skipped: list[SkippedSidecars] = Field(default_factory=list)
+
+
+class ReportStatus(_Stored):
+    """The `status` of a LeaseReport, which holds all of its content."""
+
+    cluster_uid: str | None = Field(default=None, alias="clusterUID")
+    owner: ClusterOwner | None = None
+    gone_since: Time | None = None
+
+    # The current state, which the leader works out again for each write.
+    state: str | None = None
+    mode: str | None = None
+    mode_source: str | None = None
+    annotated_ancestors: list[str] = Field(default_factory=list)
+    conditions: list[Condition] = Field(default_factory=list)
+    last_scan_time: Time | None = None
+    nodes: NonNegativeInt = 0
+    nodes_inspected: NonNegativeInt = 0
+    uninspected_nodes: list[str] = Field(default_factory=list)
+    sidecars: SidecarCounts | None = None
+    leaked_gpus: Amount = Field(default=0, alias="leakedGPUs")
+    findings: list[StoredFinding] = Field(default_factory=list)
+    findings_omitted: NonNegativeInt = 0
+    pending_kills: list[StoredKill] | None = None
+    breaker: StoredBreaker | None = None
+
+    # The history, which each leader continues.
+    reclaimed_gpus: Amount = Field(default=0, alias="reclaimedGPUs")
+    totals: Totals = Field(default_factory=Totals)
+    recent_reaps: list[StoredFinding] = Field(default_factory=list)
+    past_findings: list[StoredFinding] = Field(default_factory=list)
+    counted_sidecar_reaps: list[str] = Field(default_factory=list)
+
+    def condition(self, name: str) -> Condition | None:
+        return next((each for each in self.conditions if each.type == name), None)
+
+    def has_pending_kill(self, key: FindingKey) -> bool:
+        return any(kill.finding.key == key for kill in self.pending_kills or ())
+
+    def mark_as_gone(self) -> None:
+        """Set the two fields that tell `kubectl get` that the RayCluster no longer exists."""
+        self.mode, self.state = "gone", "Gone"
+
+
+class LeaseReport(_Stored):
+    """The operator's report on one RayCluster. It has the cluster's namespace and name."""
+
+    api_version: str = ""
+    kind: str = ""
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    status: ReportStatus = Field(default_factory=ReportStatus)
+
+    @property
+    def place(self) -> tuple[str, str]:
+        return self.metadata["namespace"], self.metadata["name"]
+
+
+def upgrade(stored: Body) -> LeaseReport:
+    """Read a stored report of any release, and return it in today's form.
+
+    Every reader of a report calls this function, and no other code knows the older formats. A
+    damaged value is left out, and everything around it is kept.
+    """
+    body = copy.deepcopy(stored)
+    match body:
+        case {"status": {"breaker": breaker}} if not isinstance(breaker, dict):
+            # Leaving it out would close it. An empty breaker reads as open.
+            body["status"]["breaker"] = {}
+    report = _read_without_damaged_values(body)
+    status = report.status
+
+    # 0.1.0 gave a report an owner, so Kubernetes deleted the history together with that owner.
+    report.metadata.pop("ownerReferences", None)
+    # 0.1.0 left the last mode in the report of a deleted cluster, and wrote no state.
+    if status.gone_since:
+        status.mark_as_gone()
+    # 0.1.0 wrote no subject, because it identified a finding by its worker.
+    killed = (kill.finding for kill in status.pending_kills or ())
+    for finding in (*status.findings, *killed, *status.recent_reaps, *status.past_findings):
+        if finding.subject is None:
+            finding.subject = finding.worker_id
+            # Like a default, the subject is not written back, so the stored entry stays as it is.
+            finding.model_fields_set.discard("subject")
+    return report
+
+
+def _read_without_damaged_values(body: Body) -> LeaseReport:
+    """Validate the body, and delete each value from it that fails validation."""
+    while True:
+        try:
+            return LeaseReport.model_validate(body)
+        except ValidationError as error:
+            _delete(body, error.errors()[0]["loc"])
+
+
+def _delete(container: Any, path: Sequence[str | int]) -> None:
+    """Delete the value at a path. Pydantic ends some paths with a type's name, which is ignored."""
+    step, *rest = path
+    value = container[step]
+    if rest and (rest[0] in value if isinstance(value, dict) else isinstance(rest[0], int)):
+        _delete(value, rest)
+    else:
+        del container[step]
