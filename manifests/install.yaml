@@ -52,17 +52,17 @@ spec:
                   description: The Namespace and the RayCronJob, if they have annotations. While one of these cannot be read, kills are held.
                   items: {type: string}
                 state: {type: string, description: "Leaking, Gone, or else the reason of the condition Inspected."}
-                leakedGPUs: {type: number, description: Held by proven leaks now.}
-                reclaimedGPUs: {type: number, description: Given back by reaps so far.}
+                leakedGPUs: {type: number, description: The GPUs that proven leaks hold now.}
+                reclaimedGPUs: {type: number, description: The GPUs that reaps have freed so far.}
                 nodes: {type: integer}
                 nodesInspected: {type: integer}
                 sidecars:
                   type: object
                   description: Absent where no pod has a sidecar or has asked the webhook for one.
                   properties:
-                    pods: {type: integer, description: Head and worker pods.}
-                    injected: {type: integer, description: Those with a sidecar.}
-                    inspecting: {type: integer, description: Those whose sidecar says that it sees its node.}
+                    pods: {type: integer, description: The cluster's head and worker pods.}
+                    injected: {type: integer, description: The pods that have a sidecar.}
+                    inspecting: {type: integer, description: The pods whose sidecar confirms that it inspects its node.}
                     skipped:
                       type: array
                       description: The five commonest reasons why a pod has no sidecar that runs.
@@ -73,19 +73,19 @@ spec:
                           pods: {type: integer}
                 uninspectedNodes:
                   type: array
-                  description: The first ten digits of the ids of up to 5,000 nodes that could not be read. Their sidecars stand in.
+                  description: The first ten digits of the ids of up to 5,000 nodes that could not be read. Sidecars take over those nodes, where there are any.
                   items: {type: string}
                 lastScanTime:
                   type: string
                   format: date-time
-                  description: The last scan. While nothing changes it is written every five minutes.
+                  description: The time of the last scan. While nothing else changes, it is updated every five minutes.
                 goneSince:
                   type: string
                   format: date-time
                   description: When the RayCluster was found to be gone. The report is deleted 30 days later.
                 conditions:
                   type: array
-                  description: Inspected, KillsHeld, ManualReapsHeld, NeedsSidecar and, with sidecars, SidecarsInspecting. Each message says what to do.
+                  description: Inspected, KillsHeld, ManualReapsHeld, NeedsSidecar and, with sidecars, SidecarsInspecting. If something is wrong, the message says what to do.
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
                   items:
@@ -110,11 +110,11 @@ spec:
                       nodeID: {type: string}
                       nodeAddress: {type: string}
                       pod: {type: string}
-                      failover: {type: string, description: "When the head started after the failover that left it, if that is known."}
-                      blockedRequests: {type: integer, description: "How many actors, tasks and groups it is in the way of, up to 100."}
+                      failover: {type: string, description: "The time of the failover that caused the leak, if known. This is when the new head started."}
+                      blockedRequests: {type: integer, description: "How many actors, tasks and placement groups the finding blocks, up to 100."}
                       blocks:
                         type: array
-                        description: The three of those that have waited longest.
+                        description: The three blocked requests that have waited longest.
                         items:
                           type: object
                           properties:
@@ -122,7 +122,7 @@ spec:
                             name: {type: string}
                             since: {type: string}
                             resources: {type: object, additionalProperties: {type: number}}
-                      subject: {type: string, description: "What it is about, unique on its node."}
+                      subject: {type: string, description: "What the finding is about, such as a worker's id. It is unique on its node."}
                       workerID: {type: string}
                       pid: {type: integer}
                       className: {type: string}
@@ -131,9 +131,9 @@ spec:
                         additionalProperties: {type: number}
                       firstSeen: {type: string}
                       changed: {type: string}
-                      ended: {type: string, description: "In pastFindings: when it was found to be over."}
+                      ended: {type: string, description: "In pastFindings: when the leak was found to have ended."}
                       seenBy: {type: string, description: "operator, sidecar, or person for a manual reap."}
-                      unwatched: {type: boolean, description: "In pastFindings: the mode was set to off while it lasted."}
+                      unwatched: {type: boolean, description: "In pastFindings: the mode was set to off while the leak still existed."}
                       evidence: {type: object, x-kubernetes-preserve-unknown-fields: true}
                 findingsOmitted: {type: integer}
                 pendingKills:
@@ -146,7 +146,7 @@ spec:
                       finding: *finding
                 recentReaps:
                   type: array
-                  description: The latest 20, newest first.
+                  description: The latest 20 reaps, newest first.
                   items: *finding
                 pastFindings:
                   type: array
@@ -170,7 +170,7 @@ spec:
                   properties:
                     open: {type: boolean}
                     failures: {type: integer, description: Reaps in a row that freed nothing.}
-                    lastReset: {type: string, description: The value of leasereaper.dev/reset-breaker last acted on.}
+                    lastReset: {type: string, description: The value of leasereaper.dev/reset-breaker that the operator last acted on.}
 ---
 # Source: ray-lease-reaper/templates/poddisruptionbudget.yaml
 apiVersion: policy/v1

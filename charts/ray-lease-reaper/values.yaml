@@ -1,24 +1,26 @@
-# audit, enforce or "off", for every cluster that has no leasereaper.dev/mode annotation.
+# The mode of every cluster that has no leasereaper.dev/mode annotation. audit only reports leaks,
+# enforce also kills them, and "off" does not inspect the cluster.
 mode: audit
-# Overrides every enforce, annotations included.
+# Never kill anything, even where the mode or an annotation says enforce.
 dryRun: false
-# Also reap a worker that holds an unbound lease and does not answer. Silence may be a firewall.
+# Also kill a worker that holds a lease for no live actor and does not answer. This is off by
+# default, because a firewall can make a healthy worker look silent.
 reapUnresponsiveWorkers: false
-# Let sidecars end a child that has outlived its worker and holds an accelerator open.
+# Let sidecars kill a child process that has outlived its worker and keeps an accelerator open.
 reapOrphanChildren: false
-# Graces, limits and intervals, such as reapsPerMinute. See docs/configuration.md.
+# Grace periods, limits and intervals, such as reapsPerMinute. See docs/configuration.md.
 settings: {}
 
 # The namespaces to watch. Empty means all or, with singleNamespaceInstall, the release's own.
 watchNamespace: []
-# A Role in each watched namespace instead of a ClusterRole.
+# Create a Role in each watched namespace, instead of a ClusterRole.
 singleNamespaceInstall: false
 
 image:
   repository: ray-lease-reaper
   # Default: the chart's appVersion.
   tag: ""
-  # sha256:..., which then decides instead of the tag.
+  # An image digest, as sha256:... If it is set, it takes precedence over the tag.
   digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
@@ -30,12 +32,12 @@ podDisruptionBudget:
 
 rbacEnable: true
 rbac:
-  # `get` on Secrets, for the tokens and TLS files of Ray clusters.
+  # Let the operator get Secrets, which hold the tokens and TLS files of Ray clusters.
   secrets:
     enabled: true
-    # Only these. Empty means any.
+    # Allow only the Secrets with these names. Empty allows any.
     names: []
-  # Lets the built-in roles view, edit and admin read LeaseReports. It takes a ClusterRole, so the
+  # Let the built-in roles view, edit and admin read LeaseReports. This needs a ClusterRole, so the
   # default is true unless singleNamespaceInstall is on.
   aggregateToView: null
 serviceAccount:
@@ -43,31 +45,32 @@ serviceAccount:
   name: ""
   annotations: {}
 
-# Gives the sidecar to new Ray pods whose Namespace or template has the label
-# leasereaper.dev/inject: enabled. See docs/sidecar.md.
+# The admission webhook adds the sidecar to new Ray pods whose Namespace or template has the label
+# `leasereaper.dev/inject: enabled`. See docs/sidecar.md.
 webhook:
   enabled: false
   # The port of the operator's pod. A private GKE cluster lets its control plane reach only 443 and
   # 10250. Choose another where the pod shares an address with a kubelet, as on EKS Fargate.
   port: 10250
   sidecar:
-    # Default: the operator's. Every labelled namespace must be able to pull it.
+    # Default: the operator's image. Every labelled namespace must be able to pull it.
     image: ""
-    # Each is both the request and the limit.
+    # Each amount is both the sidecar's request and its limit.
     cpu: 200m
     memory: 192Mi
-    # Its graces and intervals, such as processGraceSeconds. See docs/configuration.md.
+    # The sidecar's grace periods and intervals, such as processGraceSeconds. See
+    # docs/configuration.md.
     settings: {}
-  # The uid of Ray in pods that name none. Default: 1000, as in Ray's own images.
+  # The uid that Ray runs as in pods that do not set one. Default: 1000, as in Ray's own images.
   rayUid: null
-  # How many workers a raylet lists in its dump. 0 leaves Ray's 128.
+  # How many workers a raylet lists in its debug dump. 0 keeps Ray's default of 128.
   workerCap: 10000
-  # How often a raylet writes its dump. 0 leaves Ray's 10.
+  # How often a raylet writes its debug dump. 0 keeps Ray's default of 10 seconds.
   dumpPeriodSeconds: 0
   # Without cert-manager the operator makes and renews the certificate.
   certManager:
     enabled: false
-    # Default: an Issuer of the chart's own.
+    # Default: an Issuer that the chart creates.
     issuerRef: {}
 
 service:
@@ -75,19 +78,20 @@ service:
   port: 8080
 
 networkPolicy:
-  # Lets only Ray pods with a sidecar, the chart's test and `from` reach the operator.
+  # Allow connections only from Ray pods with a sidecar, the chart's test, and the peers in `from`.
   enabled: false
   # More NetworkPolicy peers, such as your Prometheus.
   from: []
 
-# These three need the Prometheus Operator's CRDs.
+# The two monitors and the PrometheusRule need the Prometheus Operator's CRDs.
 metrics:
-  # For all three. kube-prometheus-stack selects by `release: ITS-NAME`.
+  # Labels for all three objects. kube-prometheus-stack selects them by `release: ITS-NAME`.
   labels: {}
   serviceMonitor:
     enabled: false
     interval: 30s
-    # Keeps `namespace` as the Ray cluster's. The dashboard and the alerts rely on it.
+    # Keeps the label `namespace` set to the Ray cluster's namespace, instead of the operator's. The
+    # dashboard and the alerts rely on that.
     honorLabels: true
     namespace: ""
     additionalLabels: {}
@@ -135,16 +139,16 @@ securityContext:
 
 nameOverride: ""
 fullnameOverride: ""
-# For every object.
+# Labels for every object.
 commonLabels: {}
-# For the operator's pods.
+# Labels and annotations for the operator's pods.
 labels: {}
 annotations: {}
 env: []
 nodeSelector: {}
 affinity: {}
 tolerations: []
-# One without a labelSelector gets the operator's.
+# A constraint without a labelSelector gets the one that selects the operator's pods.
 topologySpreadConstraints: []
 priorityClassName: ""
 extraVolumes: []

@@ -1,5 +1,6 @@
 # Lets the operator into one RayCluster whose ingress is already restricted. Replace `example`.
-# Select no cluster whose ingress is open: a pod that any policy selects refuses all other traffic.
+# Do not use it on a cluster whose ingress is open: once a policy selects a pod, that pod refuses
+# all traffic that no policy allows.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -4,7 +4,8 @@ kind: RayService
 metadata:
   name: example
   annotations:
-    # Annotate the RayService. The annotations of the clusters that it makes are ignored.
+    # Annotate the RayService itself. On the clusters that it creates, an annotation can only stop
+    # kills.
     leasereaper.dev/mode: audit
 spec:
   serveConfigV2: |

@@ -80,7 +80,7 @@ def test_a_wrong_value_is_refused_by_name(values, named, major):
         ("", Mode.AUDIT),
         ("mode: enforce", Mode.ENFORCE),
         ("mode: dry-run", Mode.AUDIT),
-        # To Helm's YAML this is `false`.
+        # Helm's YAML parser reads this as `false`.
         ("mode: off", Mode.OFF),
         ("{mode: enforce, dryRun: true}", Mode.AUDIT),
     ],
@@ -99,7 +99,7 @@ def test_every_setting_of_the_schema_reaches_the_operator(monkeypatch):
     assert settings.watch_namespaces == ("a", "b")
 
 
-def test_it_may_write_only_events_and_what_is_its_own():
+def test_the_operator_may_write_only_events_reports_and_its_lease():
     granted = rights({})
     written = {kind for kind, verb in granted if verb not in ("get", "list", "watch")}
     assert written == {"events", "leasereports", "leases"}
@@ -166,7 +166,7 @@ def test_the_webhooks_port_is_one_that_private_gke_reaches_unless_another_is_set
     assert "hostNetwork" not in pod["spec"]
 
 
-def test_what_platform_teams_set():
+def test_labels_volumes_digests_and_other_platform_values_reach_their_objects():
     digest, volume, mount = "sha256:" + "a" * 64, {"name": "ca"}, {"name": "ca", "mountPath": "/ca"}
     metrics = EVERYTHING["metrics"] | {"labels": {"release": "stack"}}
     metrics["prometheusRule"] = {**ON, "runbookUrl": "https://wiki.example/runbook"}

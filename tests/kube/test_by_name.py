@@ -79,7 +79,7 @@ async def test_the_tunnel_takes_only_its_password_and_reaches_only_the_clusters_
     assert asked == [("team", "head", 81)]
 
 
-async def test_a_gcs_that_is_down_behind_the_tunnel_is_not_put_down_to_tls_alone(monkeypatch):
+async def test_a_gcs_that_is_down_behind_the_tunnel_is_not_blamed_only_on_tls(monkeypatch):
     class Stream:
         """The kubelet accepts the forward, and ends it once the pod has refused."""
 

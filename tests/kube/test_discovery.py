@@ -76,7 +76,7 @@ def test_a_namespaced_install_with_named_secrets(site):
     assert site.plane.get("lease", chart.NAME, site.namespace)["spec"]["holderIdentity"] == ""
 
 
-def test_its_own_token_may_rotate(site):
+def test_the_operator_keeps_working_when_its_token_rotates(site):
     with site.operator() as operator:
         until(lambda: operator.get("/readyz")[0] == 200, "the operator")
         # The tokens of a ServiceAccount end with it.
@@ -101,7 +101,7 @@ def test_the_raycluster_crd_is_waited_for(tmp_path):
             assert operator.get("/readyz")[0] == 200
 
 
-def test_a_watch_brings_news_without_waiting_for_a_list(site):
+def test_a_watch_delivers_changes_without_waiting_for_a_list(site):
     with site.operator(sweep_interval_seconds=3600) as operator:
         until(lambda: operator.get("/readyz")[0] == 200, "the operator")
         site.create("RayCluster", "ray", cluster_spec())

@@ -81,13 +81,13 @@ class TestCredentials:
         ]
         assert [(await credentials(**pod)).token for pod, _ in cases] == [x for _, x in cases]
 
-    async def test_tls_files_from_a_mounted_secret(self, credentials):
+    async def test_tls_files_are_read_from_a_mounted_secret(self, credentials):
         tls = (await credentials(env=TLS, **mounted({"secret": {"secretName": "tls"}}))).tls
         assert (tls.authority, tls.key) == tuple(
             PEM.format(x).encode() for x in ("ca.crt", "tls.key")
         )
 
-    async def test_what_is_missing_is_named(self, credentials):
+    async def test_the_error_names_the_missing_credential(self, credentials):
         from_secret = {"env": kuberay.token_from("token")}
         cases = [
             ({"env": TLS, **mounted({"emptyDir": {}})}, Cause.NEEDS_SIDECAR, "RAY_TLS_CA_CERT"),
@@ -105,11 +105,11 @@ class TestCredentials:
                 await credentials(**pod)
             assert raised.value.cause is cause
 
-    async def test_a_serviceaccounts_token_goes_to_no_ray_pod(self, site, credentials):
+    async def test_a_serviceaccounts_token_is_never_sent_to_ray(self, site, credentials):
         secret = kuberay.secret("account", site.namespace, token="kubernetes")
         secret["metadata"]["annotations"] = {"kubernetes.io/service-account.name": "default"}
         site.plane.apply(secret | {"type": "kubernetes.io/service-account-token"})
-        with pytest.raises(ReadError, match="goes to no Ray pod"):
+        with pytest.raises(ReadError, match="is never sent to Ray"):
             await credentials(Annotations(token_secret="account/token"))
 
 

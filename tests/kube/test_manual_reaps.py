@@ -62,7 +62,7 @@ class TestStops:
             with site.operator():
                 await asyncio.to_thread(until, lambda: not named.policy.hold, "the hold to end")
 
-    async def test_every_other_stop_holds_too_but_not_the_mode_audit(self, site):
+    async def test_the_breaker_and_a_pause_hold_a_manual_reap_but_audit_does_not(self, site):
         with site.operator():
             site.until_condition("ManualReapsHeld", "Allowed")
         site.kubectl("patch", "lr/ray", "--type=merge", '-p={"status":{"breaker":{"open":true}}}')
@@ -90,7 +90,7 @@ class TestStops:
             async with as_a_person(site, [POST_EVENTS]):
                 pass
 
-    async def test_a_report_that_does_not_say_holds(self, site):
+    async def test_a_report_without_the_manual_reaps_condition_holds_kills(self, site):
         async with as_a_person(site) as named:
             metadata = {"namespace": site.namespace, "name": "ray"}
             report = {"apiVersion": "leasereaper.dev/v1alpha1", "kind": "LeaseReport"}

@@ -14,14 +14,16 @@ def said(site, reason, name):
     return until(found, f"the Event {reason}", interval=0.5)
 
 
-def test_the_owner_counts_and_not_its_stale_copy_but_a_stop_on_the_cluster_wins(site):
+def test_the_owners_mode_overrides_kuberays_copy_but_not_audit_set_on_the_cluster(site):
     job = site.create("RayJob", "job", {"entrypoint": "true"}, ENFORCE)
     site.create("RayCluster", "job-1", cluster_spec(), OFF, job)
     with site.operator({"mode": "enforce"}):
         status = site.until_status("job-1", mode="enforce", modeSource="rayjob/job")
         assert status["owner"] == {"kind": "RayJob", "name": "job"}
         [notice] = said(site, "AnnotationIgnored", "job-1")
-        assert notice.endswith("old copy, and is ignored. To stop kills, annotate rayjob/job.")
+        assert notice.endswith(
+            "made by KubeRay, and is ignored. To stop kills, annotate rayjob/job."
+        )
 
         site.annotate("raycluster/job-1", mode="audit")
         held = site.until_condition("KillsHeld", "Audit", "job-1")["message"]

@@ -46,7 +46,7 @@ def test_a_stored_report_opens_whole_and_its_history_carries_on(site, version):
     history = ("totals", "reclaimedGPUs", "recentReaps", "countedSidecarReaps")
     after = site.report()["status"]
     assert [after[field] for field in history] == [stored[field] for field in history]
-    # The report was an earlier cluster's, so the leaks that it had on show are over.
+    # The report belonged to an earlier cluster, so its current leaks have become past findings.
     leaks = [each for each in stored["findings"] if each["outcome"] != "advice"]
     ended, earlier = after["pastFindings"][: len(leaks)], after["pastFindings"][len(leaks) :]
     assert earlier == stored["pastFindings"]
@@ -83,7 +83,7 @@ def test_the_four_formats_and_the_kubectl_plugin(site):
     assert site.plane.run("env", path, kubectl, "lease-reaper", *here).stdout[:300] == table[:300]
 
 
-def test_one_cluster_by_name_and_since_a_time(site):
+def test_reports_can_be_filtered_by_name_and_by_time(site):
     stored = store(site)
     store(site, name="other", owner={"kind": "RayJob", "name": "nightly"})
 
@@ -102,7 +102,7 @@ def test_one_cluster_by_name_and_since_a_time(site):
         assert (done.returncode, done.stderr.count("\n"), said in done.stderr) == (2, 1, True)
 
 
-def test_what_nobody_keeps_up_is_flagged_and_no_word_is_broken_in_80_columns(site):
+def test_a_stale_report_is_flagged_and_no_word_is_broken_in_80_columns(site):
     store(site, lastScanTime=timestamp(time.time() - 3 * 3600))
     markdown = report(site, "-n", site.namespace, "-o", "markdown").stdout
     assert "**2 GPU leaked when last scanned, up to 3h ago**" in markdown
@@ -121,7 +121,7 @@ def test_no_reports_is_no_error(site):
     assert "No LeaseReports in the namespace default. Try -A" in done.stderr
 
 
-async def test_it_is_written_only_on_a_change_or_at_the_heartbeat(site, api, monkeypatch):
+async def test_a_report_is_written_only_on_a_change_or_at_the_heartbeat(site, api, monkeypatch):
     file = LeaseReportStore(
         api, Cluster.read(site.create("RayCluster", "ray", cluster_spec())), lambda: True
     )
@@ -181,7 +181,7 @@ async def test_a_deleted_report_is_written_anew_and_only_a_missing_crd_is_blamed
 
 
 @pytest.mark.parametrize("changes", [{}, {"goneSince": timestamp(0)}], ids=["kept", "expired"])
-async def test_a_report_that_goes_while_it_is_tidied_holds_up_no_other(site, api, changes):
+async def test_a_report_deleted_during_the_clean_up_does_not_block_the_others(site, api, changes):
     store(site, name="a", **changes)
     store(site, name="b")
 

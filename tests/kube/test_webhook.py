@@ -128,7 +128,7 @@ def variables(pod):
     return {each["name"]: each["value"] for each in pod["spec"]["containers"][0].get("env", ())}
 
 
-def test_a_label_on_the_namespace_or_the_pod_and_only_for_heads_and_workers(team):
+def test_a_label_on_the_namespace_or_the_pod_adds_sidecars_to_heads_and_workers_only(team):
     head = team.start("head")
     assert (sidecar(head)["args"], head["spec"]["shareProcessNamespace"]) == (["sidecar"], True)
     assert variables(head) == {CAP: "10000", PERIOD: "2000"}
@@ -140,7 +140,7 @@ def test_a_label_on_the_namespace_or_the_pod_and_only_for_heads_and_workers(team
     assert sidecar(team.start(labels={LABEL: "enabled"}))
 
 
-def test_what_the_user_has_set_stays(team):
+def test_the_webhook_keeps_what_the_user_has_set(team):
     assert variables(team.start(ray={"env": [{"name": CAP, "value": "3"}]}))[CAP] == "3"
     assert variables(team.start(ray={"envFrom": [{"configMapRef": {"name": "ray"}}]})) == {}
     own = {"name": "lease-reaper", "image": "mine", "restartPolicy": "Always"}
@@ -180,7 +180,7 @@ def test_a_heads_sidecar_does_not_take_the_room_of_a_worker_that_is_still_to_com
 @pytest.mark.parametrize(
     "rule", [{"type": "Container", "min": {"cpu": "500m"}}, {"type": "Pod", "max": {"cpu": "1"}}]
 )
-def test_a_limitrange(team, rule):
+def test_a_pod_gets_no_sidecar_if_a_limitrange_rules_it_out(team, rule):
     team.limit("LimitRange", {"limits": [rule]})
     assert "LimitRange team" in skipped(team.start(ray=GUARANTEED))
 
@@ -205,7 +205,7 @@ def test_a_limitrange_gives_the_sidecar_none_of_its_large_defaults(team, start, 
         {"min": {STORAGE: "10Gi"}},
     ],
 )
-def test_where_a_limitrange_insists_on_a_large_amount_the_pod_starts_without(team, rule):
+def test_a_pod_gets_no_sidecar_if_a_limitrange_requires_a_large_amount(team, rule):
     team.limit("LimitRange", {"limits": [{"type": "Container", **rule}]})
     [resource] = next(iter(rule.values()))
     reason = f"The LimitRange team rules out the sidecar's {resource}."
@@ -320,7 +320,7 @@ def test_the_sidecar_follows_a_uid_that_a_later_webhook_gives_the_pod(team):
     assert sidecar(pod)["image"] == "mirror/reaper", "what the other webhook did must stay"
 
 
-def test_a_pod_that_cannot_take_it_starts_without_and_the_report_says_why(team):
+def test_a_pod_that_cannot_take_a_sidecar_still_starts_and_the_report_says_why(team):
     reasons = {
         "hostPID": {"hostPID": True},
         "shareProcessNamespace to false": {"shareProcessNamespace": False},
@@ -344,14 +344,14 @@ def test_a_pod_that_cannot_take_it_starts_without_and_the_report_says_why(team):
     assert found["skipped"][0] == {"reason": again, "pods": 2}
 
 
-def test_after_kuberay_has_had_a_pod_refused_the_next_goes_without(team):
+def test_after_kuberay_has_had_a_pod_refused_the_next_gets_no_sidecar(team):
     failure = {"type": "ReplicaFailure", "status": "True", "reason": "FailedCreateHeadPod"}
     failure |= {"message": "No such registry.", "lastTransitionTime": "2027-01-01T00:00:00Z"}
     team.plane.set_status("raycluster", "ray", {"conditions": [failure]}, team.namespace)
     assert skipped(team.start("head")).endswith("No such registry.")
 
 
-def test_after_a_failed_pull_the_namespaces_pods_go_without(team):
+def test_after_a_failed_image_pull_the_namespaces_pods_get_no_sidecar(team):
     status = {"name": "lease-reaper", "state": {"waiting": {"reason": "ImagePullBackOff"}}}
     name = team.start()["metadata"]["name"]
     team.plane.set_status("pod", name, {"initContainerStatuses": [status]}, team.namespace)
@@ -386,7 +386,7 @@ async def test_a_slow_api_server_is_named_on_the_pod():
     assert skipped(admitted) == f"{UNDECIDED} The API server is slow."
 
 
-async def test_a_fault_of_our_own_denies_no_pod(caplog):
+async def test_a_bug_in_the_webhook_denies_no_pod(caplog):
     patch = {}
     await server.pod_created(body={}, patch=patch, memo=None)
     assert (patch, "left a pod as it was" in caplog.text) == ({}, True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lease_reaper.kube.annotations import put_by_people
+from lease_reaper.kube.annotations import without_kuberays_copies
 from lease_reaper.kube.precedence import HELM, Annotated, decide
 from lease_reaper.model.policy import Mode
 
@@ -35,7 +35,9 @@ def decided(cluster, owner, namespace, helm):
         (None, "enforce", {PAUSE: "tomorrow"}, "audit", "audit", "namespace"),
     ],
 )
-def test_the_mode(cluster, owner, namespace, helm, mode, source):
+def test_the_nearest_mode_applies_unless_another_object_stops_kills(
+    cluster, owner, namespace, helm, mode, source
+):
     decision = decided(cluster, owner, namespace, helm)
     assert (decision.annotations.mode, decision.mode_source) == (mode, source)
 
@@ -48,7 +50,7 @@ def test_the_longest_pause_holds_wherever_it_is(name):
     assert (decision.annotations.paused_until, decision.paused_by) == (60, name)
 
 
-def test_what_has_no_effect_is_named_with_the_object_that_counts():
+def test_an_ignored_annotation_is_reported_with_the_object_to_put_it_on():
     decision = decided("enforce", None, {"leasereaper.dev/token-secret": "a"}, "audit")
     assert decision.annotations.token_secret == ""
     assert decision.ignored == (
@@ -74,4 +76,7 @@ def test_only_what_kuberay_alone_has_written_is_a_copy(managers, counts):
         return {"manager": manager, "fieldsV1": {"f:metadata": written}}
 
     entries = [entry(*each) for each in managers.items()]
-    assert bool(put_by_people({"annotations": {MODE: "off"}, "managedFields": entries})) == counts
+    assert (
+        bool(without_kuberays_copies({"annotations": {MODE: "off"}, "managedFields": entries}))
+        == counts
+    )

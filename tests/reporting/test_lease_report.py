@@ -1,4 +1,4 @@
-"""What goes into a LeaseReport, and what comes out of annotations."""
+"""The size and the counts of a LeaseReport, and the parsing of annotations."""
 
 import json
 from dataclasses import replace
@@ -63,7 +63,7 @@ async def test_a_sidecars_reaps_are_counted_once_across_restarts(world, node):
         ),
     ],
 )
-def test_annotations(annotations, expected):
+def test_valid_annotations_are_parsed_whatever_their_case_and_spaces(annotations, expected):
     assert read_annotations({PREFIX + key: value for key, value in annotations.items()}) == expected
 
 
@@ -78,7 +78,7 @@ def test_annotations(annotations, expected):
         ({"paused-until": "2027-02-31T09:00:00Z"}, "not like"),
     ],
 )
-def test_what_cannot_be_read_means_audit(annotations, named):
+def test_an_invalid_annotation_sets_the_mode_to_audit(annotations, named):
     given = {"mode": "enforce"} | annotations
     read = read_annotations({PREFIX + key: value for key, value in given.items()})
     assert read.mode is Mode.AUDIT

@@ -27,25 +27,25 @@ class TestNamespace(Scenario):
 
     @scenario()
     async def test_a_pause_holds_the_next_kill_before_any_poll_has_seen_it(self, monkeypatch):
-        monkeypatch.setattr(ancestors, "_GOOD_FOR", 10_000)
+        monkeypatch.setattr(ancestors, "_REREAD_SECONDS", 10_000)
         self.platform.start_replica()
         await asyncio.sleep(30)
         self.pause()
         process = self.ray.orphan(self.node)
         await asyncio.sleep(300)
-        assert (process.alive, self.on_show) == (True, [("held", "paused", "operator")])
+        assert (process.alive, self.reported) == (True, [("held", "paused", "operator")])
 
     @scenario()
-    async def test_kills_are_held_if_the_right_to_read_it_is_taken_away(self):
+    async def test_kills_are_held_if_the_permission_to_read_the_namespace_is_taken_away(self):
         replica = self.platform.start_replica()
         await asyncio.sleep(30)
         self.forbid(replica)
         process = self.ray.orphan(self.node)
         await asyncio.sleep(300)
-        assert (process.alive, self.on_show) == (True, [("held", "policy-unknown", "operator")])
+        assert (process.alive, self.reported) == (True, [("held", "policy-unknown", "operator")])
 
     @scenario()
-    async def test_the_next_leader_holds_them_too_if_it_had_annotations(self):
+    async def test_a_new_leader_holds_kills_if_it_may_not_read_an_annotated_namespace(self):
         self.pause()
         first = self.platform.start_replica()
         await asyncio.sleep(30)
@@ -53,7 +53,7 @@ class TestNamespace(Scenario):
         self.forbid(self.platform.start_replica())
         process = self.ray.orphan(self.node)
         await asyncio.sleep(700)
-        assert (process.alive, self.on_show) == (True, [("held", "policy-unknown", "operator")])
+        assert (process.alive, self.reported) == (True, [("held", "policy-unknown", "operator")])
         assert self.platform.report["annotatedAncestors"] == ["namespace/team"]
 
     @scenario()

@@ -1,4 +1,4 @@
-"""Scripted faults of the whole operator, on the simulation's platform with no storm."""
+"""The whole operator in the simulation, with scripted faults instead of random ones."""
 
 import asyncio
 import functools
@@ -44,7 +44,7 @@ class Scenario:
         return self.platform.condition("Inspected")["reason"]
 
     @property
-    def on_show(self):
+    def reported(self):
         findings = self.platform.report["findings"]
         return [(each["outcome"], each.get("heldBecause"), each["seenBy"]) for each in findings]
 
@@ -99,7 +99,7 @@ class TestLeadership(Scenario):
         assert self.metric(unlisted, "unscanned_clusters") is None
 
     @scenario()
-    async def test_nor_is_one_whose_lists_have_begun_to_fail(self):
+    async def test_a_leader_whose_lists_have_begun_to_fail_is_not_complete(self):
         async def forbidden(*_):
             raise ApiError(403, "Forbidden.")
 
@@ -129,7 +129,7 @@ class TestLeadership(Scenario):
         assert self.metric(replica, "uncovered_pods") == 0
 
     @scenario()
-    async def test_and_in_its_report_once_the_operator_has_stopped(self):
+    async def test_the_report_says_not_scanned_once_the_operator_has_stopped(self):
         replica = self.platform.start_replica()
         await asyncio.sleep(30)
         assert self.inspected == "AllNodesInspected"
@@ -188,7 +188,7 @@ class TestTheRecord(Scenario):
         self.platform.annotate("paused-until", "2999-01-01T00:00:00Z")
         self.ray.orphan(self.node)
         await asyncio.sleep(250)
-        assert (self.ray.kills, self.on_show) == ([], [("held", "paused", "operator")])
+        assert (self.ray.kills, self.reported) == ([], [("held", "paused", "operator")])
 
     @scenario()
     async def test_a_kill_is_not_lost_when_its_cluster_is_made_anew_under_the_same_name(self):
@@ -254,7 +254,7 @@ class TestTheRecord(Scenario):
         assert (report["totals"]["reaps"], report["totals"]["failedReaps"]) == (1, 0)
 
     @scenario("audit")
-    async def test_a_leak_stays_on_show_through_a_change_of_leader(self):
+    async def test_a_leak_stays_reported_through_a_change_of_leader(self):
         first = self.platform.start_replica()
         self.ray.orphan(self.node)
         await asyncio.sleep(60)
@@ -273,7 +273,7 @@ class TestTheRecord(Scenario):
         )
 
     @scenario("audit")
-    async def test_the_mode_off_over_a_live_leak_is_recorded_as_that(self):
+    async def test_a_leak_is_recorded_as_unwatched_when_the_mode_is_set_to_off(self):
         self.platform.start_replica()
         self.ray.orphan(self.node)
         await asyncio.sleep(60)
@@ -314,7 +314,7 @@ class TestADamagedReport(Scenario):
         self.platform.start_replica()
         self.ray.orphan(self.node)
         await asyncio.sleep(300)
-        assert (self.ray.kills, self.on_show) == ([], [("held", "breaker-open", "operator")])
+        assert (self.ray.kills, self.reported) == ([], [("held", "breaker-open", "operator")])
         assert self.platform.report["totals"]["reaps"] == 7
 
 
@@ -327,7 +327,7 @@ class TestSidecars(Scenario):
         return self.platform.sidecars[self.node.node.address]
 
     @scenario()
-    async def test_one_that_has_never_reached_the_operator_audits_and_says_why(self):
+    async def test_a_sidecar_that_has_never_reached_the_operator_audits_and_says_why(self):
         sidecar = self.sidecar()
         process = self.ray.orphan(self.node)
         await asyncio.sleep(60)
@@ -343,7 +343,7 @@ class TestSidecars(Scenario):
         assert sidecar.findings()["clusters"][0]["audits_because"] is None
 
     @scenario("audit")
-    async def test_one_that_has_lost_the_operator_audits_too_and_the_report_has_the_leak_once(self):
+    async def test_a_sidecar_that_loses_the_operator_audits_and_the_leak_is_reported_once(self):
         sidecar = self.sidecar()
         self.platform.start_replica()
         self.ray.orphan(self.node)
@@ -354,19 +354,19 @@ class TestSidecars(Scenario):
         assert len(sidecar.findings()["findings"]) == self.platform.report["leakedGPUs"] == 1
 
     @scenario("audit")
-    async def test_a_silent_one_is_named_and_its_findings_stay(self):
+    async def test_a_silent_sidecar_is_named_and_its_findings_stay(self):
         sidecar = self.sidecar()
         self.platform.start_replica()
         ghost = self.ray.healthy_actor(self.node)
         ghost.answers = ghost.exists = False
         await asyncio.sleep(200)
-        assert (self.inspected, self.on_show) == (
+        assert (self.inspected, self.reported) == (
             "AllNodesInspected",
             [("would-reap", None, "sidecar")],
         )
         sidecar.crash()
         await asyncio.sleep(100)
-        assert (self.inspected, len(self.on_show)) == ("SidecarNotInspecting", 1)
+        assert (self.inspected, len(self.reported)) == ("SidecarNotInspecting", 1)
         message = self.platform.condition("SidecarsInspecting")["message"]
         assert f"The sidecar of {self.node.node.id} does not answer" in message
         assert self.metric(self.platform.leader, "sidecars", state="unconfirmed") == 1
@@ -391,9 +391,9 @@ class TestSidecars(Scenario):
         await asyncio.sleep(100)
         self.platform.firewalls[self.node.node.id] = 1
         await asyncio.sleep(300)
-        assert self.on_show == [("would-reap", None, "sidecar")]
+        assert self.reported == [("would-reap", None, "sidecar")]
         assert self.metric(replica, "leaked_resources") == 0
         self.platform.annotate("mode", "enforce")
         await asyncio.sleep(200)
         assert self.platform.killed_by == {process: sidecar}
-        assert (self.on_show, self.platform.report["reclaimedGPUs"]) == ([], 1)
+        assert (self.reported, self.platform.report["reclaimedGPUs"]) == ([], 1)

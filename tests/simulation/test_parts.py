@@ -72,7 +72,7 @@ class TestCache:
         await pods.resync(Listing(pod("head", 1), meanwhile=deleted), [None])
         assert pods.items == {}
 
-    async def test_nor_does_a_late_or_repeated_event(self, pods):
+    async def test_a_late_or_repeated_event_does_not_bring_a_deleted_head_back(self, pods):
         await pods.resync(Listing(), [None])
         for version, deleted in ((5, False), (7, True), (5, False)):
             pods.apply(pod("head", version), deleted=deleted)
@@ -108,7 +108,7 @@ class TestEvents:
         return self.server.list(EVENTS)
 
     @pytest.mark.parametrize("message", ["The same.", "Node {} was not inspected."])
-    async def test_a_thousand_that_wait_are_merged_and_crowd_out_no_other(self, message, caplog):
+    async def test_a_thousand_queued_events_are_merged_and_none_is_lost(self, message, caplog):
         for number in range(1000):
             self.recorder.post(CLUSTER, "NotInspected", message.format(number))
         self.recorder.record(CLUSTER, events.BreakerOpened())
@@ -117,7 +117,7 @@ class TestEvents:
         assert (len(repeats) <= 101, caplog.messages) == (True, [])
 
     @pytest.mark.parametrize(("seconds", "why"), [(2, "is stopping"), (1000, "cannot be reached")])
-    async def test_one_that_is_given_up_on_is_logged(self, seconds, why, caplog):
+    async def test_an_event_that_cannot_be_posted_is_logged(self, seconds, why, caplog):
         self.link.outages = 1
         self.recorder.post(CLUSTER, "LeakReaped", "Pid 7.")
         assert await self.post_for(seconds) == []
@@ -151,7 +151,7 @@ def test_a_sidecars_reaps_are_counted_once_however_many_it_shows(reaps):
         (
             {"complete": True, "findings": [GHOST | {"evidence": {"x": float("nan")}}]},
             0,
-            "cannot read",
+            "(ghost-lease) that cannot be read",
         ),
         (
             {
@@ -166,15 +166,15 @@ def test_a_sidecars_reaps_are_counted_once_however_many_it_shows(reaps):
                 ],
             },
             0,
-            r"cannot see: No raylet.\n",
+            r"cannot inspect its node: No raylet.\n",
         ),
         ({"complete": False, "findings": []}, 0, "has not finished"),
         ({"complete": False, "findings": [], "clusters": [{"mode": "off"}]}, 0, "is off"),
-        (["something else"], 0, "cannot be read"),
+        (["something else"], 0, "an answer that cannot be read"),
         (None, 0, "does not answer: 500"),
     ],
 )
-async def test_what_a_sidecar_cannot_tell_is_said_and_the_rest_is_kept(reply, kept, said):
+async def test_a_sidecars_problem_is_reported_and_its_readable_findings_are_kept(reply, kept, said):
     async def answer(_):
         return web.Response(status=200 if reply else 500, text=json.dumps(reply))
 
@@ -183,11 +183,11 @@ async def test_what_a_sidecar_cannot_tell_is_said_and_the_rest_is_kept(reply, ke
     pods = [cached_pod("worker-1", "127.0.0.1", labels={"leasereaper.dev/sidecar": "true"})]
     async with TestServer(app, host="127.0.0.1") as server:
         sidecars = Sidecars(lambda host, key: ask_sidecar(host, key, server.port), 60)
-        assert sidecars.blind_spots(pods) == {"worker-1": "has not been asked yet."}
+        assert sidecars.problems(pods) == {"worker-1": "has not been asked yet."}
         await sidecars.poll(pods)
     assert len(sidecars.findings) == kept
-    [spot] = sidecars.blind_spots(pods).values()
-    assert said in spot if said else spot is None
+    [problem] = sidecars.problems(pods).values()
+    assert said in problem if said else problem is None
 
 
 async def test_a_login_that_fails_after_a_401_is_an_error_like_any_other(monkeypatch):

@@ -1,8 +1,8 @@
-"""What Kubernetes is told of a cluster's ordinary life, and of a failure that lasts."""
+"""A cluster's ordinary life causes no Warning Events, but a lasting failure does."""
 
 import asyncio
 
-from lease_reaper.controller.outages import LASTING
+from lease_reaper.controller.outages import TRANSIENT_WARNING_SECONDS
 from lease_reaper.kube.api import CLUSTERS, EVENTS
 from lease_reaper.model.errors import Cause, ReadError
 from tests.simulation.platform import PLACE
@@ -20,7 +20,7 @@ class TestWarnings(Scenario):
         self.ray.break_connection()
 
     @scenario()
-    async def test_none_for_a_creation_a_failover_a_scale_down_and_a_deletion(self):
+    async def test_no_warning_for_a_creation_a_failover_a_scale_down_or_a_deletion(self):
         platform, ray = self.platform, self.ray
         self.gcs(is_up=False)
         platform.start_replica()
@@ -45,20 +45,20 @@ class TestWarnings(Scenario):
         platform.delete_pod(self.node)
         await asyncio.sleep(30)
         del ray.raylets[self.node.node.id]
-        await asyncio.sleep(2 * LASTING)
+        await asyncio.sleep(2 * TRANSIENT_WARNING_SECONDS)
         self.gcs(is_up=False)
         await asyncio.sleep(20)
         platform.api.delete(CLUSTERS, platform.api.get(CLUSTERS, *PLACE))
-        await asyncio.sleep(2 * LASTING)
+        await asyncio.sleep(2 * TRANSIENT_WARNING_SECONDS)
         assert self.warnings == []
 
     @scenario()
-    async def test_one_for_a_failure_that_lasts_and_sooner_if_it_takes_a_person(self):
+    async def test_a_lasting_failure_gets_one_warning_and_sooner_if_a_person_must_act(self):
         self.node.fault = ReadError(Cause.UNREACHABLE, "It cannot be reached.")
         self.platform.start_replica()
-        await asyncio.sleep(LASTING - 10)
+        await asyncio.sleep(TRANSIENT_WARNING_SECONDS - 10)
         assert self.warnings == []
-        await asyncio.sleep(10 * LASTING)
+        await asyncio.sleep(10 * TRANSIENT_WARNING_SECONDS)
         assert self.warnings == ["NotInspected"]
         self.platform.add_node().fault = ReadError(Cause.UNAUTHENTICATED, "It wants a token.")
         await asyncio.sleep(30)

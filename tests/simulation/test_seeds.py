@@ -31,7 +31,7 @@ def test_a_seed_gives_the_same_run_again():
 
 def reconcile_only_on_a_change(patch):
     """A leader whose Lease lapsed unnoticed then scanned nothing until some object changed."""
-    patch(operator, "RESYNC", None)
+    patch(operator, "RESYNC_SECONDS", None)
 
 
 def take_unknown_for_healthy(patch):

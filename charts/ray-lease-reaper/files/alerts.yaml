@@ -9,7 +9,7 @@ groups:
           summary: "A leak in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} has not been reaped."
           runbook: docs/runbook.md#rayleaseleak
       - alert: RayLeaseLeakBlocksWork
-        # The other kinds are advice.
+        # These are the kinds of leak. The other kinds are only advice.
         expr: >-
           sum by (namespace, ray_io_cluster) (
             lease_reaper_blocked_requests{kind=~"stale-lease|zombie-actor|unresponsive-worker|orphaned-task|leaked-bundle|unaccounted-resources|ghost-lease|lingering-worker|orphan-child"}
@@ -20,7 +20,7 @@ groups:
           summary: "Work in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} waits for what a leak holds."
           runbook: docs/runbook.md#rayleaseleakblockswork
       - alert: RayLeaseReaped
-        # The second case is a reap that came before the first scrape.
+        # The second case covers a reap before the first scrape, which `increase` would miss.
         expr: >-
           sum by (namespace, ray_io_cluster) (
             increase(lease_reaper_reaps_total{result="reaped"}[15m]) > 0
@@ -48,8 +48,10 @@ groups:
           summary: "Kills in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} are held until the breaker is reset."
           runbook: docs/runbook.md#rayleasebreakeropen
       - alert: RayClusterNotInspected
-        # Three cases. The operator misses some node, and sidecars do not cover every such one. A
-        # sidecar says that it is blind. Or neither the operator nor Prometheus hears from one.
+        # This fires in three cases:
+        # 1. The operator cannot inspect some nodes, and sidecars do not cover all of those.
+        # 2. A sidecar reports that it cannot inspect its node.
+        # 3. A sidecar answers neither the operator nor Prometheus.
         expr: >-
           max by (namespace, ray_io_cluster) (lease_reaper_inspected) == 0
           unless (
@@ -77,7 +79,8 @@ groups:
           summary: No replica of the lease reaper is leading.
           runbook: docs/runbook.md#rayleasereaperdown
       - alert: RayLeaseReaperNotScanning
-        # A leader that cannot list the RayClusters has no series for them, and none for this count.
+        # A leader that cannot list the RayClusters does not export this count, so the alert also
+        # fires when the count is absent.
         expr: max(lease_reaper_leader) == 1 unless max(lease_reaper_unscanned_clusters) == 0
         for: 10m
         labels: {severity: warning}

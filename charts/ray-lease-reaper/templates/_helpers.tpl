@@ -23,7 +23,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- merge (include "ray-lease-reaper.selectorLabels" . | fromYaml) $own (.Values.commonLabels | default dict) | toYaml }}
 {{- end }}
 
-{{/* Takes the root, and optionally a name suffix, a namespace or clusterWide, and more labels. */}}
+{{/* An object's metadata. Takes root, and optionally suffix, labels, and namespace or clusterWide. */}}
 {{- define "ray-lease-reaper.metadata" -}}
 name: {{ include "ray-lease-reaper.fullname" .root }}{{ .suffix }}
 {{- if not .clusterWide }}
@@ -63,7 +63,7 @@ port is added to those, because the API server is never in the mesh.
 {{- toYaml $annotations }}
 {{- end }}
 
-{{/* The operator's settings for the webhook, as JSON. One that is missing keeps its default. */}}
+{{/* The operator's settings for the webhook, as JSON. A null setting keeps the operator's default. */}}
 {{- define "ray-lease-reaper.webhookSettings" -}}
 {{- $sidecar := .Values.webhook.sidecar }}
 {{- $secrets := list }}
@@ -90,7 +90,7 @@ port is added to those, because the API server is never in the mesh.
 {{- .Values.serviceAccount.name | default (ternary (include "ray-lease-reaper.fullname" .) "default" .Values.serviceAccount.create) }}
 {{- end }}
 
-{{/* Separated by spaces. Empty means every namespace. */}}
+{{/* The watched namespaces, separated by spaces. Empty means every namespace. */}}
 {{- define "ray-lease-reaper.namespaces" -}}
 {{- join " " .Values.watchNamespace | default (ternary .Release.Namespace "" .Values.singleNamespaceInstall) }}
 {{- end }}
@@ -134,7 +134,7 @@ port is added to those, because the API server is never in the mesh.
 {{- end }}
 {{- end }}
 
-{{/* Takes the root, and the kind and name of a role. */}}
+{{/* The body of a role binding. Takes root, and the kind and name of the role. */}}
 {{- define "ray-lease-reaper.binding" -}}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
@@ -146,7 +146,7 @@ subjects:
     namespace: {{ .root.Release.Namespace | quote }}
 {{- end }}
 
-{{/* What the operator's pod and the test's have in common. */}}
+{{/* The fields that the operator's pod and the test pod have in common. */}}
 {{- define "ray-lease-reaper.placement" -}}
 enableServiceLinks: false
 securityContext:

@@ -24,7 +24,7 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
     {{- if .Values.webhook.enabled }}
-    # No selector can name the API server.
+    # The webhook's port is open to all, because no selector can match the API server.
     - ports:
         - port: webhook
     {{- end }}

@@ -1,6 +1,6 @@
 {{- if .Values.webhook.enabled }}
 {{- if semverCompare "<1.29.0-0" .Capabilities.KubeVersion.Version }}
-{{- fail "webhook.enabled needs Kubernetes 1.29. Before it, the sidecar would keep Ray from starting." }}
+{{- fail "webhook.enabled needs Kubernetes 1.29. On older versions, the sidecar would keep Ray from starting." }}
 {{- end }}
 {{- $name := include "ray-lease-reaper.fullname" . }}
 {{- $named := dict "root" . "suffix" "-webhook" }}
@@ -9,7 +9,7 @@
 {{- $on := dict "key" $label "operator" "In" "values" (list "enabled" "true") }}
 {{- $notOn := merge (dict "operator" "NotIn") $on }}
 {{- $notOff := dict "key" $label "operator" "NotIn" "values" (list "disabled" "false") }}
-{{- /* Selectors have no "or", so there is one entry for each place of the label. */}}
+{{- /* Selectors have no "or", so there is one webhook for a labelled namespace and one for a labelled pod. */}}
 {{- $entries := dict "namespace" (list $on $notOff) "pod" (list $notOn $on) }}
 {{- $installed := lookup "admissionregistration.k8s.io/v1" "MutatingWebhookConfiguration" "" $name }}
 apiVersion: admissionregistration.k8s.io/v1
@@ -17,7 +17,7 @@ kind: MutatingWebhookConfiguration
 metadata:
   {{- include "ray-lease-reaper.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
   annotations:
-    # Or AKS adds to each namespaceSelector, and Helm 4 and GitOps tools then see a conflict.
+    # Without this, AKS adds to each namespaceSelector, and Helm 4 and GitOps tools see a conflict.
     admissions.enforcer/disabled: "true"
     {{- if $certManager }}
     cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}-webhook
@@ -48,7 +48,7 @@ webhooks:
   - name: {{ $entry }}
     admissionReviewVersions: [v1]
     sideEffects: None
-    # A Ray pod must start whatever has become of the operator.
+    # A Ray pod must be able to start even if the operator is down.
     failurePolicy: Ignore
     timeoutSeconds: 3
     # A later webhook may change Ray's user, and the sidecar must then follow.
@@ -80,7 +80,7 @@ webhooks:
 {{- if not $issuer }}
 {{- $authority := dict "root" . "suffix" "-webhook-ca" }}
 ---
-# An authority that lasts, so that caBundle stays right while a renewed certificate reaches the pods.
+# A long-lived CA, so that caBundle stays valid while a renewed certificate reaches the pods.
 apiVersion: cert-manager.io/v1
 kind: Issuer
 metadata:
@@ -117,7 +117,7 @@ spec:
   issuerRef: {{ $issuer | default (dict "name" (printf "%s-webhook" $name)) | toJson }}
 {{- else }}
 ---
-# The operator fills it, and renews what is in it.
+# The operator writes the certificate into this Secret, and renews it.
 apiVersion: v1
 kind: Secret
 metadata:

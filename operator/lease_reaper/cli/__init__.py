@@ -1,5 +1,5 @@
-"""This package is the `lease-reaper` command.
+"""The `lease-reaper` command.
 
-Each subcommand imports what it needs only when it runs, since a sidecar's memory is paid for in
-every pod.
+Each subcommand imports what it needs only when it runs. The sidecar runs in every Ray pod, so it
+must not pay for the memory of the other commands' libraries.
 """

@@ -29,14 +29,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-# Where `helm install ray-lease-reaper -n ray-system` puts it.
-_USUAL_OPERATOR = "http://ray-lease-reaper.ray-system.svc:8080"
+# The operator's URL after `helm install ray-lease-reaper -n ray-system`.
+_DEFAULT_OPERATOR_URL = "http://ray-lease-reaper.ray-system.svc:8080"
 _KUBECTLS_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 
 AddressFlag = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="The GCS. Default: RAY_ADDRESS.")
+    str | None, typer.Option(metavar="HOST:PORT", help="The GCS's address. Default: RAY_ADDRESS.")
 ]
-Enforce = Annotated[bool, typer.Option("--enforce", help="Reap what is proven to be a leak.")]
+Enforce = Annotated[bool, typer.Option("--enforce", help="Free proven leaks, by killing them.")]
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Never kill, whatever variables or annotations say.")
 ]
@@ -51,9 +51,9 @@ Name = Annotated[
     ),
 ]
 Namespace = Annotated[
-    str | None, typer.Option("--namespace", "-n", help="Default: that of the context.")
+    str | None, typer.Option("--namespace", "-n", help="Default: the context's namespace.")
 ]
-Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig.")]
+Context = Annotated[str | None, typer.Option(help="The kubeconfig context to use.")]
 Kubeconfig = Annotated[str | None, typer.Option(metavar="FILE", help="Default: KUBECONFIG.")]
 Output = Annotated[str | None, typer.Option("--output", "-o", metavar="table|json")]
 
@@ -73,10 +73,10 @@ def _where(
         raise UsageError(f"{error} Or else give --address HOST:PORT.") from None
 
 
-def _load_authorities_lazily() -> None:
-    """As it is imported, aiohttp parses the system's whole bundle of them, in 70 ms and 2 MiB.
+def _skip_loading_ca_bundle() -> None:
+    """Keep aiohttp from parsing the system's CA bundle on import, which costs 70 ms and 2 MiB.
 
-    OpenSSL still finds each in the system's folder, should it ever need one.
+    OpenSSL still finds each CA certificate in the system's folder, if it ever needs one.
     """
     os.environ.setdefault("SSL_CERT_FILE", os.devnull)
 
@@ -120,12 +120,12 @@ def gpus(
     resource: Annotated[str, typer.Option(metavar="NAME", help="Such as TPU or CPU.")] = "GPU",
     output: Output = None,
 ) -> None:
-    """Show who holds each GPU, and who waits for one. It only reads.
+    """Show who holds each GPU, and who waits for one. This changes nothing.
 
-    Exits 0, or 2 if it could not see everything.
+    Exits 0, or 2 if part of the cluster could not be read.
     """
     if name is None:
-        _load_authorities_lazily()
+        _skip_loading_ca_bundle()
     from lease_reaper.cli.gpus import run
 
     settings = _settings(address=address, namespace=namespace, output=output)
@@ -143,9 +143,11 @@ def scan(
     dry_run: DryRun = False,
     output: Output = None,
 ) -> None:
-    """Look once, and wait out the grace of any suspect.
+    """Check one Ray cluster for leaks, once.
 
-    Exits 0 if no leak is left, 1 if one is, and 2 if it could not see everything.
+    If it finds a possible leak, it waits for the grace period to confirm or clear it.
+
+    Exits 0 if no leak is left, 1 if one is, and 2 if part of the cluster could not be checked.
     """
     from lease_reaper.cli.scan import run
 
@@ -164,7 +166,7 @@ def watch(
     dry_run: DryRun = False,
     listen: Listen = None,
 ) -> None:
-    """Follow one Ray cluster without end."""
+    """Check one Ray cluster for leaks continuously."""
     from lease_reaper.cli.watch import run
 
     settings = _settings(enforce, dry_run, address=address, namespace=namespace, listen=listen)
@@ -173,7 +175,7 @@ def watch(
 
 @app.command()
 def operator(dry_run: DryRun = False, listen: Listen = None) -> None:
-    """Follow every RayCluster in the watched namespaces."""
+    """Check every RayCluster in the watched namespaces."""
     from lease_reaper.cli.operator import run
 
     run(_settings(dry_run=dry_run, listen=listen))
@@ -182,15 +184,15 @@ def operator(dry_run: DryRun = False, listen: Listen = None) -> None:
 @app.command()
 def sidecar(
     address: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="The GCS. Default: the raylet's.")
+        str | None, typer.Option(metavar="HOST:PORT", help="Default: the raylet's own GCS.")
     ] = None,
     enforce: Enforce = False,
     dry_run: DryRun = False,
     listen: Listen = None,
 ) -> None:
-    """Follow the one raylet in this PID namespace, and its processes."""
-    _load_authorities_lazily()
-    # It has few objects, and its memory is paid for in every pod.
+    """Check the raylet and the processes of this Ray pod."""
+    _skip_loading_ca_bundle()
+    # Collect garbage often. The sidecar has few objects, and its memory counts in every pod.
     gc.set_threshold(700, 5, 5)
     from lease_reaper.cli.sidecar import run
 
@@ -202,23 +204,40 @@ def inject(
     file: Annotated[str, typer.Argument(metavar="[FILE]", help="Default: stdin.")] = "-",
     image: Annotated[str | None, typer.Option(help="The reaper's image. Required.")] = None,
     operator_url: Annotated[
-        str | None, typer.Option(metavar="URL", help=f"Default: {_USUAL_OPERATOR}")
+        str | None, typer.Option(metavar="URL", help=f"Default: {_DEFAULT_OPERATOR_URL}")
     ] = None,
-    standalone: Annotated[bool, typer.Option("--standalone", help="Use no operator.")] = False,
-    enforce: Annotated[bool, typer.Option("--enforce", help="With --standalone: reap.")] = False,
-    uid: Annotated[int | None, typer.Option(min=0, help="Ray's, if the pod does not say.")] = None,
-    gid: Annotated[int | None, typer.Option(min=0, help="Ray's, if the pod does not say.")] = None,
+    standalone: Annotated[
+        bool, typer.Option("--standalone", help="Run without an operator.")
+    ] = False,
+    enforce: Annotated[
+        bool, typer.Option("--enforce", help="With --standalone: kill proven leaks.")
+    ] = False,
+    uid: Annotated[
+        int | None, typer.Option(min=0, help="Ray's uid, if the pod does not say.")
+    ] = None,
+    gid: Annotated[
+        int | None, typer.Option(min=0, help="Ray's gid, if the pod does not say.")
+    ] = None,
     assigned_uid: Annotated[
-        bool, typer.Option("--assigned-uid", help="Name no uid: the platform assigns it.")
+        bool, typer.Option("--assigned-uid", help="Let the platform assign the uid.")
     ] = False,
     sidecar_cpu: Annotated[
-        str | None, typer.Option(metavar="QUANTITY", help="Its request and limit. Default: 200m.")
+        str | None,
+        typer.Option(
+            metavar="QUANTITY", help="The sidecar's CPU request and limit. Default: 200m."
+        ),
     ] = None,
     sidecar_memory: Annotated[
-        str | None, typer.Option(metavar="QUANTITY", help="Its request and limit. Default: 192Mi.")
+        str | None,
+        typer.Option(
+            metavar="QUANTITY", help="The sidecar's memory request and limit. Default: 192Mi."
+        ),
     ] = None,
     allow_recreate: Annotated[
-        bool, typer.Option("--allow-recreate", help="Even if KubeRay then deletes every pod.")
+        bool,
+        typer.Option(
+            "--allow-recreate", help="Inject even if KubeRay will then recreate every pod."
+        ),
     ] = False,
 ) -> None:
     """Print a RayCluster, RayService, RayJob or RayCronJob manifest with the sidecar added."""
@@ -237,8 +256,8 @@ def inject(
         sidecar_cpu=sidecar_cpu,
         sidecar_memory=sidecar_memory,
     )
-    url = None if standalone else settings.operator_url or _USUAL_OPERATOR
-    # There is no default: an image that cannot be pulled would hold up every Ray pod.
+    url = None if standalone else settings.operator_url or _DEFAULT_OPERATOR_URL
+    # The image has no default, because one that cannot be pulled keeps every Ray pod from starting.
     if not re.fullmatch(r"\w\S*", settings.image or ""):
         raise UsageError("Give --image the reaper's image, as REGISTRY/ray-lease-reaper:TAG.")
     cpu, memory = settings.sidecar_cpu, settings.sidecar_memory
@@ -259,7 +278,9 @@ def report(
     ] = None,
     since: Annotated[
         str | None,
-        typer.Option(metavar="AGE|TIME", help="Leave out what ended before: 24h, 7d or a time."),
+        typer.Option(
+            metavar="AGE|TIME", help="Hide findings that ended before: 24h, 7d or a time."
+        ),
     ] = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
@@ -275,11 +296,11 @@ def report(
 
 
 def kubectl_plugin() -> None:
-    """`kubectl lease-reaper`, which is `report` unless it names another command."""
+    """The entry point of `kubectl lease-reaper`, which runs `report` unless given a command."""
     arguments = sys.argv[1:]
     if arguments in (["-h"], ["--help"], ["--version"]):
         return main("kubectl lease-reaper")
-    # As kubectl does, it takes these before the command too.
+    # Like kubectl, accept these flags before the command too.
     at = 0
     while at < len(arguments) and arguments[at].partition("=")[0] in _KUBECTLS_FLAGS:
         at += 1 if "=" in arguments[at] else 2
@@ -289,10 +310,10 @@ def kubectl_plugin() -> None:
 
 
 def main(name: str = "lease-reaper") -> None:
-    # gRPC's own log would repeat, less clearly, what our errors say.
+    # Silence gRPC's own log, which would only repeat our errors less clearly.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # A scan makes objects by the hundred thousand, and hardly any cycles. Python's own
-    # threshold would have it look for those all the time.
+    # A scan creates hundreds of thousands of objects, but hardly any reference cycles. With
+    # Python's default threshold, the garbage collector would run all the time.
     gc.set_threshold(100_000, 5, 5)
     stdout = streams.guard()
     try:
@@ -300,14 +321,14 @@ def main(name: str = "lease-reaper") -> None:
     except ReaperError as error:
         _fail(str(error))
     except Exception:
-        # Python's own exit code for a bug is 1, which would mean that a leak is left.
+        # Python's exit code for an exception is 1, which for `scan` would mean that a leak is left.
         traceback.print_exc()
         _fail("This is a bug. Please report it, with the lines above.")
     finally:
-        # Or Python would search every object for cycles once more, on its way out.
+        # Skip the garbage collection that Python would run over every object at exit.
         gc.freeze()
         sys.stdout.flush()
-        # A reader that has stopped reading, as `head` does, has had all that it wanted.
+        # A broken pipe is not an error: a reader such as `head` has had all that it wanted.
         if stdout.first_error and not isinstance(stdout.first_error, BrokenPipeError):
             _fail(f"The output cannot be written: {stdout.first_error.strerror}.")
 

@@ -1,8 +1,10 @@
-"""Reaches a RayCluster by its name or its owner's, for `scan`, `watch` and `gpus` on a laptop.
+"""Connects to a RayCluster by its name or its owner's, for `scan`, `watch` and `gpus`.
 
-It finds the head, the token and the TLS files as the operator does, with the user's own rights.
-Each new connection looks the head up anew. With --enforce it also obeys the stops that the operator
-obeys, and records each kill in Events. Otherwise it only reads from Kubernetes.
+It finds the head pod, the token and the TLS files in the same way as the operator, but with the
+user's own Kubernetes permissions. Each new connection looks up the head pod again.
+
+With --enforce, it obeys everything that would stop the operator's kills, except the mode `audit`,
+and records each kill in Events. Without --enforce, it only reads from Kubernetes.
 """
 
 import asyncio
@@ -38,13 +40,13 @@ from lease_reaper.runtime import tasks
 from lease_reaper.scanner.events import Event
 from lease_reaper.settings import Settings
 
-_OWN_CREDENTIALS = ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_USE_TLS")
+_CREDENTIAL_VARIABLES = ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_USE_TLS")
 # How often a hold is read again, to see whether it has been lifted.
 _HOLD_POLL_SECONDS = 10
 
 
 class _ListedHosts(PodHosts):
-    """With no watch, the pods are listed whenever the nodes are, and so before each kill."""
+    """The cluster's pods, listed whenever the Ray nodes are read, and so before each kill."""
 
     def __init__(self, api: Api) -> None:
         super().__init__()
@@ -59,7 +61,10 @@ class _ListedHosts(PodHosts):
         await super().refresh(nodes)
 
     async def look_up(self, name: str) -> Sequence[str]:
-        """A laptop has no cluster DNS. There, a pod's name begins with its own or its dashed IP."""
+        """Resolve a pod's DNS name without cluster DNS, which a user's machine cannot reach.
+
+        The first label of the name is the pod's own name, or its IP address with dashes.
+        """
         first = name.partition(".")[0]
         ips = ((pod, ip) for pod in self.pods for ip in pod.ips)
         return [ip for pod, ip in ips if first in (pod.name, re.sub("[.:]", "-", ip))]
@@ -73,7 +78,7 @@ class _ListedHosts(PodHosts):
 
 
 class NamedCluster:
-    """It is a scanner's way to connect, and its source of policy."""
+    """A RayCluster that a user has named. It gives a scanner its connections and its policy."""
 
     def __init__(self, api: Api, name: RayName, namespace: str, settings: Settings) -> None:
         self.namespace = namespace
@@ -84,7 +89,7 @@ class NamedCluster:
         self._ancestors = Ancestors()
         self._annotations = Annotations()
         self._reads_every_annotation = False
-        # What the LeaseReport says, or else that it or the annotations could not be read.
+        # The hold in the LeaseReport, or POLICY_UNKNOWN if it or the annotations are unreadable.
         self._hold: Hold | None = None
         self._has_report = False
         self._refreshes = SharedRead(self._refresh)
@@ -96,7 +101,10 @@ class NamedCluster:
     async def open(
         cls, name: RayName, login: Login, settings: Settings
     ) -> AsyncIterator["NamedCluster"]:
-        """A wrong name or a missing permission ends the command here, and is not retried."""
+        """Find the cluster, and start port forwarding.
+
+        A wrong name or a missing permission ends the command here, instead of being retried.
+        """
         async with Api(login) as api, contextlib.AsyncExitStack() as stack:
             named = cls(api, name, settings.namespace or login.namespace(), settings)
             await named._find()
@@ -104,7 +112,7 @@ class NamedCluster:
                 await named._read_report()
                 named._recorder = await stack.enter_async_context(ManualReapRecorder.open(api))
                 stack.push_async_callback(tasks.cancel, asyncio.create_task(named._poll_holds()))
-            await named._try_the_head()
+            await named._check_access()
             async with Tunnel(api, named._hosts).serve() as named._proxy:
                 yield named
 
@@ -115,14 +123,18 @@ class NamedCluster:
 
     @property
     def policy(self) -> Policy:
-        """The flags set the mode. The annotations and the operator can still hold every kill."""
+        """The flags set the mode, but the annotations and the operator can hold every kill."""
         return replace(self._settings.policy(), hold=stop_in(self._annotations) or self._hold)
 
     async def refresh(self) -> None:
         await self._refreshes.fresh()
 
     async def announce(self, kill: PendingKill) -> bool:
-        """Whether the kill may go ahead. Where there is a report, it must be able to reach that."""
+        """Post an Event before a kill, and return whether the kill may go ahead.
+
+        If the cluster has a report, the Event is required, because the operator counts manual reaps
+        from Events.
+        """
         if self._recorder and await self._recorder.announce(self.cluster, kill):
             return True
         # An operator may have been installed since the last read.
@@ -148,7 +160,7 @@ class NamedCluster:
                 await self.refresh()
 
     async def _read_report(self) -> None:
-        """With no CRD or no report, no operator watches this cluster, and none can object."""
+        """Read the operator's holds. With no CRD or no report, no operator watches this cluster."""
         report = None
         try:
             if await self._api.serves(REPORTS):
@@ -161,7 +173,10 @@ class NamedCluster:
         self._hold = self._hold_in(status) if self._has_report else None
 
     def _hold_in(self, status: ReportStatus) -> Hold | None:
-        """It counts however old the report is: an operator that is down has lifted no stop."""
+        """The hold that a report puts on manual reaps, if any.
+
+        The report's age does not matter, because a hold does not end when the operator is down.
+        """
         if not (held := status.condition(MANUAL_REAPS_HELD)):
             raise UsageError(
                 f"The LeaseReport {self.cluster.name} does not say whether a person may reap. "
@@ -170,7 +185,7 @@ class NamedCluster:
         if held.status == "False":
             return None
         hold = MANUAL_HOLDS.get(held.reason, Hold.POLICY_UNKNOWN)
-        # The annotations themselves are newer than the report's word on them.
+        # If this user can read all the annotations, they are more recent than the report.
         is_from_annotations = held.reason in ("Paused", "InvalidAnnotation", "Off")
         return None if is_from_annotations and self._reads_every_annotation else hold
 
@@ -184,8 +199,11 @@ class NamedCluster:
         async with RayClient(replace(target, proxy=self._proxy)) as ray:
             yield ray
 
-    async def _try_the_head(self) -> None:
-        """A head that is down is for the command itself to wait for, or to report."""
+    async def _check_access(self) -> None:
+        """Fail now if permissions or credentials are missing.
+
+        A head pod that is down is not an error here. The command waits for it, or reports it.
+        """
         try:
             await self._target()
         except ApiError as error:
@@ -199,15 +217,18 @@ class NamedCluster:
         head = HeadPod(self._api, await read_head(self._api, self.cluster, self._hosts), LAPTOP)
         credentials = await self._credentials(head)
         target = target_of(head, self.cluster, self._hosts, credentials, self._settings)
-        # Inside the tunnel, a refusal by the API server would look like one by Ray.
+        # Try port forwarding once here. In the tunnel, a refusal would seem to come from Ray.
         async with self._api.forward(self.namespace, head.pod.name, target.gcs.port):
             return target
 
     async def _credentials(self, head: HeadPod) -> Credentials:
+        """Take the credentials from the cluster's Secrets, or else from the user's variables."""
         try:
             return await head.credentials(self._annotations)
         except ReadError as error:
-            if error.cause is Cause.UNREACHABLE or not any(map(os.environ.get, _OWN_CREDENTIALS)):
+            if error.cause is Cause.UNREACHABLE or not any(
+                map(os.environ.get, _CREDENTIAL_VARIABLES)
+            ):
                 raise
         return Credentials.from_environment(os.environ)
 
@@ -234,7 +255,7 @@ class NamedCluster:
         return cluster
 
     async def _cluster_of(self, owner: Body) -> str:
-        """During an upgrade, the one that serves."""
+        """The name of a RayService's or RayJob's cluster. During an upgrade, the active one."""
         spec, status = owner.get("spec") or {}, owner.get("status") or {}
         if spec.get("suspend"):
             raise UsageError(f"{self._name} is suspended, so it has no nodes.")

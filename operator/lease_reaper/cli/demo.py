@@ -13,7 +13,7 @@ from lease_reaper.demo.cluster import INTERRUPTED, DemoError, LocalCluster, rais
 from lease_reaper.demo.scenario import Scenario
 from lease_reaper.model.errors import UsageError
 
-_ENDED_BY_A_SIGNAL = 130
+_INTERRUPTED_EXIT_CODE = 130
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -22,19 +22,20 @@ def run() -> int:
         raise UsageError("The demo needs Linux, where every 127.x address is loopback.")
     if not importlib.util.find_spec("ray"):
         raise UsageError("The demo needs Ray. Install it with: pip install 'ray[default]>=2.61'")
-    # A KeyboardInterrupt could cut the clean-up short, or be lost in a destructor of gRPC's.
+    # Only set a flag. A KeyboardInterrupt could cut the clean-up short, or be swallowed by one of
+    # gRPC's destructors.
     for number in _SIGNALS:
         signal.signal(number, lambda *_: INTERRUPTED.set())
     try:
         with LocalCluster() as cluster:
             _play(cluster)
     except (DemoError, OSError):
-        # Ctrl-C also reaches our children, so whatever was under way fails.
+        # Ctrl-C also reaches the child processes, so the current step is expected to fail.
         if not INTERRUPTED.is_set():
             raise
     if INTERRUPTED.is_set():
         _say("Interrupted. The cluster is gone.")
-        return _ENDED_BY_A_SIGNAL
+        return _INTERRUPTED_EXIT_CODE
     _say("Done. The cluster is gone.")
     return 0
 
@@ -70,7 +71,7 @@ def _command(step: str, cluster: LocalCluster, command: str, *flags: str, expect
     arguments = [command, "--address", cluster.address, *flags]
     raise_if_interrupted()
     _say(f"{step} lease-reaper {' '.join(arguments)}")
-    # With the cluster's token and the default settings, whatever variables the caller has set.
+    # Use the cluster's token and the default settings, and ignore the caller's variables.
     env = {**cluster.env, "TERM": os.environ.get("TERM", "dumb")}
     code = subprocess.run([sys.executable, "-m", "lease_reaper", *arguments], env=env).returncode
     if code != expected:

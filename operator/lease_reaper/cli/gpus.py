@@ -18,13 +18,13 @@ from lease_reaper.runtime import clock, tasks
 from lease_reaper.runtime.signals import StopSignal
 from lease_reaper.settings import Settings
 
-# In a pipe, progress is a line every so often.
-_BETWEEN_LINES = 3
+# When stderr is not a terminal, a line of progress is printed this often.
+_PROGRESS_LINE_SECONDS = 3
 
 
 def run(settings: Settings, where: wiring.Where, resource: str) -> int:
     output = settings.output_format("table", "json")
-    # A table names the tasks of the few nodes that it shows.
+    # A table shows only a few nodes, so tasks are read only for that many.
     most_with_tasks = math.inf if output == "json" else allocation_table.MOST_NODES
     allocation = asyncio.run(_read(settings, where, resource, most_with_tasks))
     if output == "json":
@@ -51,7 +51,7 @@ async def _read(
     try:
         await asyncio.wait([reading, interrupted], return_when=asyncio.FIRST_COMPLETED)
         if not reading.done():
-            raise ReadError(Cause.PARTIAL, "It was interrupted.")
+            raise ReadError(Cause.PARTIAL, "The command was interrupted.")
         return reading.result()
     except ReadError as error:
         return Allocation(resource, errors=[error])
@@ -60,7 +60,7 @@ async def _read(
 
 
 class _Progress:
-    """It shows on stderr, and only once there is something to wait for."""
+    """Shows progress on stderr: a spinner on a terminal, and otherwise a line every few seconds."""
 
     def __init__(self, console: Console) -> None:
         self.reader: AllocationReader | None = None
@@ -73,7 +73,7 @@ class _Progress:
 
     async def show(self) -> None:
         while not self._console.is_terminal:
-            await asyncio.sleep(_BETWEEN_LINES)
+            await asyncio.sleep(_PROGRESS_LINE_SECONDS)
             self._console.print(f"{self}.")
         with self._console.status(str(self)) as spinner:
             while True:

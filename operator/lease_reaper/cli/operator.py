@@ -1,4 +1,4 @@
-"""`lease-reaper operator` connects one replica to Kubernetes, and serves its routes."""
+"""`lease-reaper operator` runs one replica of the operator, and serves its HTTP routes."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ from lease_reaper.sidecar_contract import POLICY_ROUTE
 def run(settings: Settings) -> None:
     log.configure(settings.log_level)
     wiring.keep_the_heap_small()
-    # Without it kopf looks up its user's name, and fails under a uid that has none.
+    # Without POD_ID, kopf looks up the user's name, and fails under a uid that has none.
     os.environ.setdefault("POD_ID", "ray-lease-reaper")
     asyncio.run(_operate(settings))
 

@@ -1,4 +1,4 @@
-"""`lease-reaper report` prints the LeaseReports that the operator has stored. It calls no Ray."""
+"""`lease-reaper report` prints the operator's stored LeaseReports. It never calls Ray."""
 
 import asyncio
 import re
@@ -14,7 +14,7 @@ from lease_reaper.reports.display import Report
 from lease_reaper.runtime import clock
 from lease_reaper.settings import Settings
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _AGE = re.compile(r"(\d{1,6}(?:\.\d+)?)([smhdw])")
 
 
@@ -49,7 +49,7 @@ def _parse_name(text: str) -> RayName:
 def _parse_since(text: str) -> float:
     given = text.strip().lower()
     if given and not _AGE.sub("", given):
-        age = sum(float(amount) * _UNITS[unit] for amount, unit in _AGE.findall(given))
+        age = sum(float(amount) * _SECONDS_PER_UNIT[unit] for amount, unit in _AGE.findall(given))
         return max(0, clock.wall_time() - age)
     try:
         return moment(given.upper())

@@ -1,6 +1,7 @@
-"""`lease-reaper scan` looks at one cluster once, and answers with its exit code.
+"""`lease-reaper scan` checks one cluster once, and gives the result as its exit code.
 
-It exits 0 only if it saw everything and no leak is left. Whatever it could not tell gives 2.
+It exits 0 only if it checked everything and no leak is left. If any part could not be checked, it
+exits 2.
 """
 
 import asyncio
@@ -17,8 +18,9 @@ from lease_reaper.scanner.status import Status
 from lease_reaper.settings import Settings
 
 NO_LEAK, LEAK, INCOMPLETE = 0, 1, 2
-_MOST_ERRORS = 10
-_FOR_A_NEW_HEAD = 180
+_MAX_PRINTED_ERRORS = 10
+# How long a scan by name waits for the GCS to come back, if the head is replaced during the scan.
+_WAIT_FOR_HEAD_SECONDS = 180
 
 
 def run(settings: Settings, where: wiring.Where) -> int:
@@ -37,7 +39,7 @@ def run(settings: Settings, where: wiring.Where) -> int:
 
 
 async def _scan(settings: Settings, where: wiring.Where) -> tuple[Status, str | None]:
-    """The last status, and why the scan did not reach its end, if it did not."""
+    """Run the scan. Return its last status and, if it was cut short, the reason."""
     progress = table.console(stderr=True)
 
     def show(event: events.Event) -> None:
@@ -54,7 +56,7 @@ async def _scan(settings: Settings, where: wiring.Where) -> tuple[Status, str | 
         if notice := way.held_notice:
             progress.print(notice, soft_wrap=True)
         interrupted = asyncio.create_task(StopSignal().wait())
-        scanning = cluster.start(once=True, patience=_FOR_A_NEW_HEAD if where.name else 0)
+        scanning = cluster.start(once=True, patience=_WAIT_FOR_HEAD_SECONDS if where.name else 0)
         with progress.status("Comparing the raylets' leases with their owners"):
             done, _ = await asyncio.wait(
                 [scanning, interrupted],
@@ -78,8 +80,8 @@ def _faults(status: Status) -> list[str]:
 
 
 def print_faults(faults: list[str]) -> None:
-    if len(faults) > _MOST_ERRORS:
-        rest = counted(len(faults) - _MOST_ERRORS, "more node")
-        faults = [*faults[:_MOST_ERRORS], f"And {rest}. --output json lists them all."]
+    if len(faults) > _MAX_PRINTED_ERRORS:
+        rest = counted(len(faults) - _MAX_PRINTED_ERRORS, "more node")
+        faults = [*faults[:_MAX_PRINTED_ERRORS], f"And {rest}. --output json lists them all."]
     for fault in faults:
         table.console(stderr=True).print(f"lease-reaper: {fault}", soft_wrap=True)

@@ -1,6 +1,7 @@
-"""`lease-reaper sidecar` scans the one raylet beside it, and that raylet's processes.
+"""`lease-reaper sidecar` scans the raylet in its own pod, and that raylet's processes.
 
-It shares a pod with Ray, so no trouble with Ray or the operator makes it exit or fail a probe.
+It shares the pod with Ray, so a problem with Ray or the operator never makes it exit or fail a
+probe.
 """
 
 import asyncio
@@ -24,8 +25,9 @@ from lease_reaper.sidecar_contract import SIDECAR_PORT
 
 _log = logging.getLogger(__name__)
 
-# A native sidecar starts before Ray does, and a worker pod may wait long for its head.
-_FOR_RAY_TO_START = 600
+# For this long, or until the first successful scan, Ray counts as still starting. A native sidecar
+# starts before Ray, and a worker pod may wait a long time for its head.
+_RAY_STARTUP_SECONDS = 600
 
 
 def run(settings: Settings) -> None:
@@ -43,10 +45,10 @@ async def _run(settings: Settings) -> None:
     gcs = gcs_address(settings.address) if settings.address else None
     place = settings.namespace, settings.cluster or "local"
     source = RemotePolicy(settings)
-    worked, patient_until = asyncio.Event(), clock.now() + _FOR_RAY_TO_START
+    worked, startup_ends = asyncio.Event(), clock.now() + _RAY_STARTUP_SECONDS
     trail = log.audit_trail(
         {"namespace": place[0], "cluster": place[1]},
-        is_starting=lambda: not worked.is_set() and clock.now() < patient_until,
+        is_starting=lambda: not worked.is_set() and clock.now() < startup_ends,
     )
     scanner = sidecar_scanner(settings, gcs, source, trail)
     metrics = SidecarMetrics(lambda: {place: scanner.status()}, alone=not settings.operator_url)
@@ -58,7 +60,7 @@ async def _run(settings: Settings) -> None:
         try:
             await stack.enter_async_context(http.serving(app, listen.host, listen.port))
         except UsageError as error:
-            # Two pods on the host's network want the same port. Ray's pod must not suffer for it.
+            # Two pods on the host's network may want the same port. Exiting would harm Ray's pod.
             _log.error("%s Going on without /metrics.", error)
         mode = "The operator sets the mode." if settings.operator_url else ""
         _log.info("Watching the raylet here. %s", mode or f"The mode is {source.policy.mode}.")
@@ -72,7 +74,7 @@ async def _run(settings: Settings) -> None:
 
 
 async def _say_when_it_works(scanner: ClusterScanner, worked: asyncio.Event) -> None:
-    """After the start and after each fault, so that a healthy log does not end on a warning."""
+    """Log when the sidecar starts to work or recovers, so a healthy log ends with no warning."""
     works = False
     while True:
         await asyncio.sleep(1)

@@ -1,4 +1,4 @@
-"""`lease-reaper watch` scans one cluster without end, where no operator does."""
+"""`lease-reaper watch` scans one cluster continuously, for clusters that have no operator."""
 
 import asyncio
 import logging

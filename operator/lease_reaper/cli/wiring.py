@@ -1,4 +1,4 @@
-"""Turns a command's flags into a way to its cluster, a scanner, and an address to listen on."""
+"""Builds what the commands share from their flags: a connection, a scanner and a listen address."""
 
 import contextlib
 import ctypes
@@ -22,12 +22,13 @@ from lease_reaper.scanner.events import Listener
 from lease_reaper.scanner.reap import Journal
 from lease_reaper.settings import Settings
 
+# Parameters of glibc's mallopt, from malloc.h.
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
 @dataclass(frozen=True)
 class Where:
-    """The Ray resource that a command was given, and the login to find it with. Or else none."""
+    """The Ray resource named on the command line, and the login for it. Empty with --address."""
 
     name: RayName | None = None
     context: str | None = None
@@ -36,20 +37,21 @@ class Where:
 
 @dataclass(frozen=True)
 class Way:
-    """How to reach one cluster, and what may be done there."""
+    """A connection to one cluster, and the policy that applies there."""
 
     connect: Connect
     source: PolicySource
     tuning: Tuning
-    # Its namespace and name, for labels and the log.
+    # The cluster's namespace and name, for metric labels and the log.
     place: tuple[str, str]
-    # By name, each kill is also recorded in Kubernetes: before it is sent, and with its result.
+    # For a cluster given by name, these record each kill in Kubernetes Events. `announce` runs
+    # before the kill is sent, and the listeners record its result.
     announce: Journal | None = None
     listeners: Sequence[Listener] = ()
 
     @property
     def held_notice(self) -> str | None:
-        """For a user who has asked for kills that will not be made."""
+        """A message for a user who has asked for --enforce, if every kill is being held."""
         policy = self.source.policy
         if policy.mode is Mode.ENFORCE and policy.hold:
             return f"Kills are held ({policy.hold}). {policy.hold.explanation}"
@@ -58,16 +60,18 @@ class Way:
 
 @contextlib.asynccontextmanager
 async def way_to(settings: Settings, where: Where) -> AsyncIterator[Way]:
+    """Open the connection to a cluster, by its name or by its GCS address."""
     if where.name is None:
         yield _by_address(settings)
         return
-    # The Kubernetes client takes a second and 170 MiB to import.
+    # Import the Kubernetes client only when needed, since that takes a second and 170 MiB.
     from lease_reaper.cli.by_name import NamedCluster
     from lease_reaper.kube.api import Login
 
     login = Login(where.context, where.kubeconfig)
     async with NamedCluster.open(where.name, login, settings) as named:
-        # Every connection is a request to the API server, so a slow node keeps its place.
+        # Every connection is a request to the API server. So a slow node keeps its slot until the
+        # call times out, instead of letting more nodes be read at once.
         tuning = replace(settings.tuning(), slow_node=settings.call_timeout_seconds)
         place = named.namespace, settings.cluster or where.name.name
         yield Way(named.connect, named, tuning, place, named.announce, [named.record])
@@ -84,14 +88,14 @@ def _by_address(settings: Settings) -> Way:
         credentials = Credentials.from_environment(os.environ)
         return Target(gcs, credentials, settings.call_timeout_seconds, dashboard)
 
-    # A wrong file name should end the command now, not be retried for ever.
+    # Read the credentials once now, so that a wrong file name ends the command at once.
     target()
     source, place = StaticPolicy(settings.policy()), settings.cluster or str(gcs)
     return Way(lambda: RayClient(target()), source, settings.tuning(), (settings.namespace, place))
 
 
 def scanner(way: Way, listener: Listener, *, once: bool = False) -> ClusterScanner:
-    """With one scan, no node can wait for its turn."""
+    """Build a command's scanner. With `once`, no node's expensive reads wait for a later scan."""
     if way.source.policy.mode is Mode.OFF:
         raise UsageError(
             "LEASE_REAPER_MODE is off, so there is nothing to do. Use audit or enforce."
@@ -114,7 +118,7 @@ def listen_address(settings: Settings, default: str) -> Address:
 
 
 def keep_the_heap_small() -> None:
-    """Left alone, glibc keeps the room of each large reply, in every thread that has read one."""
+    """Make glibc return the memory of large replies, which it would keep in each thread's arena."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)

@@ -1,8 +1,8 @@
-"""This is the operator. It reads pods and Ray resources, and writes Events, reports and a Lease.
+"""The operator. It reads pods and Ray resources, and writes Events, LeaseReports and a Lease.
 
-    handlers.py, informer.py -> cache.py -> operator.py -> one controller.py for each RayCluster
+    handlers.py, informer.py -> cache.py -> operator.py -> cluster.py, for each RayCluster
 
-kopf's handlers and a periodic list fill one cache. `Operator.reconcile` compares that with the
-controllers that are running, and each controller runs a scanner and keeps a LeaseReport.
-`webhook/` stands apart from all that, and runs on every replica.
+kopf's handlers and a periodic list fill one cache. `Operator.reconcile` starts and stops
+controllers so that each RayCluster in the cache has one. Each controller runs a scanner and keeps
+the cluster's LeaseReport up to date.
 """

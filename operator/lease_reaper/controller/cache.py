@@ -1,7 +1,8 @@
-"""Holds the operator's one copy of the RayClusters, their owners and their pods.
+"""The operator's cache of RayClusters, their owners and their pods.
 
-Three sources write to it: watches, periodic lists, and direct reads before a kill. Any may lag
-behind another, so each object's resourceVersion decides, and a deletion is remembered for a while.
+Three sources write to it: watches, periodic lists, and direct reads before a kill. Any of them can
+lag behind another. So the higher resourceVersion wins, and a deletion is remembered for a while, to
+keep a late update from bringing the object back.
 """
 
 import asyncio
@@ -15,14 +16,14 @@ from lease_reaper.kube.objects import Cluster, Owner, Pod
 
 T = TypeVar("T")
 
-# Not the Redis clean-up pod, which is a copy of the head.
+# Selects Ray's pods. It leaves out KubeRay's Redis clean-up pod, which is a copy of the head.
 RAY_PODS = "ray.io/node-type in (head,worker)"
-# A deletion is remembered for this many lists. No watch lags so far without being restarted.
-_LISTS_TO_FORGET = 10
+# A watch that lagged by this many lists would have been restarted, so no older update can arrive.
+_LISTS_TO_REMEMBER_A_DELETION = 10
 
 
 class Store(Generic[T]):
-    """The objects of one resource, by uid."""
+    """The cached objects of one resource, by uid."""
 
     def __init__(
         self, resource: Resource, read: Callable[[Body], T], changed: asyncio.Event
@@ -30,7 +31,7 @@ class Store(Generic[T]):
         self.resource = resource
         self.selector = RAY_PODS if resource is PODS else ""
         self.items: dict[str, T] = {}
-        # Lists in a row that had news, with not a word from the watch in between.
+        # How many lists have found changes since the watch last delivered an event.
         self.missed = 0
         self._read = read
         self._changed = changed
@@ -38,11 +39,11 @@ class Store(Generic[T]):
         self.versions: dict[str, float] = {}
         self._deleted_at_list: dict[str, int] = {}
         self._lists = 0
-        # What has been heard of since the latest list began.
-        self._heard: set[str] = set()
+        # The uids of the objects that were updated or deleted since the latest list began.
+        self._seen_since_list: set[str] = set()
 
     def apply(self, body: Body, *, deleted: bool) -> None:
-        """Take in a watch's event."""
+        """Apply one event of a watch."""
         self.missed = 0
         uid, version = _identity(body)
         if not deleted:
@@ -51,12 +52,12 @@ class Store(Generic[T]):
             self.drop(uid, version)
 
     def put(self, body: Body) -> bool:
-        """Whether it was news. What is older than the cache, or than a deletion, is ignored."""
+        """Store an object unless a newer version or a later deletion is known. True if stored."""
         uid, version = _identity(body)
         if version <= self.versions.get(uid, -1):
             return False
         item = self._read(body)
-        self._heard.add(uid)
+        self._seen_since_list.add(uid)
         self._deleted_at_list.pop(uid, None)
         self.versions[uid] = version
         if self.items.get(uid) != item:
@@ -65,8 +66,8 @@ class Store(Generic[T]):
         return True
 
     def drop(self, uid: str, version: float = math.inf) -> None:
-        """With no version, no event can bring the object back, and only a later list can."""
-        self._heard.add(uid)
+        """Remove an object. If no version is known, only a later list can bring it back."""
+        self._seen_since_list.add(uid)
         known = self.versions.get(uid, -1)
         self.versions[uid] = version if math.isinf(known) else max(known, version)
         self._deleted_at_list[uid] = self._lists
@@ -74,25 +75,32 @@ class Store(Generic[T]):
             self._changed.set()
 
     async def resync(self, api: Api, namespaces: Sequence[str | None]) -> None:
-        """List everything. After a watch is resumed, kopf reports no deletion that it missed."""
+        """List all the objects, and correct the cache.
+
+        This is needed because kopf does not report the deletions that it missed while a watch was
+        interrupted.
+        """
         self._lists += 1
-        self._heard, listed, news = set(), set(), False
+        self._seen_since_list, listed, found_changes = set(), set(), False
         for namespace in namespaces:
             async for body in api.list(self.resource, namespace, self.selector):
                 uid, version = _identity(body)
                 listed.add(uid)
-                if uid not in self._heard and version != self.versions.get(uid):
-                    # All that we know of it is from before this list, so the list is right.
+                if uid not in self._seen_since_list and version != self.versions.get(uid):
+                    # The cached version is from before this list began, so trust the list, even if
+                    # its version is lower.
                     self.versions.pop(uid, None)
-                news |= self.put(body)
-        for uid in [uid for uid in self.items if uid not in listed and uid not in self._heard]:
+                found_changes |= self.put(body)
+        for uid in [
+            uid for uid in self.items if uid not in listed and uid not in self._seen_since_list
+        ]:
             self.drop(uid)
-            news = True
+            found_changes = True
         for uid, deleted_at in list(self._deleted_at_list.items()):
-            if self._lists - deleted_at > _LISTS_TO_FORGET:
+            if self._lists - deleted_at > _LISTS_TO_REMEMBER_A_DELETION:
                 del self._deleted_at_list[uid]
                 self.versions.pop(uid, None)
-        self.missed += news
+        self.missed += found_changes
 
 
 def _identity(body: Body) -> tuple[str, int]:
@@ -100,7 +108,7 @@ def _identity(body: Body) -> tuple[str, int]:
 
 
 class Cache:
-    """`changed` is set whenever something that the operator keeps of an object changes."""
+    """One store for each resource. `changed` is set whenever a cached value changes."""
 
     def __init__(self) -> None:
         self.changed = asyncio.Event()
@@ -113,15 +121,16 @@ class Cache:
 
     @property
     def stores(self) -> list[Store[Any]]:
-        """Clusters come last, so that none is seen before its owner and its pods."""
+        """The stores, in listing order. Clusters are last, so their owners and pods are known."""
         return [*self.owners.values(), self.pods, self.clusters]
 
     def clusters_by_name(self) -> dict[tuple[str, str], Cluster]:
-        """If a deletion was missed, a name is the newer cluster's."""
+        """The clusters by namespace and name. If a deletion was missed, the newer cluster wins."""
         oldest_first = sorted(self.clusters.items, key=self.clusters.versions.__getitem__)
         return {each.place: each for each in map(self.clusters.items.__getitem__, oldest_first)}
 
     def pods_by_cluster(self) -> dict[str, list[Pod]]:
+        """The pods, grouped by the uid of the RayCluster that controls them."""
         grouped: dict[str, list[Pod]] = {}
         for pod in self.pods.items.values():
             cluster = self.clusters.items.get(pod.cluster_uid or "")

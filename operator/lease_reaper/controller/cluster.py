@@ -1,7 +1,8 @@
-"""Runs the scanner of one RayCluster, and keeps its LeaseReport.
+"""The controller of one RayCluster, which runs its scanner and keeps its LeaseReport up to date.
 
-A controller lasts for one term as leader. It begins by loading the report, which has all that
-outlives a process: the totals, the breaker, the leaks on show and the kills still to be verified.
+A controller lives for one term as leader. It begins by loading the report, which holds everything
+that must outlive a process: the totals, the breaker, the reported leaks, and the kills whose result
+is still to be verified.
 """
 
 import asyncio
@@ -16,9 +17,9 @@ from lease_reaper.controller.events import EventRecorder
 from lease_reaper.controller.head import HeadConnector, OpenRay
 from lease_reaper.controller.informer import Watch
 from lease_reaper.controller.manual_reaps import ManualReapReader
-from lease_reaper.controller.outages import BlindSpells
+from lease_reaper.controller.outages import OutageWarnings
 from lease_reaper.controller.policy import AnnotationPolicy
-from lease_reaper.controller.policy_events import PolicyNews
+from lease_reaper.controller.policy_events import PolicyEvents
 from lease_reaper.controller.sidecars import AskSidecar, Sidecars, ask_sidecar
 from lease_reaper.kube.api import Api, ApiError
 from lease_reaper.kube.objects import Cluster, Pod
@@ -41,17 +42,20 @@ from lease_reaper.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# How often the status is compared with the report, and the least time between two such writes.
-_REPORT_INTERVAL = 5
-_REPORT_PAUSE = 1
-_LAST_WRITE = 3
-# When a leak ends without our kill, a person's command may post its result within this time.
+# How often the scanner's status is compared with the stored report.
+_REPORT_INTERVAL_SECONDS = 5
+# The shortest time between two routine writes. The write before a kill does not wait for it.
+_MIN_WRITE_GAP_SECONDS = 1
+# The time allowed for the last write, when the controller stops.
+_FINAL_WRITE_SECONDS = 3
+# When a leak ends without our kill, a person may have reaped it. For this long, the Events that
+# carry the results of manual reaps are listed more often.
 _MANUAL_RESULT_SECONDS = 40
 
 
 @dataclass(frozen=True)
 class Connections:
-    """All that the operator talks to. The simulation replaces each of them."""
+    """The operator's connections to Kubernetes, Ray and the sidecars. The simulation fakes them."""
 
     api: Api
     watch: Watch
@@ -60,7 +64,7 @@ class Connections:
 
 
 class RayClusterController:
-    """It starts its tasks when it is made, and `stop` ends them."""
+    """Scans one RayCluster and reports on it. Its tasks run from its creation until `stop`."""
 
     def __init__(
         self,
@@ -96,16 +100,16 @@ class RayClusterController:
             journal=self._write_ahead,
         )
         self._history = History(ReportStatus())
-        self._blind_spells = BlindSpells()
+        self._outages = OutageWarnings()
         self._conditions: list[Condition] = []
         self._last_reset = ""
         self._route: object = None
         self._decision = self._source.decision
-        self._policy_news = PolicyNews(self._source, recorder, None)
+        self._policy_events = PolicyEvents(self._source, recorder, None)
         # Why the scanner is not running, before it has started and after it has stopped.
         self._not_scanning: str | None = "Its LeaseReport is being loaded."
         self._loaded = asyncio.Event()
-        self._news = asyncio.Event()
+        self._report_changed = asyncio.Event()
         self._writes = SharedRead(self._write)
         name = "/".join(cluster.place)
         self._tasks = [
@@ -115,28 +119,32 @@ class RayClusterController:
         ]
 
     def update(self, cluster: Cluster, pods: Sequence[Pod]) -> None:
-        """Take in the present state of the cache. A change is only a prompt: Ray confirms it."""
+        """Update the cluster and its pods from the cache, and rescan if they changed.
+
+        A change in Kubernetes only triggers a scan. The findings always come from Ray itself.
+        """
         pods_changed, self.cluster = pods != self._head.pods, cluster
         self._head.update(cluster, pods)
         route, decision = self._head.route, self._source.decision
         if pods_changed or route != self._route:
             self._scanner.prompt(reconnect=route != self._route)
         if decision != self._decision:
-            self._news.set()
+            self._report_changed.set()
         self._route, self._decision = route, decision
 
     def status(self) -> Status:
+        """The scanner's status, with an error if the scanner is not running."""
         status = self._scanner.status()
         if self._not_scanning is None:
             return status
         error = ReadError(Cause.NOT_SCANNED, self._not_scanning)
         return replace(status, dormant=None, has_no_nodes=False, error=error)
 
-    def blind_sidecars(self) -> dict[str, str | None]:
-        return self._sidecars.blind_spots(() if self._head.dormant else self._head.pods)
+    def sidecar_problems(self) -> dict[str, str | None]:
+        return self._sidecars.problems(() if self._head.dormant else self._head.pods)
 
     def stop(self) -> asyncio.Task[None]:
-        """No kill starts after this call. The task ends once the last report is written."""
+        """Stop scanning, so that no more kills start. The task ends after the last report write."""
         self._not_scanning = "The operator has stopped, or is handing over to another replica."
         for task in self._tasks:
             task.cancel()
@@ -147,46 +155,55 @@ class RayClusterController:
         await asyncio.wait(self._tasks)
         if self._loaded.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._writes.fresh(), _LAST_WRITE)
+                await asyncio.wait_for(self._writes.fresh(), _FINAL_WRITE_SECONDS)
 
     def _record(self, event: events.Event) -> None:
         self._history.record(event)
         self._recorder.record(self.cluster, event)
         if isinstance(event, events.FindingCleared) and event.finding.outcome.is_leaking:
             self._expects_manual_reap_until = clock.now() + _MANUAL_RESULT_SECONDS
-        self._news.set()
+        self._report_changed.set()
 
     async def _keep_report(self) -> None:
+        """Load the report, then keep it up to date. Also act on the annotations as they change."""
         if not self._loaded.is_set():
             self._resume(await self._load())
-        backoff = tasks.Backoff(_REPORT_PAUSE, 2 * _REPORT_INTERVAL)
+        backoff = tasks.Backoff(_MIN_WRITE_GAP_SECONDS, 2 * _REPORT_INTERVAL_SECONDS)
         while True:
-            await asyncio.sleep(_REPORT_PAUSE)
-            self._news.clear()
+            await asyncio.sleep(_MIN_WRITE_GAP_SECONDS)
+            self._report_changed.clear()
             if (reset := self._source.annotations.reset_breaker) and reset != self._last_reset:
                 self._last_reset = reset
                 self._scanner.reset_breaker()
-                self._recorder.post(self.cluster, "BreakerReset", "Kills may go on.", warning=False)
-            self._warn_of_blind_spells()
+                self._recorder.post(
+                    self.cluster,
+                    "BreakerReset",
+                    "The breaker was reset, so it no longer holds kills.",
+                    warning=False,
+                )
+            self._warn_of_outages()
             await self._source.poll()
-            self._policy_news.tell(self.cluster)
+            self._policy_events.post_changes(self.cluster)
             if await self._writes.fresh() is None:
                 await asyncio.sleep(backoff.next())
             else:
                 backoff.reset()
-                await clock.wait(self._news, _REPORT_INTERVAL)
+                await clock.wait(self._report_changed, _REPORT_INTERVAL_SECONDS)
 
-    def _warn_of_blind_spells(self) -> None:
+    def _warn_of_outages(self) -> None:
         head = self._head.hosts.head
         runs = bool(head and not head.terminating)
-        if news := self._blind_spells.news(self._scanner.status(), clock.now(), head_runs=runs):
-            self._recorder.post(self.cluster, "NotInspected", news)
+        if warning := self._outages.due_warning(
+            self._scanner.status(), clock.now(), head_runs=runs
+        ):
+            self._recorder.post(self.cluster, "NotInspected", warning)
 
     async def _load(self) -> ReportStatus:
+        """Read the stored report, retrying until the API server answers."""
         backoff = tasks.Backoff()
         while True:
             try:
-                # The Namespace may say `off`.
+                # Read the Namespace before the first scan, since it may set the mode to `off`.
                 await self._source.poll()
                 return await self._store.load()
             except ApiError as error:
@@ -195,11 +212,11 @@ class RayClusterController:
                 await asyncio.sleep(backoff.next())
 
     def _resume(self, stored: ReportStatus) -> None:
-        """The scanner starts only now, since an open breaker must be known before any kill."""
+        """Restore the stored state, then start the scanner, which must know of an open breaker."""
         self._history = History(stored)
         self._conditions = stored.conditions
         if stored.cluster_uid == self.cluster.uid:
-            self._policy_news = PolicyNews(self._source, self._recorder, stored.mode)
+            self._policy_events = PolicyEvents(self._source, self._recorder, stored.mode)
         self._source.remembered = stored.annotated_ancestors
         breaker = stored.breaker or StoredBreaker(open=False)
         self._scanner.breaker.is_open = breaker.open
@@ -214,7 +231,11 @@ class RayClusterController:
         self._loaded.set()
 
     async def _write_ahead(self, kill: PendingKill) -> bool:
-        """One write serves all the kills that are asked for at the same time."""
+        """Record a kill before it is sent, and return whether it was recorded.
+
+        The record is in the report or, without the CRD, in the log. Kills that are requested at the
+        same time share one write.
+        """
         written = await self._writes.fresh()
         key = kill.finding.node.id, kill.finding.evidence.subject
         if written is None or not written.has_pending_kill(key):
@@ -222,14 +243,14 @@ class RayClusterController:
         return bool(self._store.uid) or await self._write_to_the_log(kill)
 
     async def _write(self) -> ReportStatus | None:
-        """The status that is now stored, or None if it could not be."""
+        """Build the report and store it. Return the stored status, or None if the write failed."""
         status, breaker, sidecars = self.status(), self._scanner.breaker, self._sidecars
-        decision, blind = self._source.decision, self.blind_sidecars()
+        decision, problems = self._source.decision, self.sidecar_problems()
         dry_run = self._settings.dry_run
-        self._conditions = conditions(status, decision, blind, self._conditions, dry_run=dry_run)
+        self._conditions = conditions(status, decision, problems, self._conditions, dry_run=dry_run)
         report = build.current_status(status, sidecars.findings)
         self._history.write_to(report, total(status.tally.leaked_seconds))
-        report.sidecars = build.sidecar_counts(self._head.pods, blind)
+        report.sidecars = build.sidecar_counts(self._head.pods, problems)
         report.mode_source = self._source.mode_source
         report.annotated_ancestors = self._source.annotated_ancestors
         report.conditions = self._conditions
@@ -240,18 +261,24 @@ class RayClusterController:
         return report if await self._store.write(report) else None
 
     async def _count_manual_reaps(self) -> None:
-        """A list of Events is costly for the API server, so it is usually made once a scan."""
+        """Add manual reaps to the history.
+
+        Listing Events is expensive for the API server, so it usually happens once per scan.
+        """
         await self._loaded.wait()
         while True:
             is_expected = clock.now() < self._expects_manual_reap_until
-            max_age = _REPORT_INTERVAL if is_expected else self._settings.sweep_interval_seconds
+            max_age = (
+                _REPORT_INTERVAL_SECONDS if is_expected else self._settings.sweep_interval_seconds
+            )
             posted = await self._manual_reaps.read(self.cluster, max_age)
             for each in self._history.record_manual_reaps(posted):
                 manual_reap(self._log_fields, each.result.user, each.message)
-                self._news.set()
-            await asyncio.sleep(_REPORT_INTERVAL)
+                self._report_changed.set()
+            await asyncio.sleep(_REPORT_INTERVAL_SECONDS)
 
     async def _follow_sidecars(self) -> None:
+        """Collect the sidecars' findings, and count their reaps."""
         await self._loaded.wait()
         while True:
             pods = () if self._head.dormant else self._head.pods
@@ -259,5 +286,5 @@ class RayClusterController:
                 self._history.record_sidecars(self._sidecars.findings)
                 for node_id, subject in self._sidecars.taken_over():
                     self._scanner.hand_over(node_id, subject)
-                self._news.set()
-            await asyncio.sleep(_REPORT_INTERVAL)
+                self._report_changed.set()
+            await asyncio.sleep(_REPORT_INTERVAL_SECONDS)

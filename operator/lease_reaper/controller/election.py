@@ -1,8 +1,8 @@
-"""Elects the one replica that scans and kills, on a Kubernetes Lease.
+"""Elects the one replica that scans and kills, using a Kubernetes Lease.
 
-The client library's election compares the wall clocks of different machines, and tells of a lost
-Lease only afterwards. Here every span is measured on one monotonic clock, and `leads` can be asked
-at the instant of a kill.
+The client library's own election compares the wall clocks of different machines, and reports a lost
+Lease only afterwards. Here every duration is measured on one monotonic clock, and `leads` gives the
+right answer at the instant of a kill.
 """
 
 import asyncio
@@ -20,13 +20,14 @@ from lease_reaper.runtime import clock
 
 log = logging.getLogger(__name__)
 
-# The leader stops with a third of its Lease left, which is time for a kill under way to land.
-_USED = 2 / 3
+# A leader that cannot renew stops after this fraction of its Lease. The rest gives a kill that was
+# already sent time to arrive before another replica takes over.
+_LEADING_FRACTION = 2 / 3
 _RENEWALS_PER_LEASE = 7
 
 
 class SoleReplica:
-    """Stands in where leader election is off."""
+    """Replaces `Election` when leader election is off. This replica always leads."""
 
     term = 0
 
@@ -41,7 +42,11 @@ class SoleReplica:
 
 
 class Election:
-    """One replica's candidacy. `changed` is only a prompt: ask `leads` for the truth."""
+    """One replica's part in the election.
+
+    `changed` is called after the leadership changes, but may be late. Always ask `leads` before
+    acting.
+    """
 
     def __init__(
         self, api: Api, namespace: str, name: str, duration: int, changed: Callable[[], None]
@@ -50,42 +55,42 @@ class Election:
         self._metadata = {"namespace": namespace, "name": name}
         self._duration = duration
         self._changed = changed
-        # A restarted container is a new candidate: it knows nothing of its last term.
+        # The random part makes a restarted container a new candidate, since it has lost its state.
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._leads_until = -math.inf
         self._seen: tuple[str, float] | None = None
-        # It goes up whenever another replica may have led since this one last did.
+        # The term increases whenever another replica may have led since this one last did.
         self.term = 0
 
     def leads(self, term: int | None = None) -> bool:
-        """Whether it leads at this instant and, if a term is given, still in that one."""
+        """Whether this replica leads right now and, if a term is given, is still in that term."""
         return clock.now() < self._leads_until and term in (None, self.term)
 
     async def run(self) -> None:
-        led, last_fault = False, None
+        led, last_error = False, None
         while True:
             try:
                 async with asyncio.timeout(self._duration / 3):
                     await self._campaign()
-                last_fault = None
+                last_error = None
             except (ApiError, TimeoutError) as error:
                 lost_a_race = isinstance(error, ApiError) and error.status == 409
-                if not lost_a_race and str(error) != last_fault:
+                if not lost_a_race and str(error) != last_error:
                     log.warning("The leader's Lease cannot be read or renewed. %s", error)
-                last_fault = str(error)
+                last_error = str(error)
             if led != self.leads():
                 led = not led
                 log.info("This replica is %s the leader.", "now" if led else "no longer")
                 self._changed()
-            # No back-off here: a leader has to try several times before its Lease runs out.
+            # There is no back-off, because a leader needs several tries before its Lease expires.
             await asyncio.sleep(self._duration / _RENEWALS_PER_LEASE * random.uniform(0.8, 1.2))
 
     async def resign(self) -> None:
-        """Call once no kill is under way. It saves the next leader waiting for the Lease to end."""
+        """Give up the Lease, so the next leader need not wait. Call it once no kill is running."""
         self._leads_until = -math.inf
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(2):
-                # A renewal that was cancelled on its way may yet land, and foil the first try.
+                # A cancelled renewal may still arrive, and make the first attempt conflict.
                 for _ in range(2):
                     with contextlib.suppress(ApiError):
                         await self._release()
@@ -94,35 +99,37 @@ class Election:
     async def _release(self) -> None:
         lease = await self._api.get(LEASES, **self._metadata)
         if lease and (lease.get("spec") or {}).get("holderIdentity") == self.identity:
-            await self._api.replace(LEASES, self._written(lease, holder=""))
+            await self._api.replace(LEASES, self._with_holder(lease, holder=""))
 
     async def _campaign(self) -> None:
-        # Taken before the write, so our Lease ends no later than the others think it does.
+        """Make one attempt to acquire or renew the Lease."""
+        # Read the clock before the write, so our Lease ends no later than other replicas assume.
         began = clock.now()
         lease = await self._api.get(LEASES, **self._metadata)
         if lease is None:
-            # Someone may have deleted it under a leader whose Lease still runs.
-            if self._seen and not self.leads() and not self._has_lapsed("deleted", self._duration):
+            # Someone may have deleted the Lease while another replica still leads, so wait it out.
+            if self._seen and not self.leads() and not self._has_expired("deleted", self._duration):
                 return
             self.term += not self.leads()
             new = {"apiVersion": LEASES.api_version, "kind": "Lease", "metadata": self._metadata}
-            await self._api.create(LEASES, self._written(new, self.identity))
+            await self._api.create(LEASES, self._with_holder(new, self.identity))
         else:
             spec, version = lease.get("spec") or {}, lease["metadata"]["resourceVersion"]
             if spec.get("holderIdentity") not in (None, "", self.identity):
                 self._leads_until = -math.inf
-                if not self._has_lapsed(version, spec.get("leaseDurationSeconds", self._duration)):
+                if not self._has_expired(version, spec.get("leaseDurationSeconds", self._duration)):
                     return
             self.term += spec.get("holderIdentity") != self.identity
-            await self._api.replace(LEASES, self._written(lease, self.identity))
-        self._leads_until = began + self._duration * _USED
+            await self._api.replace(LEASES, self._with_holder(lease, self.identity))
+        self._leads_until = began + self._duration * _LEADING_FRACTION
 
-    def _has_lapsed(self, version: str, duration: float) -> bool:
+    def _has_expired(self, version: str, duration: float) -> bool:
+        """Whether this replica has seen the same version of the Lease for its whole duration."""
         if self._seen is None or self._seen[0] != version:
             self._seen = version, clock.now()
         return clock.now() - self._seen[1] > duration
 
-    def _written(self, lease: Body, holder: str) -> Body:
+    def _with_holder(self, lease: Body, holder: str) -> Body:
         spec = dict(lease.get("spec") or {})
         now = datetime.fromtimestamp(clock.wall_time(), UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         if holder and holder != spec.get("holderIdentity"):

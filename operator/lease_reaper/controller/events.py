@@ -1,7 +1,8 @@
-"""Posts Events on RayClusters and their owners, in the background: none may delay a reap.
+"""Posts Kubernetes Events on RayClusters and their owners.
 
-Repeats that are still waiting become one Event with a count, as client-go has it. So a backlog
-stays small, and nothing has to be dropped to make room. One that is given up on is logged.
+Events are posted in the background, so that they never delay a reap. Repeats that are still in the
+queue become one Event with a count, as in client-go. The queue therefore stays small, and nothing
+is dropped to make room. An Event that cannot be posted is logged.
 """
 
 import asyncio
@@ -23,27 +24,28 @@ from lease_reaper.scanner import events
 log = logging.getLogger(__name__)
 
 _COMPONENT = "ray-lease-reaper"
-# The label of an Event that the operator is to count, and the annotation that has its facts.
+# The label that marks the result of a manual reap, and the annotation that has it as JSON.
 MANUAL_REAP = "leasereaper.dev/manual-reap"
-# With this many waiting, those of one cluster and reason are merged whatever their messages.
-_BACKLOG = 100
-# About two minutes. The log and the report have the same news.
-_ATTEMPTS = 12
-_BY_OUTCOME = {
+# Once this many Events are queued, new ones with the same object and reason are merged, even if
+# their messages differ.
+_MERGE_BACKLOG = 100
+# These attempts take about two minutes. The log and the report have the same information.
+_MAX_ATTEMPTS = 12
+_REASON_BY_OUTCOME = {
     Outcome.WOULD_REAP: "LeakFound",
     Outcome.REAPED: "LeakReaped",
     Outcome.HELD: "ReapHeld",
     Outcome.FAILED: "ReapFailed",
     Outcome.ADVICE: "GpuIdle",
 }
-# Most advice is about an idle GPU.
-_BY_KIND = {
+# Advice gets the reason GpuIdle, except for these kinds.
+_REASON_BY_KIND = {
     Kind.STALE_REQUEST: "LeakExpected",
     Kind.FORGOTTEN_ACTOR: "WorkBlocked",
     Kind.UNSCHEDULABLE_REQUEST: "WorkBlocked",
     Kind.PINNED_ARGUMENTS: "WorkBlocked",
 }
-_BY_TYPE = {
+_REASON_BY_TYPE = {
     events.KillRefused: "ReapRefused",
     events.KillUnverified: "ReapUnverified",
     events.GcsRestarted: "GcsRestarted",
@@ -52,7 +54,7 @@ _BY_TYPE = {
 
 
 @dataclass
-class _Waiting:
+class _QueuedEvent:
     namespace: str
     about: Reference
     reason: str
@@ -65,28 +67,30 @@ class _Waiting:
 
 
 class EventRecorder:
-    """One for the whole process. `run` posts what `record` and `post` have queued."""
+    """The process's queue of Events. `record` and `post` add to it, and `run` sends them."""
 
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._waiting: dict[tuple[str, str, str | None], _Waiting] = {}
-        # Nothing more is merged into an Event once its first attempt has begun.
+        self._waiting: dict[tuple[str, str, str | None], _QueuedEvent] = {}
+        # The Event that is being sent. It has left the queue, so nothing more is merged into it.
         self._sending: Body | None = None
         self._queued = asyncio.Event()
         self._idle = asyncio.Event()
         self._idle.set()
 
     def record(self, cluster: Cluster, event: events.Event) -> None:
-        """Queue the Event for what a scanner has told, if that is worth one."""
-        reason = _BY_TYPE.get(type(event))
+        """Queue the Kubernetes Event for a scanner's event, if it has one."""
+        reason = _REASON_BY_TYPE.get(type(event))
         match event:
             case events.FindingChanged(finding, previous) if finding.hold is Hold.UNCONFIRMED:
-                # The failure that interrupted its proof gets an Event of its own, if it lasts.
+                # The read failure that interrupted the proof gets its own Event, if it lasts.
                 reason = None if previous and previous.is_leaking else "LeakFound"
             case events.FindingChanged(finding):
-                reason = _BY_KIND.get(finding.evidence.kind) or _BY_OUTCOME.get(finding.outcome)
+                reason = _REASON_BY_KIND.get(finding.evidence.kind) or _REASON_BY_OUTCOME.get(
+                    finding.outcome
+                )
             case events.KillSent(finding) if finding.outcome is Outcome.SUSPECT:
-                # Under enforce, a leak is proven and killed in one step.
+                # Under `enforce`, a suspect is proven and killed in one step, so announce it here.
                 self.post(cluster, "LeakFound", f"{sentence(event)} {explanation(finding)}")
             case events.FindingUnwatched(finding, False) if finding.outcome.is_leaking:
                 reason = "NoLongerWatched"
@@ -102,7 +106,7 @@ class EventRecorder:
         warning: bool = True,
         manual_reap: str | None = None,
     ) -> None:
-        """People know a RayService or RayJob by its own name, so it gets a copy."""
+        """Queue an Event on a cluster, and a copy on its owner, which is the name people know."""
         itself = Reference("RayCluster", cluster.name, cluster.uid)
         self._queue(cluster.namespace, itself, reason, message, warning, manual_reap)
         if cluster.owner:
@@ -112,7 +116,7 @@ class EventRecorder:
     async def post_now(self, cluster: Cluster, reason: str, message: str) -> None:
         """Post one Event ahead of the queue, and raise ApiError if that fails."""
         itself, now = Reference("RayCluster", cluster.name, cluster.uid), clock.wall_time()
-        event = _Waiting(cluster.namespace, itself, reason, message, False, now, now)
+        event = _QueuedEvent(cluster.namespace, itself, reason, message, False, now, now)
         await self._api.create(EVENTS, _body(event))
 
     def _queue(
@@ -127,15 +131,15 @@ class EventRecorder:
         now = clock.wall_time()
         key: tuple[str, str, str | None] = about.uid, reason, message
         if manual_reap:
-            # Each is counted, so none may be merged with another.
+            # The operator counts each manual reap's Event, so these must never be merged.
             key = about.uid, reason, manual_reap
-        elif key not in self._waiting and len(self._waiting) >= _BACKLOG:
+        elif key not in self._waiting and len(self._waiting) >= _MERGE_BACKLOG:
             key = about.uid, reason, None
         if waiting := self._waiting.get(key):
             waiting.count, waiting.last = waiting.count + 1, now
             waiting.message = message if key[2] else f"(combined from similar events): {message}"
         else:
-            self._waiting[key] = _Waiting(
+            self._waiting[key] = _QueuedEvent(
                 namespace, about, reason, message, warning, now, now, 1, manual_reap
             )
         self._idle.clear()
@@ -152,22 +156,22 @@ class EventRecorder:
             self._sending = None
 
     async def flush(self, seconds: float) -> None:
-        """Before the process exits."""
+        """Before the process exits, wait for the queue to empty, and log the Events that remain."""
         if not await clock.wait(self._idle, seconds):
             for body in filter(None, [self._sending, *map(_body, self._waiting.values())]):
                 _log_drop(body, "The reaper is stopping.")
 
     async def _send(self, body: Body) -> None:
         backoff = tasks.Backoff(1, 15)
-        for attempt in range(1, _ATTEMPTS + 1):
+        for attempt in range(1, _MAX_ATTEMPTS + 1):
             try:
                 await self._api.create(EVENTS, body)
                 return
             except ApiError as error:
-                # An earlier attempt has arrived, and its reply was lost.
+                # The Event exists already: an earlier attempt succeeded, but its reply was lost.
                 if error.status == 409:
                     return
-                if attempt == _ATTEMPTS or (error.status or 500) < 429:
+                if attempt == _MAX_ATTEMPTS or (error.status or 500) < 429:
                     _log_drop(body, str(error))
                     return
             await asyncio.sleep(backoff.next())
@@ -179,9 +183,9 @@ def _log_drop(body: Body, why: str) -> None:
     log.warning("The Event %s of %s was dropped. %s It said: %s", *said)
 
 
-def _body(event: _Waiting) -> Body:
+def _body(event: _QueuedEvent) -> Body:
     about = event.about
-    # Named here, so that a retry after a lost reply makes no second Event.
+    # The client picks the name, so that a retry after a lost reply creates no second Event.
     name = f"{about.name[:200]}-{secrets.token_hex(8)}"
     metadata: Body = {"namespace": event.namespace, "name": name}
     if event.manual_reap:

@@ -1,8 +1,8 @@
-"""Answers the operator's `/findings`, with only the namespaces whose reports the caller may list.
+"""Serves the operator's `/findings`, showing only the namespaces whose reports the caller may list.
 
 The caller sends a Kubernetes token. The operator uses that token to ask the API server what its
-holder may do, which needs no right of the operator's own and so works with no ClusterRole. The
-caller's address proves nothing, since a mesh's proxy may connect from loopback.
+holder may do. This needs no permission of the operator's own, and so works without a ClusterRole.
+The caller's address is not trusted, since a service mesh's proxy may connect from loopback.
 """
 
 import asyncio
@@ -20,8 +20,8 @@ from lease_reaper.reporting.documents import findings_document
 
 _ACCESS_REVIEWS = Resource("authorization.k8s.io/v1", "selfsubjectaccessreviews")
 _BEARER = re.compile(r"Bearer +([!-~]+)", re.IGNORECASE)
-# What it takes to reach the API server. The rest of a configuration says who the client is.
-_CONNECTION = ("host", "ssl_ca_cert", "verify_ssl", "tls_server_name", "proxy")
+# The configuration fields that say how to reach the API server. The others identify the client.
+_CONNECTION_FIELDS = ("host", "ssl_ca_cert", "verify_ssl", "tls_server_name", "proxy")
 _HOW_TO_LOG_IN = (
     "Send a Kubernetes token that may list leasereports, as 'Authorization: Bearer TOKEN'. "
     "Or read the same findings with: kubectl lease-reaper report -A\n"
@@ -30,24 +30,25 @@ _HOW_TO_LOG_IN = (
 
 @dataclass(frozen=True)
 class _Caller(Login):
-    """The operator's way to the API server, with the caller's token and no other credential."""
+    """A login that reaches the operator's API server with the caller's token, and nothing else."""
 
     token: str = field(default="", repr=False)
 
     async def configuration(self) -> Any:
         ours, theirs = await super().configuration(), client.Configuration()
-        for name in _CONNECTION:
+        for name in _CONNECTION_FIELDS:
             setattr(theirs, name, getattr(ours, name))
         theirs.api_key["BearerToken"] = f"Bearer {self.token}"
         return theirs
 
 
 class FindingsEndpoint:
-    """It keeps no token and no answer, so a right that is taken away ends at once."""
+    """The route's handler. It caches no token or answer, so a revoked permission ends at once."""
 
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
-        # Any pod can call. One check at a time keeps such calls from crowding out the scans.
+        # Any pod can call this route. Checking one token at a time keeps a flood of calls from
+        # slowing down the scans.
         self._checking = asyncio.Lock()
 
     async def handle(self, request: web.Request) -> web.Response:
@@ -77,7 +78,7 @@ class FindingsEndpoint:
 
 
 async def _may_list_reports(api: Api, namespace: str) -> bool:
-    """An empty namespace means all of them."""
+    """Whether the login may list LeaseReports in a namespace or, given "", in all namespaces."""
     group = REPORTS.api_version.partition("/")[0]
     wanted = {"verb": "list", "group": group, "resource": REPORTS.plural, "namespace": namespace}
     review = {

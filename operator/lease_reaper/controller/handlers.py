@@ -1,7 +1,8 @@
-"""These are the kopf handlers. Each hands an event to the cache, and reconciling does the rest.
+"""The kopf handlers. Each one passes a watch event to the cache, and reconciling does the rest.
 
-They are all `on.event` handlers that return nothing. Every other kind makes kopf write to the
-object or add a finalizer, and the operator writes to no pod or Ray resource (safety rule 9).
+They are all `on.event` handlers that return nothing. Any other type of handler makes kopf write to
+the object or add a finalizer, and the operator never writes to a pod or a Ray resource (safety rule
+9).
 """
 
 import asyncio
@@ -20,8 +21,8 @@ log = logging.getLogger(__name__)
 
 registry = kopf.OperatorRegistry()
 
-# kopf reads the token only when it logs in.
-_LOGIN_LASTS = timedelta(minutes=10)
+# kopf reads the token only when it logs in, so the login must expire for a new token to be used.
+_LOGIN_LIFETIME = timedelta(minutes=10)
 
 
 @kopf.on.event("ray.io/v1", "rayclusters", registry=registry)
@@ -50,22 +51,23 @@ def _apply(event: kopf.RawEvent, store: Store[Any]) -> None:
 
 @kopf.on.startup(registry=registry)
 async def configure(settings: kopf.OperatorSettings, **_: Any) -> None:
-    # kopf removes its finalizer wherever it finds it, even where another kopf operator put it.
+    # kopf removes its finalizer wherever it finds one, even if another kopf operator added it. So
+    # give it a name that nobody uses.
     settings.persistence.finalizer = "leasereaper.dev/never-set"
     settings.posting.enabled = False
-    # So that no right on CRDs or namespaces is needed.
+    # Without scanning, kopf needs no permission to watch CRDs or namespaces.
     settings.scanning.disabled = True
-    # Or kopf would SIGKILL the process some minutes after the watches were restarted.
+    # Otherwise kopf would SIGKILL the process a few minutes after the watches are restarted.
     settings.process.ultimate_exiting_timeout = None
-    # kopf keeps each listed pod whole until its queue has been idle this long.
+    # kopf keeps each listed pod in memory until its queue has been idle for this long.
     settings.queueing.idle_timeout = 0.01
-    # A filter in the decorator would still download every pod.
+    # Filter on the server. A filter in the decorator would still download every pod.
     settings.watching.label_selectors["v1", "pods"] = RAY_PODS
     settings.watching.chunk_size = 100
     settings.watching.connect_timeout = 10
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
-    # Then it gives up, and the informer tries again with a back-off of its own.
+    # After these retries kopf gives up, and the informer restarts it with its own back-off.
     settings.networking.error_backoffs = (1, 2, 3)
 
 
@@ -81,13 +83,14 @@ async def log_in(**_: Any) -> kopf.ConnectionInfo:
         certificate_path=configuration.cert_file,
         private_key_path=configuration.key_file,
         token=header.split()[-1] if header else None,
-        expiration=datetime.now(UTC) + _LOGIN_LASTS,
+        expiration=datetime.now(UTC) + _LOGIN_LIFETIME,
     )
 
 
 async def watch(
     cache: Cache, namespaces: Sequence[str], reclaim_signals: Callable[[], None]
 ) -> None:
+    """Feed the cache from kopf's watches, until kopf gives up."""
     await run_kopf("The watcher", registry, kopf.Memo(cache=cache), namespaces, reclaim_signals)
 
 
@@ -100,9 +103,10 @@ async def run_kopf(
 ) -> None:
     """Run kopf until it gives up, as it does in a long outage of the API server.
 
-    `kopf.operator` would then cancel every task on the loop, the scanners' too, and it answers
-    SIGTERM in the same way. But stopping has to wait for the kills under way (safety rule 10). So
-    we run only kopf's own tasks, and take the signals back.
+    At that point, and on SIGTERM, `kopf.operator` would cancel every task on the event loop,
+    including the scanners. But a shutdown has to wait for the kills in progress (safety rule 10).
+    So this function runs only kopf's own tasks, and calls `reclaim_signals` to replace kopf's
+    signal handlers with ours.
     """
     running = await kopf.spawn_tasks(
         registry=handlers,

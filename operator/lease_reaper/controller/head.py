@@ -1,4 +1,4 @@
-"""Finds the way to a RayCluster's GCS: its head pod, its port and its credentials."""
+"""Connects to a RayCluster's GCS, using the address, port and credentials of its head pod."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -23,7 +23,7 @@ OpenRay = Callable[[Target], AbstractAsyncContextManager[Ray]]
 
 
 class HeadConnector:
-    """`connect` is what the cluster's scanner calls each time that it needs a GCS."""
+    """Opens a connection to one cluster's GCS whenever the scanner calls `connect`."""
 
     def __init__(
         self,
@@ -50,13 +50,14 @@ class HeadConnector:
 
     @property
     def route(self) -> object:
-        """When this changes, the connection has to be made anew."""
+        """The values that a connection depends on. When they change, the scanner must reconnect."""
         head, annotations = self.hosts.head, self._source.annotations
         place = head and (head.uid, head.container_id, head.ips)
         return place, str(self.dormant), annotations.token_secret, annotations.tls_secret
 
     @property
     def dormant(self) -> Dormant | None:
+        """The reason why there is nothing to scan at the moment, if there is one."""
         if self._source.policy.mode is Mode.OFF:
             decision = self._source.decision
             where = decision.mode_source if decision.is_stopped else decision.main
@@ -67,7 +68,7 @@ class HeadConnector:
         if not self.pods:
             return Dormant("The cluster has no pods.", nodes_remain=False)
         if all(pod.is_pending for pod in self.pods):
-            # As in the queue of Volcano, YuniKorn or KAI.
+            # For example, the pods are in the queue of a scheduler like Volcano, YuniKorn or KAI.
             return Dormant("None of the cluster's pods has started yet.", nodes_remain=False)
         return None
 
@@ -84,7 +85,11 @@ class HeadConnector:
 
 
 async def read_head(api: Api, cluster: Cluster, hosts: PodHosts) -> Body:
-    """From the API server itself: a token must not follow an address that has moved on."""
+    """Read the head pod from the API server.
+
+    The cache is not enough. Its address may now belong to another pod, which must not be sent the
+    cluster's token.
+    """
     head = hosts.head
     try:
         body = head and await api.get(PODS, head.namespace, head.name)
@@ -99,9 +104,10 @@ async def read_head(api: Api, cluster: Cluster, hosts: PodHosts) -> Body:
 def target_of(
     head: HeadPod, cluster: Cluster, hosts: PodHosts, credentials: Credentials, settings: Settings
 ) -> Target:
+    """Collect what a Ray client needs in order to connect to the GCS in a head pod."""
     port, shutdown = head.setting("RAY_PORT") or cluster.gcs_port, head.pod.graceful_shutdown
     gcs = Address.parse(f"[{head.pod.ips[0]}]:{port}")
     if gcs is None:
-        raise ReadError(Cause.NOT_RAY, f"The GCS port {port!r} of rayStartParams is no port.")
+        raise ReadError(Cause.NOT_RAY, f"The GCS port {port!r} in rayStartParams is not valid.")
     timeout = settings.call_timeout_seconds
     return Target(gcs, credentials, timeout, hosts=hosts, graceful_shutdown=lambda: shutdown)

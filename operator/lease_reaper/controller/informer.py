@@ -1,7 +1,7 @@
-"""Keeps the cache true: it waits for KubeRay's CRDs, runs the watches, and lists now and then.
+"""Keeps the cache up to date. It waits for KubeRay's CRDs, then watches and periodically lists.
 
-A watch can lose a deletion, or go silent without an error. The lists mend the first, and show the
-second, so that the liveness probe can have the operator restarted.
+A watch can miss a deletion, or go silent without an error. The lists repair a missed deletion. They
+also reveal a silent watch, and the liveness probe then has the operator restarted.
 """
 
 import asyncio
@@ -15,21 +15,23 @@ from lease_reaper.runtime import clock, tasks
 
 log = logging.getLogger(__name__)
 
-# Feeds the cache from watches of those namespaces, or of all. It returns if it has to give up.
+# A function that feeds the cache from watches of the given namespaces, or of all namespaces if none
+# is given. It returns if it has to give up.
 Watch = Callable[[Cache, Sequence[str]], Awaitable[None]]
 
-# One list may simply be quicker than the watch.
-_MISSES_OF_A_STALL = 3
-# So many lists in a row may fail before the cache is no longer taken to be the whole truth.
-_LISTS_OF_A_BLIP = 2
+# A watch has stalled once this many lists have found changes that it did not deliver. One is not
+# enough, because a list may simply be faster than the watch.
+_MISSED_CHANGES_FOR_A_STALL = 3
+# With no successful list for this many intervals, the cache may be missing a RayCluster.
+_INTERVALS_UNTIL_OUTDATED = 2
 _NO_CRD = (
     "The RayCluster CRD (ray.io/v1) is not installed. Install KubeRay; "
-    "the operator picks it up by itself."
+    "the operator will notice it without a restart."
 )
 
 
 class Informer:
-    """It runs on every replica, so that a standby can take over at once."""
+    """Fills the cache. It runs on every replica, so that a standby can take over at once."""
 
     def __init__(
         self, api: Api, watch: Watch, cache: Cache, namespaces: Sequence[str], interval: float
@@ -40,22 +42,29 @@ class Informer:
         self._namespaces = namespaces
         self._interval = interval
         self._stores: list[Store[Any]] = []
-        self._last_fault: str | None = None
+        self._last_error: str | None = None
         self._synced = clock.now()
-        # Why the cache has not been filled yet.
+        # The reason why the cache has not been filled yet, or None once it has been.
         self.unsynced: str | None = "Listing RayClusters."
 
     def stalled(self) -> str | None:
-        """An outage is no stall: a restart would not help, and the lists fail too."""
+        """Describe the watch that has gone silent, if there is one.
+
+        An outage of the API server does not count. The lists fail too, and a restart would not
+        help.
+        """
         for store in self._stores:
-            if store.missed >= _MISSES_OF_A_STALL:
+            if store.missed >= _MISSED_CHANGES_FOR_A_STALL:
                 return f"The watch of {store.resource.plural} has stopped delivering changes."
         return None
 
     def outdated(self) -> str | None:
-        """While a list fails no watch runs either, so a new RayCluster would go unseen."""
-        if clock.now() - self._synced > _LISTS_OF_A_BLIP * self._interval:
-            return f"The list of RayClusters is out of date. {self._last_fault or ''}".strip()
+        """Say why the cache may be missing a new RayCluster, if it may.
+
+        While the lists fail the watches are not running either.
+        """
+        if clock.now() - self._synced > _INTERVALS_UNTIL_OUTDATED * self._interval:
+            return f"The list of RayClusters is out of date. {self._last_error or ''}".strip()
         return None
 
     async def run(self) -> None:
@@ -65,19 +74,19 @@ class Informer:
             try:
                 await self._list_and_watch()
             except ApiError as error:
-                self._complain(str(error))
+                self._report_error(str(error))
             if clock.now() - began > self._interval:
                 backoff.reset()
             await asyncio.sleep(backoff.next())
 
     async def _list_and_watch(self) -> None:
-        """Returns when the watches must be started again."""
+        """Fill the cache and run the watches. Return when the watches must be restarted."""
         self._stores = await self._served()
         if not self._stores:
-            self._complain(_NO_CRD)
+            self._report_error(_NO_CRD)
             return
         await self._resync()
-        self.unsynced = self._last_fault = None
+        self.unsynced = self._last_error = None
         self._cache.changed.set()
         watching = asyncio.ensure_future(self._watch(self._cache, self._namespaces))
         try:
@@ -90,7 +99,7 @@ class Informer:
             await tasks.cancel(watching)
 
     async def _served(self) -> list[Store[Any]]:
-        """An old KubeRay, or a part of one, may lack the CRD of an owner."""
+        """The stores whose CRDs exist. An old or partial KubeRay may lack that of an owner."""
         if not await self._api.serves(CLUSTERS):
             return []
         return [
@@ -104,8 +113,8 @@ class Informer:
             await store.resync(self._api, self._namespaces or [None])
         self._synced = clock.now()
 
-    def _complain(self, fault: str) -> None:
-        if fault != self._last_fault:
-            log.warning("%s", fault)
-        self._last_fault = fault
-        self.unsynced = self.unsynced and fault
+    def _report_error(self, message: str) -> None:
+        if message != self._last_error:
+            log.warning("%s", message)
+        self._last_error = message
+        self.unsynced = self.unsynced and message

@@ -1,8 +1,8 @@
-"""Carries a manual reap, made with `scan --enforce` or `watch --enforce` by name, to the report.
+"""Records manual reaps, which a person makes with `scan --enforce` or `watch --enforce` by name.
 
-Only the operator writes a LeaseReport, so no two writers can overwrite each other's counts. The
-command posts each result as an Event, with the facts as JSON in an annotation. The operator lists
-those Events, and counts each once.
+Only the operator writes a LeaseReport, so that no two writers can overwrite each other's counts.
+The command posts each result as an Event, with the details as JSON in an annotation. The operator
+lists those Events, and adds each one to the report once.
 """
 
 import asyncio
@@ -35,14 +35,14 @@ _FLUSH_SECONDS = 30
 
 
 class ManualReapRecorder:
-    """The command's side: it posts an Event before each kill, and another with the result."""
+    """Posts an Event before each of a command's kills, and another Event with the result."""
 
     def __init__(self, api: Api, user: str) -> None:
         self._events = EventRecorder(api)
         self._user = user
         self._serials = itertools.count()
         self._announced: set[tuple[str, str]] = set()
-        self._fault: str | None = None
+        self._last_error: str | None = None
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -56,23 +56,26 @@ class ManualReapRecorder:
             await tasks.cancel(posting)
 
     async def announce(self, cluster: Cluster, kill: PendingKill) -> bool:
-        """Whether an Event now says that this kill may follow. One Event serves every attempt."""
+        """Post the Event that precedes a kill, and return whether it exists.
+
+        Repeated attempts on one finding share one Event.
+        """
         key = kill.finding.node.id, kill.finding.evidence.subject
         if key not in self._announced:
             message = self._signed(events.KillPending(kill.finding))
             try:
                 await self._events.post_now(cluster, "ReapRequested", message)
             except ApiError as error:
-                if str(error) != self._fault:
+                if str(error) != self._last_error:
                     log.warning("The reap cannot be recorded as an Event. %s", error)
-                self._fault = str(error)
+                self._last_error = str(error)
                 return False
             self._announced.add(key)
         return True
 
     def record(self, cluster: Cluster, event: events.Event) -> None:
-        """Post what has come of a kill. Findings themselves are the operator's to post."""
-        if self._fault and not self._announced:
+        """Post the result of a kill. Only the operator posts Events about other findings."""
+        if self._last_error and not self._announced:
             # No Event could be posted, and the user has been told so.
             return
         result = Result(user=self._user, serial=next(self._serials))
@@ -99,7 +102,7 @@ class ManualReapRecorder:
 
 
 async def _user_name(api: Api) -> str:
-    """Kubernetes before 1.28 does not say."""
+    """Ask the API server for the user's name. Kubernetes before 1.28 cannot answer."""
     review = {"apiVersion": _WHO_AM_I.api_version, "kind": "SelfSubjectReview"}
     try:
         answer = await api.create(_WHO_AM_I, {**review, "metadata": {"namespace": None}})
@@ -109,7 +112,7 @@ async def _user_name(api: Api) -> str:
 
 
 class ManualReapReader:
-    """The operator's side. One list of a namespace's Events serves all of its clusters."""
+    """Lists the results of manual reaps for the operator. A namespace's clusters share one list."""
 
     def __init__(self, api: Api) -> None:
         self._api = api
@@ -117,7 +120,7 @@ class ManualReapReader:
         self._failing: set[str] = set()
 
     async def read(self, cluster: Cluster, max_age: float) -> list[Posted]:
-        """Oldest first. If the Events cannot be listed there are none, until the next call."""
+        """Return a cluster's results, oldest first, or none if the Events cannot be listed now."""
         namespace = cluster.namespace
         if namespace not in self._lists:
             self._lists[namespace] = SharedRead(partial(self._list, namespace))
@@ -137,7 +140,10 @@ class ManualReapReader:
 
 
 def _parse(event: Body) -> Posted | None:
-    """Anyone who may create Events could have written it, so only what fits a report is kept."""
+    """Read the result in an Event, or return None if it is invalid or cannot be stored.
+
+    The content is not trusted, since anyone who may create Events could have written it.
+    """
     try:
         metadata = event["metadata"]
         result = Result.model_validate_json(metadata["annotations"][MANUAL_REAP])

@@ -1,4 +1,4 @@
-"""Exports the metrics that only the operator has: who leads, and what it fails to see."""
+"""The metrics that only the operator has: its leadership, and what is not being inspected."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from lease_reaper.reporting.metrics import CLUSTER_LABELS
 
 
 class OperatorMetrics(Collector):
-    """They come from the cache, so they exist even for a cluster whose GCS cannot be reached."""
+    """Computes metrics from the cache, so they exist even if a cluster's GCS is unreachable."""
 
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
@@ -42,11 +42,11 @@ class OperatorMetrics(Collector):
             uncovered.add_metric(place, sum(not pod.has_sidecar for pod in unseen))
         yield uncovered
 
-        meaning = "Sidecars, by whether they have told the operator that they see their nodes."
+        meaning = "Sidecars, by whether they have told the operator that they inspect their nodes."
         labels = (*CLUSTER_LABELS, "state")
         sidecars = GaugeMetricFamily("lease_reaper_sidecars", meaning, labels=labels)
         for place in statuses:
-            blind = Counter(map(bool, operator.blind_sidecars(place).values()))
-            sidecars.add_metric((*place, "inspecting"), blind[False])
-            sidecars.add_metric((*place, "unconfirmed"), blind[True])
+            has_problem = Counter(map(bool, operator.sidecar_problems(place).values()))
+            sidecars.add_metric((*place, "inspecting"), has_problem[False])
+            sidecars.add_metric((*place, "unconfirmed"), has_problem[True])
         yield sidecars

@@ -1,8 +1,8 @@
-"""Keeps one controller running for each RayCluster, for as long as this replica leads.
+"""Keeps one controller running for each RayCluster, for as long as this replica is the leader.
 
-`reconcile` is level-triggered: it looks only at how things stand, never at what has happened. It
-runs whenever the cache or the leadership changes, and every few seconds besides. So a missed signal
-costs those seconds and no more.
+`reconcile` is level-triggered: it acts on the current state, and never on individual events. It
+runs whenever the cache or the leadership changes, and also every few seconds. So a missed signal
+only causes a delay of those seconds.
 """
 
 import asyncio
@@ -29,23 +29,28 @@ from lease_reaper.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# Pods change in bursts.
-_DEBOUNCE = 0.2
-RESYNC = 5
+# Pods change in bursts, so wait this long for more changes before reconciling.
+_DEBOUNCE_SECONDS = 0.2
+# The longest time between two reconciles.
+RESYNC_SECONDS = 5
 # With no reconcile for this long, the liveness probe fails.
-_STUCK = 120
-_LAST_EVENTS = 2
+_STUCK_SECONDS = 120
+# The time allowed at shutdown for posting the queued Events.
+_FLUSH_EVENTS_SECONDS = 2
 
 
 class Operator:
-    """One replica. A standby fills its cache and answers sidecars, and runs no controller."""
+    """One replica of the operator.
+
+    A standby fills its cache and answers the sidecars, but runs no controllers.
+    """
 
     def __init__(self, connections: Connections, settings: Settings) -> None:
         api, watched = connections.api, settings.watch_namespaces
         self._connections = connections
         self._settings = settings
         self.cache = Cache()
-        # The lists only back up the watches, and are the larger cost in a large cluster.
+        # Lists are only a backup for the watches, and cost more than they do in a large cluster.
         self._list_interval = 2 * settings.sweep_interval_seconds
         self._informer = Informer(api, connections.watch, self.cache, watched, self._list_interval)
         self._recorder = EventRecorder(api)
@@ -62,11 +67,12 @@ class Operator:
             )
         self._controllers: dict[Place, RayClusterController] = {}
         self._stopping: dict[Place, asyncio.Task[None]] = {}
-        self._untidy = asyncio.Event()
+        self._needs_tidying = asyncio.Event()
         self._reconciled = clock.now()
         self._shutting_down = False
 
     async def run(self, stopped: asyncio.Event) -> None:
+        """Run until `stopped` is set, then shut down once the kills in progress are recorded."""
         managing = [
             tasks.supervise("reconcile", self._keep_reconciling),
             tasks.supervise("tidy", self._keep_tidying),
@@ -81,9 +87,9 @@ class Operator:
         self._shutting_down = True
         self.reconcile()
         await tasks.cancel(*managing)
-        # The Lease is still being renewed, so nobody else starts on the kills under way.
+        # The Lease is still being renewed, so no other replica can repeat the kills in progress.
         await asyncio.gather(*self._stopping.values(), return_exceptions=True)
-        await self._recorder.flush(_LAST_EVENTS)
+        await self._recorder.flush(_FLUSH_EVENTS_SECONDS)
         await tasks.cancel(*serving)
         await self.election.resign()
 
@@ -96,7 +102,7 @@ class Operator:
                 self._stop(place)
         pods = self.cache.pods_by_cluster()
         for place, cluster in wanted.items():
-            # Two controllers must never share a report.
+            # Wait for the old controller to stop, since two must never share a report.
             if place not in self._stopping:
                 try:
                     self._controller_of(cluster).update(cluster, pods.get(cluster.uid, []))
@@ -105,19 +111,19 @@ class Operator:
         self._reconciled = clock.now()
 
     def _clusters_to_scan(self) -> dict[Place, Cluster]:
-        """A standby runs no scanner, so two replicas never count one leak."""
+        """The clusters to scan. A standby has none, so two replicas never count the same leak."""
         return {} if self.why_not_scanning() else self.cache.clusters_by_name()
 
     async def _keep_reconciling(self) -> None:
         while True:
             self.cache.changed.clear()
             self.reconcile()
-            await clock.wait(self.cache.changed, RESYNC)
-            await asyncio.sleep(_DEBOUNCE)
+            await clock.wait(self.cache.changed, RESYNC_SECONDS)
+            await asyncio.sleep(_DEBOUNCE_SECONDS)
 
     def _controller_of(self, cluster: Cluster) -> RayClusterController:
         if cluster.place not in self._controllers:
-            # If another replica has led in between, this controller's state is out of date.
+            # Tie the controller to this term. Once another replica has led, its state is stale.
             leads = partial(self.election.leads, self.election.term)
             self._controllers[cluster.place] = RayClusterController(
                 cluster,
@@ -136,26 +142,29 @@ class Operator:
                 log.error("The controller of %s/%s did not stop cleanly.", *place, exc_info=error)
             del self._stopping[place]
             self.cache.changed.set()
-            self._untidy.set()
+            self._needs_tidying.set()
 
         self._stopping[place] = self._controllers.pop(place).stop()
         self._stopping[place].add_done_callback(stopped)
 
     async def _keep_tidying(self) -> None:
+        """Retire the reports of deleted clusters, periodically and whenever a controller stops."""
+
         def in_use(place: Place) -> bool:
             return place in self._stopping or place in self.cache.clusters_by_name()
 
         while True:
-            await clock.wait(self._untidy, self._list_interval)
-            self._untidy.clear()
+            await clock.wait(self._needs_tidying, self._list_interval)
+            self._needs_tidying.clear()
             if not self.why_not_scanning():
                 namespaces = self._settings.watch_namespaces or [None]
                 try:
                     await store.tidy(self._connections.api, namespaces, in_use)
                 except ApiError as error:
-                    log.warning("The reports of gone clusters were not tidied. %s", error)
+                    log.warning("The reports of deleted clusters were not cleaned up. %s", error)
 
-    # What it says of itself
+    # The replica's state, for the probes, the metrics and /findings. Each `why_not` method returns
+    # None if all is well.
 
     def why_not_scanning(self) -> str | None:
         if self._shutting_down:
@@ -165,23 +174,23 @@ class Operator:
         return self._informer.unsynced
 
     def why_not_scanning_all(self) -> str | None:
-        """With an old cache it goes on scanning the clusters that it knows, but may miss one."""
+        """Also reports an outdated cache, with which a new cluster may go unscanned."""
         return self.why_not_scanning() or self._informer.outdated()
 
     def why_not_ready(self) -> str | None:
         return self._informer.unsynced
 
     def why_not_live(self) -> str | None:
-        if clock.now() - self._reconciled > _STUCK:
+        if clock.now() - self._reconciled > _STUCK_SECONDS:
             return "The operator has stopped reconciling."
         return self._informer.stalled()
 
     def statuses(self) -> Statuses:
-        """Of every RayCluster that this replica should be scanning, whether it is or not."""
+        """The status of every RayCluster that this replica should scan, even if it does not yet."""
         return {place: self._status_of(each) for place, each in self._clusters_to_scan().items()}
 
-    def blind_sidecars(self, place: Place) -> dict[str, str | None]:
-        return self._controllers[place].blind_sidecars() if place in self._controllers else {}
+    def sidecar_problems(self, place: Place) -> dict[str, str | None]:
+        return self._controllers[place].sidecar_problems() if place in self._controllers else {}
 
     def _status_of(self, cluster: Cluster) -> Status:
         controller = self._controllers.get(cluster.place)

@@ -1,7 +1,7 @@
-"""Decides when a failure to inspect is worth a Warning: only once it has lasted.
+"""Decides when a failure to inspect a cluster or a node has lasted long enough for a Warning Event.
 
-Reads fail for a while whenever a cluster starts, fails over, scales or goes. The log, the report
-and the metrics say so at once. An Event is for what a person has to mend.
+Reads fail for a while whenever a cluster starts, fails over, scales or is deleted. The log, the
+report and the metrics show that at once. An Event is posted only if a person probably has to act.
 """
 
 from lease_reaper.model.errors import Cause, ReadError
@@ -10,21 +10,27 @@ from lease_reaper.model.text import and_others
 from lease_reaper.reporting.sentences import not_inspected
 from lease_reaper.scanner.status import Status
 
-# These end by themselves, as a GCS comes up or drops a dead node.
-_PASSING = (Cause.UNREACHABLE, Cause.NOT_OWNED, Cause.OUTDATED, Cause.PARTIAL)
-LASTING, _MOMENT = 120, 10
+# These failures usually end by themselves, when a GCS comes up or removes a dead node.
+_TRANSIENT_CAUSES = (Cause.UNREACHABLE, Cause.NOT_OWNED, Cause.OUTDATED, Cause.PARTIAL)
+# How long a transient failure must last before the warning, and how long any other failure must.
+TRANSIENT_WARNING_SECONDS = 120
+_OTHER_WARNING_SECONDS = 10
 
 
-class BlindSpells:
-    """Follows the failures of one cluster and of each of its nodes."""
+class OutageWarnings:
+    """Tracks how long one cluster, and each of its nodes, could not be inspected."""
 
     def __init__(self) -> None:
-        # By node id, and under None for the cluster.
+        # When each failure began, and the cause that was last warned of. The key is a node id, or
+        # None for the whole cluster.
         self._since: dict[str | None, float] = {}
-        self._told: dict[str | None, Cause] = {}
+        self._warned: dict[str | None, Cause] = {}
 
-    def news(self, status: Status, now: float, *, head_runs: bool) -> str | None:
-        """What to warn of now. A head that waits to be scheduled, or is going, is no fault."""
+    def due_warning(self, status: Status, now: float, *, head_runs: bool) -> str | None:
+        """Return the warning to post now, if there is one.
+
+        Nothing counts as a failure while the head pod is waiting to be scheduled, or terminating.
+        """
         errors: list[tuple[Node | None, ReadError]] = []
         if head_runs and status.error:
             errors = [(None, status.error)]
@@ -32,12 +38,13 @@ class BlindSpells:
             errors = [(each.node, each.error) for each in status.nodes if each.error]
         keys = [node.id if node else None for node, _ in errors]
         self._since = {key: self._since.get(key, now) for key in keys}
-        self._told = {key: cause for key, cause in self._told.items() if key in self._since}
+        self._warned = {key: cause for key, cause in self._warned.items() if key in self._since}
 
         due = []
         for key, (node, error) in zip(keys, errors, strict=True):
-            has_lasted = now - self._since[key] >= (LASTING if error.cause in _PASSING else _MOMENT)
-            if has_lasted and self._told.get(key) is not error.cause:
-                self._told[key] = error.cause
+            is_transient = error.cause in _TRANSIENT_CAUSES
+            delay = TRANSIENT_WARNING_SECONDS if is_transient else _OTHER_WARNING_SECONDS
+            if now - self._since[key] >= delay and self._warned.get(key) is not error.cause:
+                self._warned[key] = error.cause
                 due.append(not_inspected(node, error))
         return due[0] + and_others(len(due), "node") if due else None

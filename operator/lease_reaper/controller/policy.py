@@ -1,4 +1,4 @@
-"""Gives a RayCluster's policy, from Helm's values, annotations, and whether we lead."""
+"""Works out a RayCluster's policy from the Helm values, the annotations and the leadership."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -29,6 +29,10 @@ def ancestors_of(cluster: Cluster, owner: Owner | None) -> list[Ancestor]:
 def decision_for(
     cluster: Cluster, owner: Owner | None, known: Ancestors, default: Mode
 ) -> Decision:
+    """Combine the annotations of a cluster, its owner and its ancestors.
+
+    If the cluster has an owner that could not be found, the owner counts as `audit`.
+    """
     ancestors = ancestors_of(cluster, owner)
     main = own = Annotated(f"raycluster/{cluster.name}", cluster.annotations)
     if cluster.owner:
@@ -44,7 +48,10 @@ def decision_for(
 
 
 class AnnotationPolicy:
-    """It answers from the cache. A cluster or an owner that is not there means `audit`."""
+    """The source of one cluster's policy, which reads the annotations from the cache.
+
+    If the cluster or its owner is missing from the cache, it counts as annotated with `audit`.
+    """
 
     def __init__(
         self,
@@ -74,13 +81,18 @@ class AnnotationPolicy:
 
     @property
     def mode_source(self) -> str:
+        """The object or the Helm value that sets the mode."""
         decision = self.decision
         is_overridden = (decision.annotations.mode or self._settings.mode) is not self.policy.mode
         return DRY_RUN if is_overridden else decision.mode_source
 
     @property
     def annotated_ancestors(self) -> list[str]:
-        """For the report, so that a stop is not forgotten if the next leader may not read it."""
+        """The ancestors that have annotations, for the report.
+
+        If the next leader may not read one of them, it then holds all kills, instead of overlooking
+        a pause.
+        """
         known = self._cache.ancestors
         unread = (x for x in self._ancestors if str(x) in self.remembered and not self._is_read(x))
         return sorted(
@@ -89,7 +101,7 @@ class AnnotationPolicy:
 
     @property
     def is_known(self) -> bool:
-        """False while the cluster or its owner is going, and until each ancestor has been read."""
+        """Whether the cluster and its owner still exist, and each ancestor has been read."""
         cluster, owner = self._objects
         exists = cluster.uid in self._cache.clusters.items and bool(owner or not cluster.owner)
         return exists and all(each in self._cache.ancestors for each in self._ancestors)
@@ -106,11 +118,11 @@ class AnnotationPolicy:
         return replace(self._settings.policy(annotations.mode), hold=hold)
 
     async def refresh(self) -> None:
-        """A watch can lag or stall unnoticed, so before a kill the objects are read themselves."""
+        """Read the objects from the API server before a kill, since a watch can lag unnoticed."""
         await self._reads.fresh()
 
     async def poll(self) -> None:
-        """Read what no watch covers, and stop saying that the policy is unknown once it is not."""
+        """Read the ancestors, which no watch covers. After a failed read, read everything again."""
         if not self._confirmed:
             await self.refresh()
             return
@@ -118,7 +130,7 @@ class AnnotationPolicy:
             for ancestor in filter(self._cache.ancestors.is_due, self._ancestors):
                 await self._cache.ancestors.read(self._api, ancestor)
         except ApiError as error:
-            self._doubt(error)
+            self._mark_unknown(error)
 
     @property
     def _objects(self) -> tuple[Cluster, Owner | None]:
@@ -133,6 +145,7 @@ class AnnotationPolicy:
         return ancestors_of(*self._objects)
 
     def _is_read(self, ancestor: Ancestor) -> bool:
+        """Whether an ancestor's annotations are known, or are forbidden but never had any."""
         known = self._cache.ancestors
         return ancestor in known and not (
             known.is_forbidden(ancestor) and str(ancestor) in self.remembered
@@ -148,11 +161,11 @@ class AnnotationPolicy:
             for ancestor in self._ancestors:
                 await self._cache.ancestors.read(self._api, ancestor)
         except ApiError as error:
-            self._doubt(error)
+            self._mark_unknown(error)
         else:
             self._confirmed = True
 
-    def _doubt(self, error: ApiError) -> None:
+    def _mark_unknown(self, error: ApiError) -> None:
         if self._confirmed:
             name = self._first_seen.name
             log.warning("Kills in %s are held until its mode can be read. %s", name, error)
@@ -163,7 +176,8 @@ class AnnotationPolicy:
         body = await self._api.get(store.resource, self._first_seen.namespace, name)
         if body and body["metadata"]["uid"] == uid:
             if store.versions.get(uid) == known:
-                # This read is the later word, even if a restore of etcd has lowered the version.
+                # Nothing has updated the cache during this read, so trust the read, even if a
+                # restore of etcd has lowered the version.
                 store.versions.pop(uid, None)
             store.put(body)
         else:

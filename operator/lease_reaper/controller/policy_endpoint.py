@@ -1,7 +1,8 @@
-"""Answers `/policy`, where a sidecar asks what it may do and whether the operator sees its node.
+"""Serves `/policy`, where a sidecar asks what it may do and whether the operator inspects its node.
 
-Any replica can answer, since all that it reads is in the API server. Older sidecars refuse a value
-that they do not know, so fields may be added here, and the present ones may get no new value.
+Any replica can answer, since all the information is in the API server. Sidecars of an earlier
+release refuse a value that they do not know. So fields may be added to the answer, but an existing
+field must never get a new value.
 """
 
 import math
@@ -23,8 +24,9 @@ from lease_reaper.reports.models import LeaseReport, ReportStatus, upgrade
 from lease_reaper.settings import Settings
 from lease_reaper.sidecar_contract import key_digest
 
-# For the routine question. The one before a kill is answered from reads of its own.
-_GOOD_FOR = 5
+# How long a read is reused for a sidecar's routine requests. The request before a kill has the
+# parameter `fresh`, and always causes a new read.
+_REUSE_READ_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class _Reads:
 
 
 class PolicyEndpoint:
-    """If it cannot read the API server it answers with an error, and the sidecar audits."""
+    """The route's handler. If the API server cannot be read it fails, and the sidecar audits."""
 
     def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
         self._api = api
@@ -53,7 +55,7 @@ class PolicyEndpoint:
             raise web.HTTPNotFound(text="The operator watches no such RayCluster.\n")
         reads = self._reads_of(cluster)
         report = await (
-            reads.report.fresh() if "fresh" in query else reads.report.recent(_GOOD_FOR)
+            reads.report.fresh() if "fresh" in query else reads.report.recent(_REUSE_READ_SECONDS)
         )
         policy = reads.source.policy
         if report is None or policy.hold is Hold.POLICY_UNKNOWN:
@@ -93,7 +95,11 @@ class PolicyEndpoint:
 
 
 def _inspects(report: ReportStatus, node_id: str) -> bool:
-    """True unless the leader has said otherwise, so that in doubt only one of the two acts."""
+    """Whether the operator inspects a node, according to the leader's report.
+
+    In doubt the answer is yes. The sidecar then leaves the node's leases to the operator, so that
+    the two never act on the same leak.
+    """
     inspected = report.condition("Inspected")
     if inspected is None or inspected.reason in BETWEEN_SCANS:
         return True

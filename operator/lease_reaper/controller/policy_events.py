@@ -1,4 +1,4 @@
-"""Tells people, in Events, when a cluster's mode changes or an annotation does not do its job."""
+"""Posts Events when a cluster's mode changes, or when an annotation is invalid or ignored."""
 
 import logging
 
@@ -10,17 +10,20 @@ from lease_reaper.model.policy import Mode
 log = logging.getLogger(__name__)
 
 
-class PolicyNews:
-    """`mode` is the one that the stored report has, so a change between two leaders is told too."""
+class PolicyEvents:
+    """Remembers what has been posted about one cluster's policy, and posts only the changes.
+
+    Pass the mode from the stored report, so that a change between two leaders is posted too.
+    """
 
     def __init__(self, source: AnnotationPolicy, recorder: EventRecorder, mode: str | None) -> None:
         self._source = source
         self._recorder = recorder
         self._mode = mode
-        self._misleads = False
+        self._has_misleading_copy = False
         self._warnings: set[tuple[str, str]] = set()
 
-    def tell(self, cluster: Cluster) -> None:
+    def post_changes(self, cluster: Cluster) -> None:
         if not self._source.is_known:
             return
         decision, mode = self._source.decision, self._source.policy.mode
@@ -32,19 +35,18 @@ class PolicyNews:
             self._recorder.post(cluster, "ModeChanged", message, warning=False)
         warnings = {("AnnotationIgnored", each) for each in decision.ignored}
         if faults := "; ".join(decision.annotations.faults):
-            warnings.add(
-                ("InvalidAnnotation", f"{faults}. Nothing is killed until that is mended.")
-            )
-        # Annotating the cluster with what the copy says already would change nothing, and so stop
-        # nothing. The copy is no fault, though, and this is no Warning.
-        misleads = cluster.has_copied_stop and mode is Mode.ENFORCE
-        if misleads and not self._misleads:
+            warnings.add(("InvalidAnnotation", f"{faults}. Nothing is killed until that is fixed."))
+        # KubeRay copied `audit` or `off` from the owner, which has since moved to `enforce`. A
+        # person who sets the same value on the cluster changes nothing, and so stops no kills. That
+        # deserves an Event, but not a Warning, since the copy itself is normal.
+        has_misleading_copy = cluster.has_copied_stop and mode is Mode.ENFORCE
+        if has_misleading_copy and not self._has_misleading_copy:
             message = (
-                f"The mode in its own annotations is KubeRay's old copy, and is ignored. "
+                "The cluster's mode annotation is an old copy made by KubeRay, and is ignored. "
                 f"To stop kills, annotate {decision.main}."
             )
             self._recorder.post(cluster, "AnnotationIgnored", message, warning=False)
         for reason, message in sorted(warnings - self._warnings):
             log.warning("%s/%s: %s", *cluster.place, message)
             self._recorder.post(cluster, reason, message)
-        self._mode, self._warnings, self._misleads = mode, warnings, misleads
+        self._mode, self._warnings, self._has_misleading_copy = mode, warnings, has_misleading_copy

@@ -1,7 +1,7 @@
-"""Collects what a cluster's sidecars have found, for its report. Their metrics are their own.
+"""Collects the findings of a cluster's sidecars for its report. Sidecars export their own metrics.
 
-A sidecar that does not answer, or says that it cannot see, is a blind spot and is named as one.
-What it last reported stays on show meanwhile.
+If a sidecar does not answer, or says that it cannot inspect its node, the report names it. The last
+findings of a sidecar that does not answer stay in the report.
 """
 
 import json
@@ -23,11 +23,12 @@ from lease_reaper.reports.build import MALFORMED, fits_a_report
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.sidecar_contract import SIDECAR_PORT
 
-# Gets `/findings` from the sidecar at a host. With the key, the answer includes names.
+# A function that gets `/findings` from the sidecar at a host. With the key, the answer includes
+# names.
 AskSidecar = Callable[[str, str | None], Awaitable[bytes]]
 
-_AT_ONCE = 32
-_LARGEST_REPLY = 4 << 20
+_CONCURRENT_REQUESTS = 32
+_MAX_REPLY_BYTES = 4 << 20
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
 
@@ -39,7 +40,7 @@ async def ask_sidecar(host: str, key: str | None, port: int = SIDECAR_PORT) -> b
             aiohttp.ClientSession(timeout=_TIMEOUT, auto_decompress=False) as http,
             http.get(url, headers=headers, allow_redirects=False, raise_for_status=True) as reply,
         ):
-            if (reply.content_length or math.inf) > _LARGEST_REPLY:
+            if (reply.content_length or math.inf) > _MAX_REPLY_BYTES:
                 raise ReadError(Cause.TOO_LARGE, "its reply is too large")
             return await reply.read()
     except (aiohttp.ClientError, TimeoutError) as error:
@@ -50,13 +51,13 @@ async def ask_sidecar(host: str, key: str | None, port: int = SIDECAR_PORT) -> b
 class _Sidecar:
     retries: tasks.Backoff
     findings: list[Document] = field(default_factory=list)
-    # Why its findings may not be all that there is to find. It follows "The sidecar of POD".
-    blind_spot: str | None = "has not been asked yet."
+    # Why the sidecar's findings may be incomplete. It continues the sentence "The sidecar of POD".
+    problem: str | None = "has not been asked yet."
     due: float = 0
 
 
 class Sidecars:
-    """Each is asked once a scan, and sooner while it is a blind spot."""
+    """Polls one cluster's sidecars: each once per scan, and sooner while it has a problem."""
 
     def __init__(self, ask: AskSidecar, interval: float) -> None:
         self._ask = ask
@@ -68,57 +69,59 @@ class Sidecars:
         return [finding for sidecar in self._by_host.values() for finding in sidecar.findings]
 
     def taken_over(self) -> Iterator[tuple[str, str]]:
-        """The node and the subject of each finding that a sidecar has proven."""
+        """Yield the node id and the subject of each finding that a sidecar has proven."""
         proven = (each for each in self.findings if each["outcome"] != Outcome.SUSPECT)
         return ((str(each["node_id"]), str(each["subject"])) for each in proven)
 
-    def blind_spots(self, pods: Sequence[Pod]) -> dict[str, str | None]:
-        """By pod: why its sidecar cannot be relied on, or None if it can."""
-        # The sidecar of a terminating pod rightly outlives Ray.
+    def problems(self, pods: Sequence[Pod]) -> dict[str, str | None]:
+        """Map the name of each pod with a sidecar to that sidecar's problem, or to None."""
+        # In a terminating pod the sidecar outlives Ray, so losing the raylet is not a problem.
         asked = [pod for pod in pods if pod.has_sidecar and pod.ips and not pod.terminating]
         unasked = _Sidecar(tasks.Backoff())
-        return {pod.name: self._by_host.get(pod.ips[0], unasked).blind_spot for pod in asked}
+        return {pod.name: self._by_host.get(pod.ips[0], unasked).problem for pod in asked}
 
     async def poll(self, pods: Sequence[Pod], key: str | None = None) -> bool:
-        """Ask those that are due. Returns whether any was."""
+        """Ask the sidecars that are due, and return whether there were any."""
         hosts = sorted({pod.ips[0] for pod in pods if pod.has_sidecar and pod.ips})
         self._by_host = {
             host: self._by_host.get(host) or _Sidecar(tasks.Backoff(5, self._interval))
             for host in hosts
         }
         due = [host for host in hosts if self._by_host[host].due <= clock.now()]
-        await tasks.for_each(due, partial(self._poll, key=key), _AT_ONCE)
+        await tasks.for_each(due, partial(self._poll, key=key), _CONCURRENT_REQUESTS)
         return bool(due)
 
     async def _poll(self, host: str, key: str | None) -> None:
         sidecar = self._by_host[host]
         try:
-            sidecar.findings, sidecar.blind_spot = _read(json.loads(await self._ask(host, key)))
+            sidecar.findings, sidecar.problem = _read(json.loads(await self._ask(host, key)))
         except ReadError as error:
-            sidecar.blind_spot = f"does not answer: {error}."
+            sidecar.problem = f"does not answer: {error}."
         except MALFORMED:
-            sidecar.blind_spot = "gives an answer that cannot be read."
-        if not sidecar.blind_spot:
+            sidecar.problem = "gives an answer that cannot be read."
+        if not sidecar.problem:
             sidecar.retries.reset()
-        sidecar.due = clock.now() + (
-            sidecar.retries.next() if sidecar.blind_spot else self._interval
-        )
+        sidecar.due = clock.now() + (sidecar.retries.next() if sidecar.problem else self._interval)
 
 
 def _read(reply: Document) -> tuple[list[Document], str | None]:
-    """It comes from a user's pod, and perhaps from a later release. Only what fits is kept."""
+    """Return the findings in a sidecar's reply, and the sidecar's problem if it has one.
+
+    The reply comes from a user's pod, and perhaps from a later release, so only findings that can
+    safely be stored are kept.
+    """
     findings: list[Document] = []
-    strange: list[Document] = []
+    unreadable: list[Document] = []
     for finding in reply["findings"]:
-        (findings if fits_a_report(finding) else strange).append(finding)
-    if strange:
-        kind = printable(str(strange[0]["kind"]), 60)
-        return findings, f"has a finding ({kind}) that this operator cannot read. Upgrade it."
+        (findings if fits_a_report(finding) else unreadable).append(finding)
+    if unreadable:
+        kind = printable(str(unreadable[0]["kind"]), 60)
+        return findings, f"has a finding ({kind}) that cannot be read. Upgrade the operator."
     if reply["complete"] is True:
         return findings, None
     for cluster in reply.get("clusters", ()):
         if cluster["mode"] == Mode.OFF:
             return findings, "is off."
         for error in filter(None, [cluster["error"], *cluster["nodes"]["uninspected"]]):
-            return findings, f"cannot see: {printable(str(error['message']), 400)}"
-    return findings, "has not finished looking."
+            return findings, f"cannot inspect its node: {printable(str(error['message']), 400)}"
+    return findings, "has not finished its scan."

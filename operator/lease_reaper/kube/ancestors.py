@@ -1,24 +1,27 @@
-"""Reads the annotations of Namespaces and RayCronJobs, which set the policy of clusters below them.
+"""Reads the annotations of a cluster's ancestors: its Namespace, and its RayCronJob if it has one.
 
-They are read one at a time, and not watched. A Role can grant `get` on its own Namespace, so this
-needs no ClusterRole, and an install whose roles lack the right goes on working and says so.
+These annotations set the policy of all the clusters below them. Ancestors are read one at a time
+instead of being watched. A Role can grant `get` on its own Namespace, so no ClusterRole is needed.
+If the permission has never been granted, the annotations are ignored with a warning.
 """
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
-from lease_reaper.kube.annotations import ours
+from lease_reaper.kube.annotations import reaper_annotations
 from lease_reaper.kube.api import CRON_JOBS, NAMESPACES, Api, ApiError, Resource
 from lease_reaper.kube.precedence import Annotated
 from lease_reaper.runtime import clock
 
-# A change shows in the report after about this long. Each kill is preceded by a read of its own.
-_GOOD_FOR = 10
-_FORGOTTEN_AFTER = 3600
+# How long a read is reused, and so how soon a change shows in the report. A kill never relies on
+# this, because the ancestors are read again before each one.
+_REREAD_SECONDS = 10
+# An ancestor that has not been read for this long is dropped from the cache.
+_FORGET_SECONDS = 3600
 
 
 class Ancestor(NamedTuple):
-    """Where to find a Namespace or a RayCronJob."""
+    """Identifies a Namespace or a RayCronJob."""
 
     resource: Resource
     namespace: str | None
@@ -29,7 +32,7 @@ class Ancestor(NamedTuple):
 
     @classmethod
     def of_cluster(cls, namespace: str, cron_job: str | None) -> list[Self]:
-        """Nearest first."""
+        """List a cluster's ancestors, with the nearest first."""
         nearer = [cls(CRON_JOBS, namespace, cron_job)] if cron_job else []
         return [*nearer, cls(NAMESPACES, None, namespace)]
 
@@ -37,12 +40,12 @@ class Ancestor(NamedTuple):
 class _Read(NamedTuple):
     serial: int
     began: float
-    # None if the API server has never let it be read.
+    # None if the API server has always forbidden the read.
     annotations: Mapping[str, str] | None
 
 
 class Ancestors:
-    """The latest read of each. All the clusters of a namespace share it."""
+    """A cache of the latest read of each ancestor, shared by all the clusters below it."""
 
     def __init__(self, changed: Callable[[], None] = lambda: None) -> None:
         self._changed = changed
@@ -60,23 +63,27 @@ class Ancestors:
         return ancestor in self and self._reads[ancestor].annotations is None
 
     def is_due(self, ancestor: Ancestor) -> bool:
-        return ancestor not in self or clock.now() - self._reads[ancestor].began > _GOOD_FOR
+        return ancestor not in self or clock.now() - self._reads[ancestor].began > _REREAD_SECONDS
 
     async def read(self, api: Api, ancestor: Ancestor) -> None:
-        """A right that is taken away is an error, since a pause may be behind it."""
+        """Read an ancestor's annotations into the cache.
+
+        A 403 raises ApiError only if an earlier read was allowed. The ancestor may carry a pause,
+        which must not end just because the permission was taken away.
+        """
         self._begun += 1
         serial, began, annotations = self._begun, clock.now(), None
         try:
-            annotations = ours((await api.get(*ancestor) or {}).get("metadata", {}))
+            annotations = reaper_annotations((await api.get(*ancestor) or {}).get("metadata", {}))
         except ApiError as error:
             if error.status != 403 or (ancestor in self and not self.is_forbidden(ancestor)):
                 raise
         last = self._reads.get(ancestor)
         if last is None:
             self._reads = {
-                k: x for k, x in self._reads.items() if began - x.began < _FORGOTTEN_AFTER
+                k: x for k, x in self._reads.items() if began - x.began < _FORGET_SECONDS
             }
-        # Replies may overtake each other.
+        # Replies can arrive out of order, so keep the one whose request began last.
         if last is None or last.serial < serial:
             self._reads[ancestor] = _Read(serial, began, annotations)
             if last is None or last.annotations != annotations:

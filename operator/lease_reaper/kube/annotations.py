@@ -1,4 +1,4 @@
-"""Reads the `leasereaper.dev/*` annotations, with which people steer the reaper in one cluster.
+"""Parses the `leasereaper.dev/*` annotations, with which people control the reaper.
 
 Case and surrounding spaces do not matter.
 """
@@ -20,43 +20,48 @@ _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d
 
 @dataclass(frozen=True)
 class Annotations:
-    """What the annotations of one object ask for."""
+    """The settings that the annotations of one object ask for."""
 
     mode: Mode | None = None
     paused_until: float = 0
     reset_breaker: str = ""
     token_secret: str = ""
     tls_secret: str = ""
-    # What could not be read.
+    # A description of each annotation that is unknown or has an invalid value.
     faults: tuple[str, ...] = ()
 
 
-def ours(metadata: Mapping[str, Any]) -> dict[str, str]:
+def reaper_annotations(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """The `leasereaper.dev/*` annotations in an object's metadata."""
     annotations = metadata.get("annotations") or {}
     return {key: value for key, value in annotations.items() if key.lower().startswith(PREFIX)}
 
 
-def put_by_people(metadata: Mapping[str, Any]) -> dict[str, str]:
-    """Of an owned RayCluster: without the copy that KubeRay made of its owner's annotations.
+def without_kuberays_copies(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """The annotations of an owned RayCluster, without those that KubeRay copied from its owner.
 
-    The API server records who wrote each field. One that KubeRay alone has written is a copy. Any
-    other may be a stop, so in doubt it counts.
+    The API server records who wrote each field. An annotation that only KubeRay has written is a
+    copy. Any other one may be a person's attempt to stop kills, so in doubt it counts.
     """
     by_kuberay: set[str] = set()
     by_others: set[str] = set()
     for entry in metadata.get("managedFields") or ():
         manager = entry.get("manager", "")
         written = (entry.get("fieldsV1") or {}).get("f:metadata") or {}
-        # A build of KubeRay may go by another name. It is then known by having set the owner.
-        has_made_it = "f:ownerReferences" in written and not manager.startswith("kubectl")
+        # A custom build of KubeRay may have another name, but it will have set the owner.
+        set_the_owner = "f:ownerReferences" in written and not manager.startswith("kubectl")
         keys = {key.removeprefix("f:") for key in written.get("f:annotations", ())}
-        (by_kuberay if manager == "kuberay-operator" or has_made_it else by_others).update(keys)
+        (by_kuberay if manager == "kuberay-operator" or set_the_owner else by_others).update(keys)
     copies = by_kuberay - by_others
-    return {key: value for key, value in ours(metadata).items() if key not in copies}
+    return {key: value for key, value in reaper_annotations(metadata).items() if key not in copies}
 
 
 def read_annotations(annotations: Mapping[str, str]) -> Annotations:
-    """Whatever cannot be read may have been meant to stop kills, so it means `audit`."""
+    """Parse the annotations of one object.
+
+    An invalid annotation may have been meant to stop kills, so it sets the mode to `audit`, unless
+    the mode is `off`.
+    """
     values: dict[str, str] = {}
     faults = []
     for key, text in sorted(annotations.items()):
@@ -74,7 +79,7 @@ def read_annotations(annotations: Mapping[str, str]) -> Annotations:
         faults.append(f"{PREFIX}mode is {printable(values['mode'], 60)!r}, but {error}")
     if "paused-until" in values:
         try:
-            paused_until = _moment(values["paused-until"].upper())
+            paused_until = _parse_time(values["paused-until"].upper())
         except ValueError:
             given = printable(values["paused-until"], 60)
             faults.append(f"{PREFIX}paused-until is {given!r}, not like 2027-01-31T09:00:00Z")
@@ -89,8 +94,8 @@ def read_annotations(annotations: Mapping[str, str]) -> Annotations:
     )
 
 
-def _moment(text: str) -> float:
-    # Python would also take a time with no zone, and guess one.
+def _parse_time(text: str) -> float:
+    # `fromisoformat` would also accept a time with no zone, and assume the local one.
     if not _RFC_3339.fullmatch(text):
         raise ValueError(text)
     return datetime.fromisoformat(text).timestamp()

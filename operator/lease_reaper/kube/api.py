@@ -1,4 +1,7 @@
-"""Calls the Kubernetes API in plain JSON. The client library does the login and TLS."""
+"""A small asynchronous client for the Kubernetes API, which sends and returns plain JSON.
+
+The `kubernetes` library is used only for the login, TLS and the HTTP requests.
+"""
 
 import asyncio
 import contextlib
@@ -18,15 +21,15 @@ from lease_reaper.model.errors import ReaperError, UsageError
 
 Body = dict[str, Any]
 
-_TIMEOUT = 10
-_PAGE = 100
+_TIMEOUT_SECONDS = 10
+_PAGE_SIZE = 100
 _STREAM_PROTOCOL = "v4.channel.k8s.io"
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 @dataclass(frozen=True)
 class Resource:
-    """A kind of object, as the API server's paths name it."""
+    """A type of Kubernetes object, identified as it is in the API server's paths."""
 
     api_version: str
     plural: str
@@ -36,7 +39,7 @@ class Resource:
         return f"/apis/{self.api_version}" if "/" in self.api_version else "/api/v1"
 
     def path(self, namespace: str | None, name: str | None = None) -> str:
-        """Names may come from annotations, so they are quoted."""
+        """The path of a collection or of one object. Names can come from users, so are quoted."""
         parts = ["namespaces", namespace, self.plural] if namespace else [self.plural]
         return "/".join([self.root, *(quote(part, safe="") for part in [*parts, name] if part)])
 
@@ -59,7 +62,11 @@ REPORTS = Resource("leasereaper.dev/v1alpha1", "leasereports")
 
 
 class ApiError(ReaperError):
-    """Any failure of a request. With no status, it may or may not have been carried out."""
+    """A request to the API server failed.
+
+    `status` is the HTTP status. If it is None, no reply arrived, and the API server may or may not
+    have carried out the request.
+    """
 
     def __init__(self, status: int | None, message: str) -> None:
         super().__init__(message)
@@ -68,15 +75,18 @@ class ApiError(ReaperError):
 
 @dataclass(frozen=True)
 class Login:
-    """From the pod's ServiceAccount, or else a kubeconfig. The fields are kubectl's flags."""
+    """Finds the Kubernetes credentials, in the pod's ServiceAccount or else in a kubeconfig.
+
+    The fields have the same meaning as kubectl's flags of the same names.
+    """
 
     context: str | None = None
     kubeconfig: str | None = None
 
     async def configuration(self) -> Any:
-        """It reads the files anew."""
+        """Build the library's configuration. Each call reads the credential files again."""
         configuration = client.Configuration()
-        # Its warning of a missing file would come before our own error, which says more.
+        # The library would warn of a missing file before our own error, which is clearer.
         logging.getLogger("kubernetes.aio.config.kube_config").setLevel(logging.ERROR)
         source = "--kubeconfig" if self.kubeconfig else "KUBECONFIG"
         if not (self._is_in_cluster or self._file_exists):
@@ -92,13 +102,14 @@ class Login:
             suspects = f"--context and {source}" if self.context else source
             raise UsageError(f"Cannot log in to Kubernetes ({error}). Check {suspects}.") from None
         except Exception as error:
-            # The library passes on whatever its parsers raise, and they quote the file's content.
+            # The library re-raises its parsers' errors. Those quote the kubeconfig, which holds
+            # secrets, so only the type of the error is shown.
             fault = f"The kubeconfig cannot be read ({type(error).__name__})."
             raise UsageError(f"{fault} Check {source} with: kubectl config view") from None
         return configuration
 
     def namespace(self) -> str:
-        """The one that is meant where none is given."""
+        """The default namespace: that of the pod, or of the kubeconfig's context."""
         if self._is_in_cluster:
             return _OWN_NAMESPACE.read_text().strip()
         contexts, current = config.list_kube_config_contexts(self._file)  # type: ignore[no-untyped-call]
@@ -112,19 +123,23 @@ class Login:
 
     @property
     def _file_exists(self) -> bool:
-        """KUBECONFIG may list several, and one will do."""
-        # Unlike Path's, this expansion does not raise at a user who does not exist.
+        """Whether the kubeconfig exists. KUBECONFIG may list several files, and one is enough."""
+        # Path.expanduser would raise an error for a user who does not exist.
         files = map(os.path.expanduser, self._file.split(os.pathsep))
         return any(map(os.path.exists, files))
 
     @property
     def _file(self) -> str:
-        """The library reads the variable only once, when it is imported."""
+        """The kubeconfig's path. The library would read KUBECONFIG only once, at its import."""
         return self.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
 
 
 class Api:
-    """An async context manager. Each call has a deadline, and retries are for its caller."""
+    """A connection to the API server, used as an async context manager.
+
+    Every request has a timeout. A request is sent again only after a 401, with a fresh login. Any
+    other retry is up to the caller.
+    """
 
     def __init__(self, login: Login | None = None) -> None:
         self._login = login or Login()
@@ -140,16 +155,18 @@ class Api:
             await self._streams.close()
 
     async def serves(self, resource: Resource) -> bool:
+        """Whether the API server knows a resource, which for a custom one means it has the CRD."""
         found = await self._get(resource.root)
         return any(each["name"] == resource.plural for each in (found or {}).get("resources", ()))
 
     async def get(self, resource: Resource, namespace: str | None, name: str) -> Body | None:
+        """Read one object, or return None if it does not exist."""
         return await self._get(resource.path(namespace, name))
 
     async def list(
         self, resource: Resource, namespace: str | None, selector: str = ""
     ) -> AsyncIterator[Body]:
-        query = {"limit": _PAGE, "labelSelector": selector, "continue": ""}
+        query = {"limit": _PAGE_SIZE, "labelSelector": selector, "continue": ""}
         while True:
             page = await self._call("GET", resource.path(namespace), query=query)
             for item in page["items"]:
@@ -162,13 +179,13 @@ class Api:
         return await self._call("POST", resource.path(body["metadata"]["namespace"]), body)
 
     async def replace(self, resource: Resource, body: Body) -> Body:
-        """Fails with 409 if the object has changed since the body's resourceVersion."""
+        """Update an object. Fails with 409 if it has changed since the body's resourceVersion."""
         metadata = body["metadata"]
         path = resource.path(metadata.get("namespace"), metadata["name"])
         return await self._call("PUT", path, body)
 
     async def delete(self, resource: Resource, body: Body) -> None:
-        """Only if the object is still as it was read."""
+        """Delete an object, but only if it has not changed since it was read."""
         metadata = body["metadata"]
         options = {"preconditions": {key: metadata[key] for key in ("uid", "resourceVersion")}}
         await self._call("DELETE", resource.path(metadata["namespace"], metadata["name"]), options)
@@ -177,10 +194,10 @@ class Api:
     async def forward(
         self, namespace: str, pod: str, port: int
     ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-        """One connection to a pod's port, as `kubectl port-forward` makes them."""
+        """Open one connection to a pod's port, in the same way as `kubectl port-forward`."""
         # The library's own WebSocket client ignores a kubeconfig's proxy-url and tls-server-name.
         if self._streams is None:
-            # The default limit of 100 would be used up by the connections that stay open.
+            # These connections stay open, and would exhaust aiohttp's default limit of 100.
             connector = aiohttp.TCPConnector(limit=0, ssl=self._client.rest_client.ssl_context)
             self._streams = aiohttp.ClientSession(connector=connector, trust_env=True)
         path = f"{PODS.path(namespace, pod)}/portforward"
@@ -191,14 +208,14 @@ class Api:
                 url,
                 headers=headers,
                 protocols=[_STREAM_PROTOCOL],
-                heartbeat=_TIMEOUT,
+                heartbeat=_TIMEOUT_SECONDS,
                 proxy=self._client.configuration.proxy,
                 server_hostname=self._client.configuration.tls_server_name,
             )
-            stream = await asyncio.wait_for(opening, _TIMEOUT)
+            stream = await asyncio.wait_for(opening, _TIMEOUT_SECONDS)
         except aiohttp.WSServerHandshakeError as error:
             fault = f"Port forwarding to pod {pod} failed with {error.status}."
-            rights = f" It takes get and create on pods/portforward in the namespace {namespace}."
+            rights = f" You need get and create on pods/portforward in the namespace {namespace}."
             raise ApiError(error.status, fault + rights * (error.status == 403)) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._unreachable(error) from None
@@ -218,7 +235,7 @@ class Api:
     ) -> Body:
         status, content = await self._send(method, path, body, query)
         if status == 401:
-            # The token has rotated. The request was refused, so it is safe to send again.
+            # The token may have rotated. The request was refused, so it is safe to send again.
             try:
                 expired, self._client = self._client, await self._log_in()
             except UsageError as error:
@@ -239,7 +256,7 @@ class Api:
     ) -> tuple[int, bytes]:
         request = await self._serialize(method, path, body, query)
         try:
-            response = await self._client.call_api(*request, _request_timeout=_TIMEOUT)
+            response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
             return response.status, await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._unreachable(error) from None

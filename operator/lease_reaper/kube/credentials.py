@@ -1,7 +1,7 @@
-"""Finds a cluster's token and TLS files where its head pod finds them.
+"""Finds the token and the TLS files of a Ray cluster, by reading the spec of its head pod.
 
-The head's spec names the Secrets that they come from, so the operator needs no settings for each
-cluster. Where it cannot follow the spec, the error says what to do instead.
+The spec names the Secrets that Ray itself takes them from, so the operator needs no settings for
+each cluster. If the credentials come from somewhere else, the error says what to do instead.
 """
 
 import base64
@@ -24,37 +24,37 @@ _NAME_THE_FILES = (
 
 
 @dataclass(frozen=True)
-class Reader:
-    """Who reads the Secrets, and what to tell people where that does not work."""
+class SecretReader:
+    """The party that reads the Secrets, and the hints that its error messages end with."""
 
     who: str
-    token_cure: str
-    tls_cure: str
-    permission_cure: str
-    kubernetes_token_cure: str
+    token_hint: str
+    tls_hint: str
+    permission_hint: str
+    kubernetes_token_hint: str
     reads_secrets: bool = True
 
 
-OPERATOR = Reader(
+OPERATOR = SecretReader(
     "the operator",
     f"{_NAME_THE_TOKEN}, or add the sidecar.",
     f"{_NAME_THE_FILES}, or add the sidecar.",
     "Allow it with the Helm value rbac.secrets, or add the sidecar.",
     "Add the sidecar, with the webhook or lease-reaper inject.",
 )
-LAPTOP = Reader(
+LAPTOP = SecretReader(
     "this login",
     f"{_NAME_THE_TOKEN}, or set RAY_AUTH_TOKEN.",
     f"{_NAME_THE_FILES}, or set RAY_USE_TLS=1 and the RAY_TLS_* files.",
-    "It takes get on secrets. Or set RAY_AUTH_TOKEN, and RAY_USE_TLS with its files if need be.",
+    "You need get on secrets. Or set RAY_AUTH_TOKEN and, for TLS, RAY_USE_TLS with its files.",
     "Set RAY_AUTH_TOKEN to a token that is meant for Ray.",
 )
 
 
 class HeadPod:
-    """The environment and files of a head pod's Ray container, as far as Secrets supply them."""
+    """Reads the variables and files of a head pod's Ray container, from its spec and Secrets."""
 
-    def __init__(self, api: Api, pod: Body, reader: Reader) -> None:
+    def __init__(self, api: Api, pod: Body, reader: SecretReader) -> None:
         self.pod = Pod.read(pod)
         self._api = api
         self._reader = reader
@@ -64,12 +64,13 @@ class HeadPod:
         self._secrets: dict[str, dict[str, bytes]] = {}
 
     def setting(self, name: str) -> str:
-        """A variable that is written out in the pod's spec."""
+        """A variable's value if the pod's spec gives it literally, or else an empty string."""
         return str(self._env.get(name, {}).get("value", "")).strip()
 
     async def credentials(self, annotations: Annotations) -> Credentials:
+        """Find the token and the TLS files. A Secret named in an annotation takes precedence."""
         token, tls = await self._token(annotations), await self._tls(annotations)
-        return Credentials(token, tls, self._reader.token_cure, self._reader.tls_cure)
+        return Credentials(token, tls, self._reader.token_hint, self._reader.tls_hint)
 
     async def _token(self, annotations: Annotations) -> str | None:
         if annotations.token_secret:
@@ -80,18 +81,19 @@ class HeadPod:
         if mode == "disabled":
             return None
         if is_on(self.setting("RAY_ENABLE_K8S_TOKEN_AUTH")):
-            # Ray would accept the operator's own token, and could then replay it (safety rule 9).
-            who, cure = self._reader.who, self._reader.kubernetes_token_cure
-            message = f"The cluster takes Kubernetes tokens, and {who}'s own goes to no pod."
-            raise ReadError(Cause.NEEDS_SIDECAR, f"{message} {cure}")
+            # Ray would accept our own Kubernetes token, but a Ray pod could then use that token
+            # against the API server (safety rule 9).
+            who, hint = self._reader.who, self._reader.kubernetes_token_hint
+            message = (
+                f"The cluster takes Kubernetes tokens, and {who} never sends its own to a pod."
+            )
+            raise ReadError(Cause.NEEDS_SIDECAR, f"{message} {hint}")
         found = await self._variable("RAY_AUTH_TOKEN")
         if found is None and (path := self.setting("RAY_AUTH_TOKEN_PATH")):
             found = await self._file(path)
         if found is None and mode == "token":
-            message = (
-                f"The head pod takes its token from no Secret that {self._reader.who} can read."
-            )
-            raise ReadError(Cause.NO_CREDENTIALS, f"{message} {self._reader.token_cure}")
+            message = f"The head pod's token is not in a Secret that {self._reader.who} can read."
+            raise ReadError(Cause.NO_CREDENTIALS, f"{message} {self._reader.token_hint}")
         return None if found is None else parse_token(found, "The head pod's token")
 
     async def _tls(self, annotations: Annotations) -> Tls | None:
@@ -104,11 +106,12 @@ class HeadPod:
         for variable in TLS_VARIABLES:
             if (content := await self._file(self.setting(variable))) is None:
                 message = f"The head pod's {variable} does not come from a Secret."
-                raise ReadError(Cause.NEEDS_SIDECAR, f"{message} {self._reader.tls_cure}")
+                raise ReadError(Cause.NEEDS_SIDECAR, f"{message} {self._reader.tls_hint}")
             files[variable] = content
         return Tls.checked(files)
 
     async def _variable(self, name: str) -> bytes | None:
+        """The value of a variable, following `secretKeyRef` and `envFrom` to their Secrets."""
         if entry := self._env.get(name):
             if reference := (entry.get("valueFrom") or {}).get("secretKeyRef"):
                 return await self._value(reference["name"], reference["key"])
@@ -118,12 +121,13 @@ class HeadPod:
                 try:
                     return await self._value(source["secretRef"]["name"], name.removeprefix(prefix))
                 except ReadError as error:
-                    # Most such Secrets have nothing to do with Ray.
+                    # Most Secrets in `envFrom` are unrelated to Ray, so try the next one.
                     if error.cause is not Cause.NO_CREDENTIALS:
                         raise
         return None
 
     async def _file(self, path: str) -> bytes | None:
+        """The content of a file in Ray's container, if it is mounted from a Secret."""
         file = PurePosixPath(path)
         mounts = self._container.get("volumeMounts") or ()
         covering = [mount for mount in mounts if file.is_relative_to(mount["mountPath"])]
@@ -151,8 +155,8 @@ class HeadPod:
         return self._secrets[name]
 
     async def _fetch(self, name: str) -> Body:
-        who, cure = self._reader.who.capitalize(), self._reader.permission_cure
-        forbidden = f"{who} may not read the Secret {name}. {cure}"
+        who, hint = self._reader.who.capitalize(), self._reader.permission_hint
+        forbidden = f"{who} may not read the Secret {name}. {hint}"
         if not self._reader.reads_secrets:
             raise ReadError(Cause.NO_CREDENTIALS, forbidden)
         try:
@@ -164,12 +168,13 @@ class HeadPod:
         if secret is None:
             raise ReadError(Cause.NO_CREDENTIALS, f"The Secret {name} does not exist.")
         if secret.get("type") == "kubernetes.io/service-account-token":
-            message = f"The Secret {name} holds a Kubernetes token, which goes to no Ray pod."
+            message = f"The Secret {name} holds a Kubernetes token, which is never sent to Ray."
             raise ReadError(Cause.NO_CREDENTIALS, message)
         return secret
 
 
 def _secrets_of(volume: Body) -> Iterator[tuple[str, list[Body]]]:
+    """Yield the name and the `items` of each Secret in a volume, which may be a projected one."""
     if secret := volume.get("secret"):
         yield secret["secretName"], secret.get("items") or []
     for source in (volume.get("projected") or {}).get("sources") or ():

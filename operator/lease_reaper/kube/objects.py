@@ -1,10 +1,17 @@
-"""The cache keeps only these few fields of each pod and Ray resource, so that it stays small."""
+"""Small, immutable summaries of pods and Ray resources.
+
+The operator caches these instead of the whole objects, which keeps its memory low.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from lease_reaper.kube.annotations import ours, put_by_people, read_annotations
+from lease_reaper.kube.annotations import (
+    read_annotations,
+    reaper_annotations,
+    without_kuberays_copies,
+)
 from lease_reaper.kube.api import OWNERS, Body
 from lease_reaper.model.policy import Mode
 from lease_reaper.model.ray_container import ray_container
@@ -18,7 +25,7 @@ Place = tuple[str, str]
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """A Ray resource, as an ownerReference or an Event names it."""
+    """Identifies a Ray resource, as an ownerReference or an Event does."""
 
     kind: str
     name: str
@@ -30,17 +37,18 @@ class Reference:
 
 @dataclass(frozen=True, slots=True)
 class Owner:
-    """A RayService or RayJob."""
+    """A RayService or RayJob that owns a RayCluster."""
 
     annotations: Mapping[str, str]
-    # The RayCronJob that made it, which passes on none of its own annotations.
+    # The RayCronJob that created this RayJob. KubeRay does not copy its annotations to the job.
     cron_job: str | None
 
     @classmethod
     def read(cls, body: Body) -> Self:
         maker = _controller(body["metadata"])
         return cls(
-            ours(body["metadata"]), maker.name if maker and maker.kind == "RayCronJob" else None
+            reaper_annotations(body["metadata"]),
+            maker.name if maker and maker.kind == "RayCronJob" else None,
         )
 
 
@@ -51,7 +59,7 @@ class Cluster:
     uid: str
     namespace: str
     name: str
-    # Without the copies of its owner's.
+    # The reaper's annotations, without those that KubeRay copied from the owner.
     annotations: Mapping[str, str]
     owner: Reference | None
     gcs_port: str
@@ -69,8 +77,10 @@ class Cluster:
         parameters = (spec.get("headGroupSpec") or {}).get("rayStartParams") or {}
         owner = _controller(metadata)
         owner = owner if owner and owner.kind in OWNERS else None
-        own = put_by_people(metadata) if owner else ours(metadata)
-        copied = read_annotations({k: v for k, v in ours(metadata).items() if k not in own})
+        own = without_kuberays_copies(metadata) if owner else reaper_annotations(metadata)
+        copied = read_annotations(
+            {k: v for k, v in reaper_annotations(metadata).items() if k not in own}
+        )
         return cls(
             uid=metadata["uid"],
             namespace=metadata["namespace"],
@@ -90,22 +100,23 @@ class Pod:
     uid: str
     namespace: str
     name: str
-    # Labels can be set by anyone. What makes a pod a cluster's is its controller.
+    # The uid in the pod's controller reference. Labels are not used, since anyone can set them.
     cluster_uid: str | None
     is_head: bool
     group: str | None
-    # Empty unless it is running: the address of a finished pod may be another's already.
+    # Empty unless the pod is running, since a finished pod's address may have been reused.
     ips: tuple[str, ...]
-    # It changes when the Ray container restarts in place.
+    # The id of Ray's container, which changes when the container restarts within the pod.
     container_id: str | None
     is_pending: bool
     terminating: bool
     has_sidecar: bool
-    # The kubelet cannot pull the sidecar's image, and so does not start Ray.
+    # True if the kubelet cannot pull the sidecar's image, and so has not started Ray.
     waits_for_sidecar_image: bool
-    # Why the webhook gave it no sidecar.
+    # The reason why the webhook did not add a sidecar to this pod.
     sidecar_skipped: str | None
-    # Ray's variable for it, where the spec writes it out. The head's is the one that counts.
+    # Ray's graceful shutdown timeout in seconds, or 0 if the spec does not give it literally. Only
+    # the head pod's value takes effect.
     graceful_shutdown: float
 
     @classmethod
@@ -138,6 +149,7 @@ class Pod:
 
 
 def _controller(metadata: Body) -> Reference | None:
+    """The Ray resource that controls an object, if there is one."""
     for each in metadata.get("ownerReferences") or ():
         if each.get("controller") and each["apiVersion"].startswith("ray.io/"):
             return Reference(each["kind"], each["name"], each["uid"])

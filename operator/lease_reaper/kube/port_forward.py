@@ -1,9 +1,11 @@
-"""Carries connections from a laptop to a cluster's pods, through the API server's port forwarding.
+"""Connects a command on a user's machine to a cluster's pods, through Kubernetes port forwarding.
 
-Ray's ports are random, and each node has several. So this is an HTTP proxy on loopback, which gRPC
-and aiohttp both know how to use. Addresses, TLS names and error messages then stay what they are
-inside the cluster. It takes a password that only this process knows, and reaches only the pods of
-the one RayCluster.
+Each Ray node listens on several random ports, so they cannot be forwarded in advance. Instead, this
+module runs an HTTP proxy on loopback, which both gRPC and aiohttp can use. Addresses, TLS names and
+error messages then stay the same as inside the cluster.
+
+The proxy requires a password that only this process knows, and connects only to the pods of one
+RayCluster.
 """
 
 import asyncio
@@ -21,13 +23,14 @@ from lease_reaper.kube.hosts import PodHosts
 from lease_reaper.raycluster.address import Address
 from lease_reaper.runtime import tasks
 
-# Each message begins with its channel. The first on a channel only repeats the port.
+# Each WebSocket message begins with a byte that names its channel. The first message on a channel
+# then has the two bytes of the port number, which are not data.
 _DATA, _ERRORS = b"\x00", b"\x01"
-_CHUNK = 1 << 16
+_CHUNK_BYTES = 1 << 16
 
 
 class Tunnel:
-    """`serve` gives the proxy's URL."""
+    """An HTTP proxy on loopback that forwards each connection through the API server."""
 
     def __init__(self, api: Api, hosts: PodHosts) -> None:
         self._api = api
@@ -37,7 +40,8 @@ class Tunnel:
 
     @contextlib.asynccontextmanager
     async def serve(self) -> AsyncIterator[str]:
-        # gRPC would go round the proxy for what `no_proxy` lists, as it often does pods' addresses.
+        """Run the proxy, and yield its URL with the password in it."""
+        # gRPC would bypass the proxy for hosts in `no_proxy`, which often covers pod addresses.
         os.environ["no_grpc_proxy"] = ""  # noqa: SIM112
         server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
         try:
@@ -47,12 +51,12 @@ class Tunnel:
             await tasks.cancel(*self._connections)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(self._carry(reader, writer))
+        task = asyncio.create_task(self._forward(reader, writer))
         self._connections.add(task)
         task.add_done_callback(self._connections.discard)
 
-    async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Whatever goes wrong closes the connection, and its client reports that."""
+    async def _forward(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Serve one connection. Any failure closes it, and the client then reports the error."""
         failures = (ApiError, OSError, EOFError, ValueError, asyncio.LimitOverrunError)
         with contextlib.closing(writer), contextlib.suppress(*failures, aiohttp.ClientError):
             request, *headers = (await reader.readuntil(b"\r\n\r\n")).split(b"\r\n")
@@ -60,7 +64,7 @@ class Tunnel:
             url = urlsplit(target if "://" in target else f"//{target}")
             address = Address(url.hostname or "", url.port or 80)
             pods = self._hosts.at(address.host)
-            if not (pods and self._is_ours(headers)):
+            if not (pods and self._has_password(headers)):
                 writer.write(b"HTTP/1.1 403 Forbidden\r\n\r\n")
                 return
             async with self._api.forward(pods[0].namespace, pods[0].name, address.port) as stream:
@@ -73,7 +77,7 @@ class Tunnel:
                     await stream.send_bytes(_DATA + b"\r\n".join([line, *kept]))
                 await _splice(reader, writer, stream)
 
-    def _is_ours(self, headers: list[bytes]) -> bool:
+    def _has_password(self, headers: list[bytes]) -> bool:
         wanted = b"Basic " + base64.b64encode(self._login.encode())
         given = (x.partition(b":")[2].strip() for x in headers if x.lower().startswith(b"proxy-"))
         return any(secrets.compare_digest(each, wanted) for each in given)
@@ -84,10 +88,10 @@ async def _splice(
     writer: asyncio.StreamWriter,
     stream: aiohttp.ClientWebSocketResponse,
 ) -> None:
-    """Until either side closes."""
+    """Copy data in both directions until either side closes."""
 
     async def send() -> None:
-        while data := await reader.read(_CHUNK):
+        while data := await reader.read(_CHUNK_BYTES):
             await stream.send_bytes(_DATA + data)
 
     async def receive() -> None:

@@ -1,8 +1,10 @@
-"""Works out what holds for one RayCluster, where several objects carry annotations.
+"""Decides which annotations apply to a RayCluster, when several objects have some.
 
-A stop always wins: a pause anywhere, an annotation that cannot be read, or `audit` or `off` that a
-person has put on an owned RayCluster. Otherwise the nearest mode counts: the owner's or an unowned
-cluster's, then a RayCronJob's, then the Namespace's, then Helm's.
+An annotation that stops kills always wins. That is a pause on any object, an invalid annotation, or
+the mode `audit` or `off` that a person has set on an owned RayCluster.
+
+Otherwise the nearest mode applies. First comes the cluster's RayService or RayJob, or the cluster
+itself if it has no owner. Then come its RayCronJob, its Namespace, and the Helm value.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,12 +16,12 @@ from lease_reaper.model.policy import Mode
 
 HELM, DRY_RUN = "the Helm value mode", "the Helm value dryRun"
 _STRICTEST_FIRST = (Mode.OFF, Mode.AUDIT, Mode.ENFORCE)
-# These are about one cluster, and are read from one object.
+# These annotations concern a single cluster, so they are read only from the main object.
 _PER_CLUSTER = ("reset_breaker", "token_secret", "tls_secret")
 
 
 class Annotated(NamedTuple):
-    """An object, named as kubectl takes it, and its `leasereaper.dev/*` annotations."""
+    """An object's name in kubectl's TYPE/NAME form, and its `leasereaper.dev/*` annotations."""
 
     name: str
     annotations: Mapping[str, str]
@@ -27,23 +29,28 @@ class Annotated(NamedTuple):
 
 @dataclass(frozen=True)
 class Decision:
-    """The annotations that count, and the objects that a person would change them on."""
+    """The annotations that apply to a cluster, and the objects on which to change them."""
 
     annotations: Annotations
     mode_source: str
-    # The owner, or else the cluster.
+    # The object that people should annotate: the cluster's owner, or else the cluster itself.
     main: str
     paused_by: str | None = None
-    # Whether the mode is a stop, which `enforce` on the main object does not lift.
+    # True if `mode_source` overrides the usual order, so `enforce` on `main` would have no effect.
     is_stopped: bool = False
-    # A sentence for each annotation that has no effect where it is.
+    # A warning for each annotation that is on an object where it has no effect.
     ignored: tuple[str, ...] = ()
 
 
 def decide(
     main: Annotated, above: Sequence[Annotated], owned: Annotated | None, default: Mode
 ) -> Decision:
-    """`above` is nearest first. `owned` has what people have put on a cluster that `main` owns."""
+    """Combine the annotations of a cluster's objects.
+
+    `main` is the cluster's owner, or else the cluster itself. `above` lists the ancestors, with the
+    nearest first. If the cluster has an owner, `owned` has the annotations that people have put on
+    the cluster itself.
+    """
     ranked = {each.name: read_annotations(each.annotations) for each in (main, *above)}
     stops = {owned.name: read_annotations(owned.annotations)} if owned else {}
     everything = ranked | stops

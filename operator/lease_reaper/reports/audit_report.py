@@ -1,6 +1,7 @@
 """Prints LeaseReports as a table, JSON, CSV or Markdown, for `lease-reaper report`.
 
-Whatever a cluster has named stays text in each.
+Names come from users' code. Each format escapes them, so that a name cannot act as a terminal
+control sequence, a spreadsheet formula or markup.
 """
 
 import csv
@@ -30,17 +31,19 @@ _CSV_FIELDS = (
 )
 _SECTIONS = {
     Outcome.WOULD_REAP: "What enforce would reap",
-    Outcome.HELD: "What is held",
+    Outcome.HELD: "Leaks that were not killed",
     Outcome.REAPED: "What was reaped",
     Outcome.FAILED: "Reaps that failed",
-    Outcome.ADVICE: "Advice on what is no leak",
+    Outcome.ADVICE: "Advice (not leaks, and never killed)",
 }
-# An owner's name comes from an ownerReference, which may hold anything, and goes into a shell.
-_NO_NAME = re.compile(r"[^a-z0-9./-]")
+# An owner's name is printed in a shell command. It comes from an ownerReference, which can hold any
+# text, so other characters are removed.
+_NOT_IN_A_NAME = re.compile(r"[^a-z0-9./-]")
 _MARKUP = re.compile(r"([\\`*_\[\]|~#!$@])")
 
 
 def _caveats(reports: Sequence[Report]) -> Iterator[str]:
+    """Yield a sentence for each thing that the reports leave out or may have missed."""
     if start := next((each.start for each in reports if each.start is not None), None):
         yield f"Past findings are those since {timestamp(start)}. The totals are for all time."
     for report in reports:
@@ -100,11 +103,13 @@ def as_csv(reports: Sequence[Report]) -> str:
 
 
 def _no_formula(cell: object) -> str:
+    """Convert a cell to text that a spreadsheet will not run as a formula."""
     text = printable("" if cell is None else str(cell), 2000)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def as_markdown(reports: Sequence[Report], now: str) -> str:
+    """Write an audit that a team can attach to its request to turn on `enforce`."""
     items = items_of(reports)
     reclaimed = number(sum(report.status.reclaimed_gpus for report in reports))
     leaked = f"{number(sum(report.status.leaked_gpus for report in reports))} GPU leaked"
@@ -122,41 +127,54 @@ def as_markdown(reports: Sequence[Report], now: str) -> str:
             rows = [(*item.row(), item.explanation) for item in listed]
             lines += [f"## {title}", _markdown_table((*_FINDING_HEADINGS, "Evidence"), rows)]
     if caveats := list(_caveats(reports)):
-        lines += ["## What this does not cover", "\n".join(f"- {_text(c)}" for c in caveats)]
+        lines += [
+            "## What this does not cover",
+            "\n".join(f"- {_escape_markdown(c)}" for c in caveats),
+        ]
     if audited := [r for r in reports if r.status.mode == "audit"]:
-        lines += ["## The change", _REQUEST, "```sh\n" + "\n".join(_commands(audited)) + "\n```"]
+        lines += [
+            "## The change",
+            _CHANGE_REQUEST,
+            "```sh\n" + "\n".join(_commands(audited)) + "\n```",
+        ]
     return "\n\n".join(lines) + "\n"
 
 
-_REQUEST = (
-    "Switch these clusters from `audit` to `enforce`. The audit ran the same checks, up to the "
-    "kill. A worker is ended only if the raylet, the GCS and the worker itself contradict each "
-    "other on two dumps and again just before the kill; idleness is never a reason. A budget and a "
-    "breaker bound the kills, and no pod is restarted. To undo it, set the annotation to `audit`."
+_CHANGE_REQUEST = (
+    "Switch these clusters from `audit` to `enforce`. The audit ran the same checks as `enforce`, "
+    "and only left out the kill. A worker is killed only if Ray's own records contradict each "
+    "other, still do after a grace period, and do so again just before the kill. A worker is never "
+    "killed for being idle. A rate limit and a circuit breaker limit the kills, and no pod is "
+    "restarted. To undo the change, set the annotation to `audit`."
 )
 
 
 def _commands(reports: Sequence[Report]) -> list[str]:
+    """The kubectl commands that switch these clusters to `enforce`."""
     changes = set()
     for each in reports:
         cluster = f"raycluster/{each.name}"
         changes.add((each.namespace, each.owner or cluster, "=enforce"))
         if each.owner and each.status.mode_source == cluster:
-            # A stop on the cluster beats its owner's mode.
+            # `audit` on the cluster overrides its owner's mode, so it has to be removed too.
             changes.add((each.namespace, cluster, "-"))
     return [
-        f"kubectl annotate --overwrite -n {namespace} {_NO_NAME.sub('', target.lower())} "
+        f"kubectl annotate --overwrite -n {namespace} {_NOT_IN_A_NAME.sub('', target.lower())} "
         f"leasereaper.dev/mode{change}"
         for namespace, target, change in sorted(changes)
     ]
 
 
 def _markdown_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    lines = [headings, ["---"] * len(headings), *([_text(cell) for cell in row] for row in rows)]
+    lines = [
+        headings,
+        ["---"] * len(headings),
+        *([_escape_markdown(cell) for cell in row] for row in rows),
+    ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _text(cell: object) -> str:
+def _escape_markdown(cell: object) -> str:
     text = printable("-" if cell is None else str(cell), 2000)
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return _MARKUP.sub(r"\\\1", text).replace("://", "\\://")

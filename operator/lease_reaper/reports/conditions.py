@@ -1,7 +1,7 @@
-"""Works out a LeaseReport's conditions. Each says how things stand and, if badly, what to do.
+"""Works out the conditions of a LeaseReport. If something is wrong, the message says what to do.
 
-`Inspected` is the one that lets "no findings" be read as "no leaks". It is true only if the
-operator has seen every node, and every sidecar has said that it sees its own.
+"No findings" means "no leaks" only while the condition `Inspected` is true. That requires that the
+operator has inspected every node, and that every sidecar has confirmed inspecting its own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,9 +20,10 @@ from lease_reaper.reports.models import Condition
 from lease_reaper.runtime import clock
 from lease_reaper.scanner.status import Status
 
-# The reasons of `Inspected` that say nothing yet of which nodes the operator can see.
+# With these reasons, `Inspected` says nothing yet about which nodes the operator can reach.
 BETWEEN_SCANS = ("Starting", "NotScanned")
-# The condition that `scan --enforce` and `watch --enforce` obey, and the hold for each reason.
+# The condition that `scan --enforce` and `watch --enforce` obey. `MANUAL_HOLDS` maps each of its
+# reasons to the hold that the command then reports.
 MANUAL_REAPS_HELD = "ManualReapsHeld"
 MANUAL_HOLDS = {
     "DryRun": Hold.DRY_RUN,
@@ -31,11 +32,11 @@ MANUAL_HOLDS = {
     "InvalidAnnotation": Hold.POLICY_UNKNOWN,
     "Off": Hold.MODE_OFF,
 }
-_NO_WAY_IN = (Cause.NEEDS_SIDECAR, Cause.NO_CREDENTIALS, Cause.UNAUTHENTICATED)
+_CREDENTIAL_CAUSES = (Cause.NEEDS_SIDECAR, Cause.NO_CREDENTIALS, Cause.UNAUTHENTICATED)
 
 
 class _State(NamedTuple):
-    is_so: bool
+    is_true: bool
     reason: str
     message: str
 
@@ -43,32 +44,36 @@ class _State(NamedTuple):
 def conditions(
     status: Status,
     decision: Decision,
-    blind_sidecars: Mapping[str, str | None],
+    sidecar_problems: Mapping[str, str | None],
     before: Sequence[Condition],
     *,
     dry_run: bool,
 ) -> list[Condition]:
-    """`blind_sidecars` has each pod with a sidecar, and what keeps it from seeing, if anything."""
+    """Build all the conditions. One whose status is unchanged keeps its time from `before`.
+
+    `sidecar_problems` maps the name of each pod with a sidecar to that sidecar's problem, or to
+    None.
+    """
     states = {
         "Inspected": _inspected(status),
         "KillsHeld": _kills_held(status, decision),
         "NeedsSidecar": _needs_sidecar(status),
         MANUAL_REAPS_HELD: _manual_reaps_held(status, decision, dry_run=dry_run),
     }
-    if blind_sidecars:
-        sidecars = states["SidecarsInspecting"] = _sidecars_inspecting(blind_sidecars)
-        if states["Inspected"].is_so and not sidecars.is_so:
+    if sidecar_problems:
+        sidecars = states["SidecarsInspecting"] = _sidecars_inspecting(sidecar_problems)
+        if states["Inspected"].is_true and not sidecars.is_true:
             states["Inspected"] = sidecars
     since = {(each.type, each.status): each.last_transition_time for each in before}
     return [
         Condition(
             type=name,
-            status=str(is_so),
+            status=str(is_true),
             reason=reason,
             message=truncate(message, 1000),
-            last_transition_time=since.get((name, str(is_so))) or timestamp(clock.wall_time()),
+            last_transition_time=since.get((name, str(is_true))) or timestamp(clock.wall_time()),
         )
-        for name, (is_so, reason, message) in states.items()
+        for name, (is_true, reason, message) in states.items()
     ]
 
 
@@ -82,11 +87,13 @@ def _inspected(status: Status) -> _State:
         message = not_inspected(*failed[0]) + and_others(len(failed), "node")
         return _State(False, _camel(failed[0][1].cause), message)
     if not status.inspected:
-        return _State(False, "Starting", "The first look is under way.")
+        return _State(False, "Starting", "The first scan is still running.")
     if not status.complete:
-        message = "A suspect that may be older than this scan is waiting out its grace."
+        message = (
+            "A possible leak was found. It is confirmed or cleared when its grace period ends."
+        )
         return _State(False, "Undecided", message)
-    message = "The balance of every node was drawn up. What did not close is among the findings."
+    message = "All nodes were checked. Any leaks are in status.findings."
     return _State(True, "AllNodesInspected", message)
 
 
@@ -125,26 +132,29 @@ def _manual_reaps_held(status: Status, decision: Decision, *, dry_run: bool) -> 
 
 
 def stop_in(annotations: Annotations) -> Hold | None:
-    """What holds a manual reap. The mode `audit` does not: that is what --enforce overrides."""
+    """The hold, if any, that the annotations put on a manual reap.
+
+    The mode `audit` is not a hold here, because overriding it is the purpose of --enforce.
+    """
     if clock.wall_time() < annotations.paused_until:
         return Hold.PAUSED
     if annotations.faults:
-        # An annotation that cannot be read may have been meant as a pause.
+        # An invalid annotation may have been meant as a pause.
         return Hold.POLICY_UNKNOWN
     return Hold.MODE_OFF if annotations.mode is Mode.OFF else None
 
 
 def _needs_sidecar(status: Status) -> _State:
-    if status.error and status.error.cause in _NO_WAY_IN:
+    if status.error and status.error.cause in _CREDENTIAL_CAUSES:
         return _State(True, _camel(status.error.cause), str(status.error))
-    return _State(False, "NotNeeded", "The operator is not known to lack any credential.")
+    return _State(False, "NotNeeded", "The operator has had no problem with credentials.")
 
 
-def _sidecars_inspecting(spots: Mapping[str, str | None]) -> _State:
-    if blind := [f"The sidecar of {pod} {spot}" for pod, spot in spots.items() if spot]:
+def _sidecars_inspecting(problems: Mapping[str, str | None]) -> _State:
+    if blind := [f"The sidecar of {pod} {problem}" for pod, problem in problems.items() if problem]:
         message = blind[0] + and_others(len(blind), "sidecar")
         return _State(False, "SidecarNotInspecting", message)
-    return _State(True, "AllSidecarsInspecting", "Every sidecar says that it sees its node.")
+    return _State(True, "AllSidecarsInspecting", "Every sidecar is inspecting its node.")
 
 
 def _camel(word: str) -> str:

@@ -9,21 +9,21 @@ from lease_reaper.reporting.documents import Document
 
 
 class Result(BaseModel):
-    """What an Event's annotation holds. Fields may be added, and never changed."""
+    """The JSON in the Event's annotation. Fields may be added, but never changed or removed."""
 
     user: str
-    # Events have their time in whole seconds. This orders those of one command.
+    # Orders the results of one command, since an Event's time is only in whole seconds.
     serial: int
-    # A finding that is now `reaped` or `failed`.
+    # A finding whose outcome has become `reaped` or `failed`.
     finding: Document | None = None
     reclaimed: dict[str, Annotated[float, Field(ge=0, le=1e18)]] = {}
-    # A kill was sent, and its result was not seen.
+    # True if a kill was sent, but the command did not see its result.
     unverified: bool = False
 
 
 @dataclass(frozen=True)
 class Posted:
-    """A result as the API server has stored it."""
+    """A result, together with the details of the Event that carries it."""
 
     result: Result
     event_uid: str

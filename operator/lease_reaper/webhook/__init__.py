@@ -1,7 +1,8 @@
-"""The opt-in webhook, which gives a Ray pod the sidecar as the pod is created.
+"""The optional admission webhook, which adds the sidecar to a Ray pod when the pod is created.
 
     server.py (kopf) -> admission.py -> obstacles.py and quotas.py, then inject/pod.py
 
-A Ray pod matters more than its sidecar. So the API server ignores a webhook that fails or is slow,
-no request is ever denied, and a pod that the sidecar might keep from starting goes without one.
+A Ray pod matters more than its sidecar. So the API server ignores the webhook if it fails or is
+slow, and the webhook never denies a request. If the sidecar might keep a pod from starting, the pod
+gets no sidecar. The webhook runs on every replica, whether it leads or not.
 """

@@ -1,4 +1,4 @@
-"""Decides what becomes of one new pod: it gets the sidecar, or an annotation that says why not."""
+"""Decides whether a new pod gets the sidecar. If it does not, an annotation on the pod says why."""
 
 import asyncio
 import copy
@@ -24,23 +24,28 @@ from lease_reaper.webhook import obstacles, quotas
 
 log = logging.getLogger(__name__)
 
-# Well inside the webhook's own timeout, so that a slow read still leaves a reason on the pod.
-_READS = 1.5
-# How long a namespace gets no sidecars after a pod of it could not pull the image.
-_AFTER_A_FAILED_PULL = 3600
-# Tells a sidecar that this webhook has added from one that the pod's template has.
+# This is well below the webhook's own timeout, so that a slow read still leaves a reason on the
+# pod.
+_READ_TIMEOUT_SECONDS = 1.5
+# How long a namespace gets no sidecars after one of its pods could not pull the sidecar's image.
+_FAILED_PULL_PAUSE_SECONDS = 3600
+# Distinguishes a sidecar that this webhook added from one that came with the pod's template.
 _ADDED_ANNOTATION = "leasereaper.dev/sidecar-added-by-webhook"
 
 
 def _options(settings: Settings) -> Options:
-    """A setting that a sidecar would refuse is refused here, or Ray's pods would never be ready."""
+    """Build the sidecar's options from the operator's settings.
+
+    An unknown sidecar setting is refused here, at startup. Otherwise every sidecar would refuse it,
+    and Ray's pods would never become ready.
+    """
     if not (settings.image and settings.operator_url):
         raise UsageError(f"The webhook needs {PREFIX}IMAGE and {PREFIX}OPERATOR_URL.")
     env = {}
     for name, seconds in settings.webhook_sidecar_settings.items():
         field = Settings.model_fields.get(to_snake(name))
         if not (field and name.endswith("Seconds") and field.annotation is float):
-            raise UsageError(f"{name} is no grace or interval. See docs/configuration.md.")
+            raise UsageError(f"{name} is not a grace or an interval. See docs/configuration.md.")
         env[PREFIX + to_snake(name).upper()] = str(seconds)
     cpu, memory, uid = settings.sidecar_cpu, settings.sidecar_memory, settings.webhook_ray_uid
     return Options(settings.image, settings.operator_url, cpu, memory, uid=uid, env=env)
@@ -52,7 +57,7 @@ def _record_skip(pod: Body, why: str) -> None:
 
 
 class Admission:
-    """Admits new Ray pods. It only reads from the API server, so a dry run needs no care."""
+    """Changes new Ray pods. It only reads from the API server, so a dry run is handled the same."""
 
     def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
         self._api = api
@@ -62,14 +67,15 @@ class Admission:
         self._failed_pulls: dict[str, float] = {}
 
     async def admit(self, pod: Body) -> Body:
-        """The pod as it should be, as a merge patch: a field that is None is removed.
+        """Return the pod as it should be, as a merge patch in which None removes a field.
 
-        The API server calls a second time if another webhook has changed the pod since the first.
+        The API server calls a second time if another webhook has changed the pod since the first
+        call.
         """
         pod = copy.deepcopy(pod)
         labels = pod["metadata"].get("labels") or {}
         annotations = pod["metadata"].get("annotations") or {}
-        # The pod that cleans up Redis is a copy of the head.
+        # Skip KubeRay's Redis clean-up pod, which is a copy of the head with another node type.
         if labels.get("ray.io/node-type") not in ("head", "worker"):
             return pod
         ray, sidecar = ray_container(pod["spec"]), sidecar_of(pod["spec"])
@@ -87,7 +93,7 @@ class Admission:
     async def _add_sidecar(self, pod: Body) -> Body:
         try:
             changed = self._with_sidecar(pod)
-            why = self._obstacle_known(pod) or await self._obstacle_read(pod, changed)
+            why = self._obstacle_in_pod(pod) or await self._obstacle_in_cluster(pod, changed)
         except ManifestError as error:
             why = f"{error}."
         if not why:
@@ -96,12 +102,16 @@ class Admission:
         return pod
 
     async def _fit_the_templates_sidecar(self, pod: Body, sidecar: Body) -> None:
-        """Take back what a LimitRange has given a sidecar from `inject`, which reads no cluster."""
+        """Fit a sidecar that `inject` added to the namespace's LimitRanges, which it cannot see.
+
+        This undoes the defaults that a LimitRange gave the sidecar, such as GPUs. If a LimitRange
+        would then refuse the pod, the sidecar is removed.
+        """
         resources = fields.ensured(sidecar, "resources")
         for bound, amounts in other_amounts(pod["spec"]).items():
             fields.ensured(resources, bound).update(amounts)
         try:
-            async with asyncio.timeout(_READS):
+            async with asyncio.timeout(_READ_TIMEOUT_SECONDS):
                 ranges = await self._listed(LIMIT_RANGES, pod)
         except (ApiError, TimeoutError):
             # At worst the API server refuses the pod, and KubeRay creates it again.
@@ -113,7 +123,11 @@ class Admission:
             pod["metadata"]["annotations"][identity.SIDECAR_APPARMOR_ANNOTATION] = None
 
     async def follow_image_pulls(self) -> None:
-        """It has to be remembered: a stuck pod is deleted before its replacement comes here."""
+        """Record the namespaces in which a pod cannot pull the sidecar's image.
+
+        Checking at admission would be too late, because the stuck pod is deleted before its
+        replacement is created.
+        """
         while True:
             for pod in self._cache.pods.items.values():
                 if pod.waits_for_sidecar_image:
@@ -121,7 +135,11 @@ class Admission:
             await asyncio.sleep(1)
 
     def _tune_the_raylet(self, ray: Body) -> None:
-        """A variable of ours would override one from `envFrom`, which cannot be seen from here."""
+        """Set the variables that control the raylet's dump, unless the user may have set them.
+
+        A container with `envFrom` is left alone. Our value would override one from there, and the
+        webhook cannot see those.
+        """
         period = round(self._settings.webhook_dump_period_seconds * 1000)
         wanted = {
             "RAY_worker_max_resource_analysis_iteration": self._settings.webhook_worker_cap,
@@ -141,16 +159,18 @@ class Admission:
         fields.ensured(changed["metadata"], "annotations")[_ADDED_ANNOTATION] = "true"
         return changed
 
-    def _obstacle_known(self, pod: Body) -> str | None:
+    def _obstacle_in_pod(self, pod: Body) -> str | None:
+        """A reason not to add the sidecar that is known without calling the API server."""
         failed = self._failed_pulls.get(pod["metadata"]["namespace"], -math.inf)
-        if clock.now() - failed < _AFTER_A_FAILED_PULL:
+        if clock.now() - failed < _FAILED_PULL_PAUSE_SECONDS:
             return "A pod of this namespace could not pull the sidecar's image in the last hour."
         return next(obstacles.in_pod(pod["spec"], self._settings.webhook_pull_secrets), None)
 
-    async def _obstacle_read(self, pod: Body, changed: Body) -> str | None:
+    async def _obstacle_in_cluster(self, pod: Body, changed: Body) -> str | None:
+        """A reason not to add the sidecar, from the RayCluster, a LimitRange or a ResourceQuota."""
         namespace, labels = pod["metadata"]["namespace"], pod["metadata"]["labels"]
         try:
-            async with asyncio.timeout(_READS):
+            async with asyncio.timeout(_READ_TIMEOUT_SECONDS):
                 cluster, ranges, limits = await asyncio.gather(
                     self._api.get(CLUSTERS, namespace, labels.get("ray.io/cluster") or "-"),
                     self._listed(LIMIT_RANGES, pod),
@@ -171,7 +191,7 @@ class Admission:
         return [each async for each in self._api.list(resource, pod["metadata"]["namespace"])]
 
     def _groups(self, cluster: Body, pod: Body) -> Counter[str | None]:
-        """How many pods each worker group has, this one included."""
+        """Count the pods of each worker group, including the new pod."""
         uid, pods = cluster["metadata"]["uid"], self._cache.pods.items.values()
         groups = Counter(each.group for each in pods if each.cluster_uid == uid)
         groups[pod["metadata"]["labels"].get("ray.io/group")] += 1

@@ -1,8 +1,9 @@
-"""Makes and renews the webhook's certificate, where cert-manager does not.
+"""Creates and renews the webhook's certificate, in installations without cert-manager.
 
-Helm renders an empty Secret and no `caBundle`, so its output never changes. Whichever replica first
-finds the certificate missing or old writes a new one, and the others' writes then conflict.
-The bundle keeps the one before, which a replica may serve until its next turn.
+Helm renders an empty Secret and no `caBundle`, so that its output never changes. The first replica
+to find the certificate missing or old writes a new one, and the other replicas' writes then fail
+with a conflict. The bundle keeps the previous certificate, which a replica may serve until its next
+check.
 """
 
 import asyncio
@@ -22,12 +23,17 @@ log = logging.getLogger(__name__)
 
 LIFETIME, RENEWAL = timedelta(days=90), timedelta(days=60)
 _CLOCK_SKEW = timedelta(hours=1)
-# Also how long a `caBundle` that a deployment tool has erased stays away.
-_INTERVAL = 30
+# How often the certificate is checked. If a deployment tool erases the `caBundle`, it is back
+# within this time.
+_INTERVAL_SECONDS = 30
 
 
 class Certificates:
-    """The Service and the MutatingWebhookConfiguration have the name, and the Secret a suffix."""
+    """Keeps the certificate current in its Secret, in the `caBundle`, and in a local file.
+
+    `name` is that of the Service and the MutatingWebhookConfiguration. The Secret is
+    `NAME-webhook`.
+    """
 
     def __init__(self, api: Api, name: str, file: Path) -> None:
         self._api = api
@@ -36,7 +42,7 @@ class Certificates:
         self._file = file
 
     async def run(self) -> None:
-        backoff = tasks.Backoff(1, _INTERVAL)
+        backoff = tasks.Backoff(1, _INTERVAL_SECONDS)
         while True:
             try:
                 await self.reconcile()
@@ -46,10 +52,10 @@ class Certificates:
                 await asyncio.sleep(backoff.next())
             else:
                 backoff.reset()
-                await asyncio.sleep(_INTERVAL)
+                await asyncio.sleep(_INTERVAL_SECONDS)
 
     async def reconcile(self) -> None:
-        """In this order, so that no certificate is served before the API server trusts it."""
+        """Renew, publish, then serve. The API server must trust a certificate before it sees it."""
         data = await self._renewed()
         await self._publish(data["ca.crt"])
         fresh = self._file.with_suffix(".new")
@@ -58,6 +64,7 @@ class Certificates:
         fresh.replace(self._file)
 
     async def _renewed(self) -> Body:
+        """Return the Secret's data, after replacing the certificate if it is missing or old."""
         name, host = f"{self._name}-webhook", f"{self._name}.{self._namespace}.svc"
         if not (secret := await self._api.get(SECRETS, self._namespace, name)):
             raise ApiError(404, f"The Secret {name} does not exist. Run helm upgrade.")
@@ -85,7 +92,7 @@ class Certificates:
 
 
 def _read(data: Body) -> x509.Certificate | None:
-    """None unless the Secret has all that we write."""
+    """The certificate in the Secret's data, or None if it, its key or the bundle is invalid."""
     try:
         certificate, key, bundle = (
             base64.b64decode(data[x]) for x in ("tls.crt", "tls.key", "ca.crt")

@@ -1,4 +1,4 @@
-"""Gives the reasons, in a pod or its RayCluster, why a sidecar might keep Ray from starting."""
+"""Finds reasons, in a pod or its RayCluster, why a sidecar might keep Ray from starting."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,7 @@ from lease_reaper.kube.api import Body
 
 
 def in_pod(spec: Body, pull_secrets: Sequence[str]) -> Iterator[str]:
-    """`add_sidecar` refuses more pods. These reasons are the webhook's alone."""
+    """Yield the reasons in a pod's spec that only the webhook checks. `add_sidecar` has others."""
     if sidecar_of(spec):
         yield f"{NAME_IS_TAKEN}."
     if spec.get("resources"):
@@ -21,7 +21,11 @@ def in_pod(spec: Body, pull_secrets: Sequence[str]) -> Iterator[str]:
 
 
 def in_cluster(cluster: Body) -> Iterator[str]:
-    """Any admission policy may refuse the sidecar. KubeRay then says so, and tries again."""
+    """Yield a reason if KubeRay reports that its last pod was refused.
+
+    Any admission policy might refuse the sidecar. KubeRay then creates the pod again, and this time
+    it gets no sidecar.
+    """
     for condition in (cluster.get("status") or {}).get("conditions") or ():
         has_failed = (condition["type"], condition["status"]) == ("ReplicaFailure", "True")
         if has_failed and condition.get("reason", "").startswith("FailedCreate"):

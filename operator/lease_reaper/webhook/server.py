@@ -1,8 +1,10 @@
 """Serves the webhook with kopf, on every replica.
 
-It is a kopf of its own, beside the one that watches: that one is restarted in an outage, and does
-not run until KubeRay is installed. Helm owns the MutatingWebhookConfiguration, since the one that
-kopf would write has a timeout of 30 s and no selector for namespaces.
+This is a second instance of kopf, separate from the one that runs the watches. That one is
+restarted in an outage, and does not run until KubeRay is installed.
+
+Helm owns the MutatingWebhookConfiguration, because the one that kopf would write has a timeout of
+30 s and no namespace selector.
 """
 
 import asyncio
@@ -28,8 +30,8 @@ registry = kopf.OperatorRegistry()
 kopf.on.startup(registry=registry)(handlers.configure)
 kopf.on.login(registry=registry)(handlers.log_in)
 
-# How soon a renewed certificate is served.
-_FILE_CHECK = 5
+# How often kopf checks the certificate's file, and so how soon it serves a renewed certificate.
+_CERTIFICATE_CHECK_SECONDS = 5
 
 
 @kopf.on.startup(registry=registry)
@@ -42,7 +44,7 @@ async def pod_created(body: kopf.Body, patch: kopf.Patch, memo: Any, **_: Any) -
     try:
         pod = await memo.admission.admit(dict(body))
     except Exception:
-        # kopf would turn it into a denial, which no failurePolicy forgives.
+        # kopf would turn the exception into a denial, which `failurePolicy: Ignore` does not cover.
         log.exception("The webhook failed, and has left a pod as it was.")
     else:
         patch.update(metadata=pod["metadata"], spec=pod["spec"])
@@ -51,12 +53,12 @@ async def pod_created(body: kopf.Body, patch: kopf.Patch, memo: Any, **_: Any) -
 def start(
     api: Api, cache: Cache, settings: Settings, at: Address, reclaim_signals: Callable[[], None]
 ) -> list[asyncio.Task[Any]]:
-    """Returns its tasks, for the caller to cancel."""
+    """Start the webhook, and return its tasks for the caller to cancel."""
     admission, folder = Admission(api, cache, settings), Path(settings.webhook_certificates)
     certificate, key = folder / "tls.crt", folder / "tls.key"
     jobs = {"image pulls": admission.follow_image_pulls}
     if settings.webhook_makes_certificates:
-        # One file, so that the two are replaced at once.
+        # The certificate and its key share one file, so that both are replaced atomically.
         certificate = key = folder / "tls.pem"
         jobs["certificates"] = Certificates(api, settings.webhook_name, certificate).run
 
@@ -70,7 +72,7 @@ def start(
             port=at.port,
             certfile=certificate,
             pkeyfile=key,
-            file_check_interval=_FILE_CHECK,
+            file_check_interval=_CERTIFICATE_CHECK_SECONDS,
         )
         log.info("The webhook listens on %s.", at)
         memo = kopf.Memo(admission=admission, server=server)

@@ -4,7 +4,7 @@ kind: Pod
 metadata:
   name: {{ $name }}-test
   namespace: {{ .Release.Namespace | quote }}
-  # Not the chart's usual labels, or the Service would send requests here.
+  # With the chart's usual labels, the Service would send requests to this pod.
   labels:
     {{- merge (dict "leasereaper.dev/test-of" $name) (.Values.commonLabels | default dict) | toYaml | nindent 4 }}
   annotations:
