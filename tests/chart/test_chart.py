@@ -15,12 +15,12 @@ from tests.support.product import environment
 from tests.support.tiers import ROOT, program, released_files
 
 ON = {"enabled": True}
-AS_RELEASED = {
+EVERYTHING = {
+    "webhook": ON,
     "replicas": 2,
     "networkPolicy": ON,
     "metrics": {"serviceMonitor": ON, "podMonitor": ON, "prometheusRule": ON},
 }
-EVERYTHING = {**AS_RELEASED, "webhook": ON}
 
 
 def rights(values):
@@ -80,7 +80,7 @@ def test_a_wrong_value_is_refused_by_name(values, named, major):
         ("", Mode.AUDIT),
         ("mode: enforce", Mode.ENFORCE),
         ("mode: dry-run", Mode.AUDIT),
-        # To Helm's YAML this is `false`.
+        # Helm's YAML parser reads this as `false`.
         ("mode: off", Mode.OFF),
         ("{mode: enforce, dryRun: true}", Mode.AUDIT),
     ],
@@ -99,7 +99,7 @@ def test_every_setting_of_the_schema_reaches_the_operator(monkeypatch):
     assert settings.watch_namespaces == ("a", "b")
 
 
-def test_it_may_write_only_events_and_what_is_its_own():
+def test_the_operator_may_write_only_events_reports_and_its_lease():
     granted = rights({})
     written = {kind for kind, verb in granted if verb not in ("get", "list", "watch")}
     assert written == {"events", "leasereports", "leases"}
@@ -166,7 +166,7 @@ def test_the_webhooks_port_is_one_that_private_gke_reaches_unless_another_is_set
     assert "hostNetwork" not in pod["spec"]
 
 
-def test_what_platform_teams_set():
+def test_labels_volumes_digests_and_other_platform_values_reach_their_objects():
     digest, volume, mount = "sha256:" + "a" * 64, {"name": "ca"}, {"name": "ca", "mountPath": "/ca"}
     metrics = EVERYTHING["metrics"] | {"labels": {"release": "stack"}}
     metrics["prometheusRule"] = {**ON, "runbookUrl": "https://wiki.example/runbook"}
@@ -234,8 +234,8 @@ def test_every_setting_is_documented():
     assert sorted(documented) == sorted(name.upper() for name in Settings.model_fields)
 
 
-def test_an_upgrade_that_reuses_the_first_releases_values_gets_no_new_defaults(tmp_path):
+def test_an_upgrade_that_reuses_the_last_releases_values_makes_the_same_objects(tmp_path):
     chart = shutil.copytree(CHART, tmp_path / "chart")
     shutil.copy(released_files(tmp_path, "charts") / NAME / "values.yaml", chart)
-    assert render(AS_RELEASED, chart=chart) == render(AS_RELEASED)
-    assert len(render(EVERYTHING, chart=chart)) == len(render(EVERYTHING))
+    assert render(chart=chart) == render()
+    assert render(EVERYTHING, chart=chart) == render(EVERYTHING)

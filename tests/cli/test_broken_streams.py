@@ -16,8 +16,8 @@ from lease_reaper.demo.cluster import free_port
 from lease_reaper.kube.api import ApiError
 from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.tuning import Tuning
-from lease_reaper.reporting import log
 from lease_reaper.runtime import streams
+from lease_reaper.views import log
 from tests.simulation.test_operator import Scenario, scenario
 from tests.support import product
 from tests.support.waiting import until

@@ -6,12 +6,12 @@ import json
 
 import pytest
 
+from lease_reaper.cli import by_name
+from lease_reaper.cli.by_name import NamedCluster
+from lease_reaper.controller.events import MANUAL_REAP
 from lease_reaper.kinds.stale_lease import StaleLease
 from lease_reaper.kinds.verdicts import Evidence
-from lease_reaper.kube import by_name
 from lease_reaper.kube.api import Login, Resource
-from lease_reaper.kube.by_name import NamedCluster
-from lease_reaper.kube.events import MANUAL_REAP
 from lease_reaper.model.errors import UsageError
 from lease_reaper.model.facts import Node
 from lease_reaper.model.names import RayName
@@ -65,7 +65,7 @@ class TestStops:
             with site.operator():
                 await asyncio.to_thread(until, lambda: not named.policy.hold, "the hold to end")
 
-    async def test_every_other_stop_holds_too_but_not_the_mode_audit(self, site):
+    async def test_the_breaker_and_a_pause_hold_a_manual_reap_but_audit_does_not(self, site):
         with site.operator():
             site.until_condition("ManualReapsHeld", "Allowed")
         site.kubectl("patch", "lr/ray", "--type=merge", '-p={"status":{"breaker":{"open":true}}}')
@@ -93,7 +93,7 @@ class TestStops:
             async with as_a_person(site, [POST_EVENTS]):
                 pass
 
-    async def test_a_report_that_does_not_say_holds(self, site):
+    async def test_a_report_without_the_manual_reaps_condition_holds_kills(self, site):
         async with as_a_person(site) as named:
             metadata = {"namespace": site.namespace, "name": "ray"}
             report = {"apiVersion": "leasereaper.dev/v1alpha1", "kind": "LeaseReport"}

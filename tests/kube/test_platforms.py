@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from lease_reaper.kube.access import OPERATOR, HeadPod
 from lease_reaper.kube.annotations import Annotations
+from lease_reaper.kube.credentials import OPERATOR, HeadPod
 from tests.kube.site import CONTAINER, cluster_spec
 from tests.pods.release import injected
 from tests.support import chart, kuberay
@@ -93,7 +93,7 @@ def test_helm_upgrades_a_release_whose_selectors_aks_has_edited(site, tmp_path, 
     def selectors(configuration):
         return [x["namespaceSelector"]["matchExpressions"] for x in configuration["webhooks"]]
 
-    before = upgrade(released_files(tmp_path, "charts", "a1c5e64") / chart.NAME)
+    before = upgrade(released_files(tmp_path, "charts") / chart.NAME)
     try:
         for expressions in selectors(before):
             expressions += AKS_EXCLUSIONS

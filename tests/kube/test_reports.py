@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from lease_reaper.kube import report_store
 from lease_reaper.kube.api import Resource
 from lease_reaper.kube.objects import Cluster
-from lease_reaper.kube.report_store import LeaseReportStore
-from lease_reaper.reporting.documents import timestamp
+from lease_reaper.reports import store as report_store
+from lease_reaper.reports.models import ReportStatus
+from lease_reaper.reports.store import LeaseReportStore
+from lease_reaper.views.documents import timestamp
 from tests.kube.site import cluster_spec
 from tests.support import product
 from tests.support.tiers import ROOT
@@ -45,7 +46,7 @@ def test_a_stored_report_opens_whole_and_its_history_carries_on(site, version):
     history = ("totals", "reclaimedGPUs", "recentReaps", "countedSidecarReaps")
     after = site.report()["status"]
     assert [after[field] for field in history] == [stored[field] for field in history]
-    # The report was an earlier cluster's, so the leaks that it had on show are over.
+    # The report belonged to an earlier cluster, so its current leaks have become past findings.
     leaks = [each for each in stored["findings"] if each["outcome"] != "advice"]
     ended, earlier = after["pastFindings"][: len(leaks)], after["pastFindings"][len(leaks) :]
     assert earlier == stored["pastFindings"]
@@ -82,7 +83,7 @@ def test_the_four_formats_and_the_kubectl_plugin(site):
     assert site.plane.run("env", path, kubectl, "lease-reaper", *here).stdout[:300] == table[:300]
 
 
-def test_one_cluster_by_name_and_since_a_time(site):
+def test_reports_can_be_filtered_by_name_and_by_time(site):
     stored = store(site)
     store(site, name="other", owner={"kind": "RayJob", "name": "nightly"})
 
@@ -101,7 +102,7 @@ def test_one_cluster_by_name_and_since_a_time(site):
         assert (done.returncode, done.stderr.count("\n"), said in done.stderr) == (2, 1, True)
 
 
-def test_what_nobody_keeps_up_is_flagged_and_no_word_is_broken_in_80_columns(site):
+def test_a_stale_report_is_flagged_and_no_word_is_broken_in_80_columns(site):
     store(site, lastScanTime=timestamp(time.time() - 3 * 3600))
     markdown = report(site, "-n", site.namespace, "-o", "markdown").stdout
     assert "**2 GPU leaked when last scanned, up to 3h ago**" in markdown
@@ -120,19 +121,19 @@ def test_no_reports_is_no_error(site):
     assert "No LeaseReports in the namespace default. Try -A" in done.stderr
 
 
-async def test_it_is_written_only_on_a_change_or_at_the_heartbeat(site, api, monkeypatch):
+async def test_a_report_is_written_only_on_a_change_or_at_the_heartbeat(site, api, monkeypatch):
     file = LeaseReportStore(
         api, Cluster.read(site.create("RayCluster", "ray", cluster_spec())), lambda: True
     )
 
     async def writes_after(second, mode):
         moving = {"lastScanTime": timestamp(second), "totals": {"leakedSeconds": {"GPU": second}}}
-        await file.write({"mode": mode, **moving})
+        await file.write(ReportStatus(mode=mode, **moving))
         return site.report()["metadata"]["generation"]
 
     modes = ["audit", "audit", "enforce", "enforce"]
     assert [await writes_after(*each) for each in enumerate(modes)] == [1, 1, 2, 2]
-    monkeypatch.setattr(report_store, "_HEARTBEAT", 0)
+    monkeypatch.setattr(report_store, "_HEARTBEAT_SECONDS", 0)
     assert await writes_after(9, "enforce") == 3
 
 
@@ -165,22 +166,22 @@ async def test_a_deleted_report_is_written_anew_and_only_a_missing_crd_is_blamed
     file = LeaseReportStore(
         api, Cluster.read(site.create("RayCluster", "ray", cluster_spec())), lambda: True
     )
-    await file.write({"mode": "audit", "totals": {}})
+    await file.write(ReportStatus(mode="audit"))
     site.kubectl("delete", "leasereport/ray")
     for _ in range(2):
-        await file.write({"mode": "enforce", "totals": {}})
+        await file.write(ReportStatus(mode="enforce"))
     assert site.report()["status"]["mode"] == "enforce"
     assert caplog.messages == []
 
     monkeypatch.setattr(report_store, "REPORTS", Resource("leasereaper.dev/v0", "leasereports"))
     for _ in range(3):
-        await file.write({"mode": "audit", "totals": {}})
+        await file.write(ReportStatus(mode="audit"))
     [warning] = caplog.messages
     assert warning.endswith("Is the LeaseReport CRD installed?")
 
 
 @pytest.mark.parametrize("changes", [{}, {"goneSince": timestamp(0)}], ids=["kept", "expired"])
-async def test_a_report_that_goes_while_it_is_tidied_holds_up_no_other(site, api, changes):
+async def test_a_report_deleted_during_the_clean_up_does_not_block_the_others(site, api, changes):
     store(site, name="a", **changes)
     store(site, name="b")
 

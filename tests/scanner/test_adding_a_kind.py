@@ -9,7 +9,7 @@ from lease_reaper.kinds.registry import KINDS
 from lease_reaper.kinds.verdicts import Evidence, Leak
 from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Policy
-from lease_reaper.reporting.documents import finding_document
+from lease_reaper.views.documents import finding_document
 from tests.support.tiers import ROOT
 
 SOURCE = ROOT / "operator/lease_reaper"

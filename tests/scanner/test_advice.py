@@ -11,10 +11,10 @@ from lease_reaper.model.facts import Autoscaler, Bundle, PlacementGroup, Task
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Policy
 from lease_reaper.model.resources import shape
-from lease_reaper.reporting.documents import finding_document
-from lease_reaper.reporting.metrics import Metrics
-from lease_reaper.reporting.sentences import sentence
 from lease_reaper.scanner import events
+from lease_reaper.views.documents import finding_document
+from lease_reaper.views.metrics import Metrics
+from lease_reaper.views.sentences import sentence
 from tests.support.model import GPU
 from tests.support.product import total
 

@@ -11,8 +11,8 @@ from lease_reaper.kinds.registry import REMOTE_KINDS
 from lease_reaper.model.dump import Grant
 from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Policy
-from lease_reaper.reporting.documents import total
 from lease_reaper.scanner import events
+from lease_reaper.views.documents import total
 from tests.support.model import GPU
 from tests.support.scan import scan_the_model
 
@@ -54,7 +54,7 @@ class TestAHealthyNode:
         assert (status.complete, world.events) == (True, [])
         assert (world.calls.count("node_stats"), "get_stats" in world.calls) == (10, False)
 
-    async def test_with_only_actors_and_work_in_bundles_costs_no_call_but_its_dump(self, world):
+    async def test_with_only_actors_and_work_in_bundles_takes_its_turn_for_other_calls(self, world):
         node = world.add_node(started=10**6)
         world.healthy_actor(node)
         world.healthy_actor(node, resources=world.group(node)[1])
@@ -62,7 +62,7 @@ class TestAHealthyNode:
         for _ in range(200):
             world.add_node(started=10**6)
         await world.run(4 * 60 - 1)
-        assert ("node_stats" in world.calls, world.calls.count("placement_group")) == (False, 1)
+        assert (world.calls.count("node_stats"), world.calls.count("placement_group")) == (1, 1)
 
     async def test_a_blocked_task_keeps_its_gpu_and_lends_its_cpu(self, world, node):
         owner = world.owner(node)

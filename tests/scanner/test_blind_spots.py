@@ -13,11 +13,11 @@ from lease_reaper.model.facts import Bundle, PlacementGroup
 from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.reads.ports import Dormant
-from lease_reaper.reporting.documents import findings_document, status_document, total
-from lease_reaper.reporting.metrics import Metrics
-from lease_reaper.reporting.sentences import sentence
 from lease_reaper.runtime import clock
 from lease_reaper.scanner import events
+from lease_reaper.views.documents import findings_document, status_document, total
+from lease_reaper.views.metrics import Metrics
+from lease_reaper.views.sentences import sentence
 from tests.support.model import GPU
 from tests.support.scan import scan_the_model
 

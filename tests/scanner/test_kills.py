@@ -7,9 +7,9 @@ import pytest
 from lease_reaper.kinds.ghost_lease import GhostLease
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.outcomes import Hold, Outcome
-from lease_reaper.reporting.sentences import sentence
 from lease_reaper.runtime import tasks
 from lease_reaper.scanner import events
+from lease_reaper.views.sentences import sentence
 from tests.support.model import GPU
 from tests.support.tiers import ROOT
 

@@ -7,12 +7,14 @@ from dataclasses import replace
 import pytest
 
 from lease_reaper.model.dump import Grant
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.policy import Policy
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.model.waiting import Type
 from lease_reaper.reads.session import Session
-from lease_reaper.reporting.documents import total
 from lease_reaper.scanner.allocation import AllocationReader
+from lease_reaper.views.documents import total
 from tests.support.model import GPU
 
 pytestmark = pytest.mark.looptime
@@ -126,3 +128,45 @@ async def test_gpus_the_metrics_and_the_findings_name_the_same_holder(world, nod
     assert [each.kind.name for each in status.findings] == [kind]
     assert [(x.type, x.kind, x.amount) for x in account.holders] == [(Type.LEAK, kind, 1)]
     assert {x: n for (x, name), n in status.amounts.items() if name == "GPU"} == {Type.LEAK: 1}
+
+
+def dead_actor_with_a_forked_child(world, node):
+    actor = world.healthy_actor(node)
+    actor.exists = actor.answers = False
+    return actor
+
+
+async def test_an_actor_that_nobody_can_reach_is_reported_and_never_killed(world, node):
+    actor = dead_actor_with_a_forked_child(world, node)
+    [finding] = (await world.run(1000)).findings
+    assert (finding.subject, finding.hold, world.kills) == (actor.id, Hold.NEEDS_SIDECAR, [])
+    world.end(actor)
+    assert (await world.run(20)).findings == []
+
+
+@pytest.mark.parametrize("has_a_frozen_neighbour", [False, True])
+async def test_an_actor_that_someone_can_reach_is_healthy(world, node, has_a_frozen_neighbour):
+    world.healthy_actor(node).firewalled = not has_a_frozen_neighbour
+    world.owner(node).answers = not has_a_frozen_neighbour
+    status = await world.run(1000)
+    assert (status.complete, world.events) == (True, [])
+
+
+async def test_a_node_with_gpu_actors_whose_raylet_cannot_be_reached_is_not_clean(world, node):
+    def refuse():
+        raise ReadError(Cause.UNREACHABLE, "A firewall.")
+
+    world.healthy_actor(node)
+    for call in ("node_stats", "load"):
+        world.before[call] += [refuse] * 100
+    assert not (await world.run(100)).complete
+
+
+async def test_gpus_names_an_actor_that_nobody_can_reach_as_a_leak(world, node):
+    world.head.node = replace(world.head.node, resources={})
+    actor_id = dead_actor_with_a_forked_child(world, node).says.actor_id
+    world.actors[actor_id] = replace(world.actors[actor_id], resources=GPU)
+    node.write_dump()
+    async with world.connect() as ray:
+        [account] = (await AllocationReader(Session(ray, Tuning()), "GPU", 10).read()).nodes
+    assert [(x.type, x.kind) for x in account.holders] == [(Type.LEAK, "unreachable-actor")]

@@ -7,8 +7,8 @@ import asyncio
 import contextlib
 
 from lease_reaper.kube.api import LEASES
-from lease_reaper.reporting.documents import timestamp
 from lease_reaper.runtime import clock
+from lease_reaper.views.documents import timestamp
 from tests.support.model import GPU
 
 

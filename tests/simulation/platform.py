@@ -12,11 +12,10 @@ from unittest import mock
 import looptime
 from aiohttp import web
 
+from lease_reaper.controller.cluster import Connections
+from lease_reaper.controller.operator import Operator
 from lease_reaper.kube.api import CLUSTERS, LEASES, PODS, REPORTS
-from lease_reaper.kube.controller import Connections
-from lease_reaper.kube.operator import Operator
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.reporting.documents import findings_document
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.settings import Settings
@@ -24,6 +23,7 @@ from lease_reaper.sidecar.kinds import sidecar_kinds
 from lease_reaper.sidecar.policy import RemotePolicy
 from lease_reaper.sidecar.scanner import sidecar_tuning
 from lease_reaper.sidecar_contract import SIDECAR_LABEL
+from lease_reaper.views.documents import findings_document
 from tests.simulation.api_server import ApiClient, ApiServer
 from tests.simulation.network import ApiLink, InjectedBug, RayLink, Weather
 from tests.support import kuberay

@@ -1,4 +1,4 @@
-"""Scripted faults of the whole operator, on the simulation's platform with no storm."""
+"""The whole operator in the simulation, with scripted faults instead of random ones."""
 
 import asyncio
 import functools
@@ -6,11 +6,11 @@ import functools
 import pytest
 from prometheus_client import generate_latest
 
-from lease_reaper.kube import operator
+from lease_reaper.controller import operator
+from lease_reaper.controller.metrics import OperatorMetrics
 from lease_reaper.kube.api import CLUSTERS, EVENTS, REPORTS, ApiError
-from lease_reaper.kube.metrics import OperatorMetrics
-from lease_reaper.reporting.metrics import Metrics, SidecarMetrics
-from lease_reaper.reporting.stored_report import Report
+from lease_reaper.reports.display import Report
+from lease_reaper.views.metrics import Metrics, SidecarMetrics
 from tests.simulation.network import InjectedBug
 from tests.simulation.platform import PLACE, Platform, on_virtual_time
 from tests.support.product import total
@@ -44,7 +44,7 @@ class Scenario:
         return self.platform.condition("Inspected")["reason"]
 
     @property
-    def on_show(self):
+    def reported(self):
         findings = self.platform.report["findings"]
         return [(each["outcome"], each.get("heldBecause"), each["seenBy"]) for each in findings]
 
@@ -99,7 +99,7 @@ class TestLeadership(Scenario):
         assert self.metric(unlisted, "unscanned_clusters") is None
 
     @scenario()
-    async def test_nor_is_one_whose_lists_have_begun_to_fail(self):
+    async def test_a_leader_whose_lists_have_begun_to_fail_is_not_complete(self):
         async def forbidden(*_):
             raise ApiError(403, "Forbidden.")
 
@@ -129,7 +129,7 @@ class TestLeadership(Scenario):
         assert self.metric(replica, "uncovered_pods") == 0
 
     @scenario()
-    async def test_and_in_its_report_once_the_operator_has_stopped(self):
+    async def test_the_report_says_not_scanned_once_the_operator_has_stopped(self):
         replica = self.platform.start_replica()
         await asyncio.sleep(30)
         assert self.inspected == "AllNodesInspected"
@@ -141,10 +141,13 @@ class TestLeadership(Scenario):
     async def test_the_report_that_a_crash_leaves_is_flagged_once_it_is_old(self):
         replica = self.platform.start_replica()
         await asyncio.sleep(1000)
-        assert Report(*PLACE, self.platform.report).blind_spot is None
+        assert Report.read(self.platform.api.get(REPORTS, *PLACE)).blind_spot is None
         replica.crash()
         await asyncio.sleep(1000)
-        assert "Is the operator running?" in Report(*PLACE, self.platform.report).blind_spot
+        assert (
+            "Is the operator running?"
+            in Report.read(self.platform.api.get(REPORTS, *PLACE)).blind_spot
+        )
 
     @scenario()
     async def test_liveness_fails_if_reconciling_stops(self, monkeypatch):
@@ -185,7 +188,7 @@ class TestTheRecord(Scenario):
         self.platform.annotate("paused-until", "2999-01-01T00:00:00Z")
         self.ray.orphan(self.node)
         await asyncio.sleep(250)
-        assert (self.ray.kills, self.on_show) == ([], [("held", "paused", "operator")])
+        assert (self.ray.kills, self.reported) == ([], [("held", "paused", "operator")])
 
     @scenario()
     async def test_a_kill_is_not_lost_when_its_cluster_is_made_anew_under_the_same_name(self):
@@ -251,7 +254,7 @@ class TestTheRecord(Scenario):
         assert (report["totals"]["reaps"], report["totals"]["failedReaps"]) == (1, 0)
 
     @scenario("audit")
-    async def test_a_leak_stays_on_show_through_a_change_of_leader(self):
+    async def test_a_leak_stays_reported_through_a_change_of_leader(self):
         first = self.platform.start_replica()
         self.ray.orphan(self.node)
         await asyncio.sleep(60)
@@ -270,7 +273,7 @@ class TestTheRecord(Scenario):
         )
 
     @scenario("audit")
-    async def test_the_mode_off_over_a_live_leak_is_recorded_as_that(self):
+    async def test_a_leak_is_recorded_as_unwatched_when_the_mode_is_set_to_off(self):
         self.platform.start_replica()
         self.ray.orphan(self.node)
         await asyncio.sleep(60)
@@ -284,6 +287,37 @@ class TestTheRecord(Scenario):
         assert "The mode is off" in document["clusters"][0]["dormant"]
 
 
+class TestADamagedReport(Scenario):
+    @pytest.mark.parametrize(
+        "damage",
+        [
+            {"breaker": None},
+            {"breaker": "open"},
+            {"breaker": {"open": "no", "failures": 3, "lastReset": "1"}},
+            {"breaker": {"open": True, "failures": "three", "lastReset": 7}},
+            {"clusterUID": 7},
+            {"conditions": "none", "findings": [7, {"pid": "one"}], "pendingKills": [{}]},
+        ],
+        ids=str,
+    )
+    @scenario()
+    async def test_an_open_breaker_stays_open_and_the_totals_are_kept(self, damage):
+        self.platform.annotate("reset-breaker", "1")
+        api, first = self.platform.api, self.platform.start_replica()
+        await asyncio.sleep(30)
+        first.crash()
+        report = api.get(REPORTS, *PLACE)
+        report["status"]["breaker"]["open"] = True
+        report["status"]["totals"]["reaps"] = 7
+        report["status"] |= damage
+        api.replace(REPORTS, report)
+        self.platform.start_replica()
+        self.ray.orphan(self.node)
+        await asyncio.sleep(300)
+        assert (self.ray.kills, self.reported) == ([], [("held", "breaker-open", "operator")])
+        assert self.platform.report["totals"]["reaps"] == 7
+
+
 class TestSidecars(Scenario):
     def sidecar(self):
         self.node = self.platform.add_node(sidecar=True)
@@ -293,7 +327,7 @@ class TestSidecars(Scenario):
         return self.platform.sidecars[self.node.node.address]
 
     @scenario()
-    async def test_one_that_has_never_reached_the_operator_audits_and_says_why(self):
+    async def test_a_sidecar_that_has_never_reached_the_operator_audits_and_says_why(self):
         sidecar = self.sidecar()
         process = self.ray.orphan(self.node)
         await asyncio.sleep(60)
@@ -309,7 +343,7 @@ class TestSidecars(Scenario):
         assert sidecar.findings()["clusters"][0]["audits_because"] is None
 
     @scenario("audit")
-    async def test_one_that_has_lost_the_operator_audits_too_and_the_report_has_the_leak_once(self):
+    async def test_a_sidecar_that_loses_the_operator_audits_and_the_leak_is_reported_once(self):
         sidecar = self.sidecar()
         self.platform.start_replica()
         self.ray.orphan(self.node)
@@ -320,19 +354,19 @@ class TestSidecars(Scenario):
         assert len(sidecar.findings()["findings"]) == self.platform.report["leakedGPUs"] == 1
 
     @scenario("audit")
-    async def test_a_silent_one_is_named_and_its_findings_stay(self):
+    async def test_a_silent_sidecar_is_named_and_its_findings_stay(self):
         sidecar = self.sidecar()
         self.platform.start_replica()
         ghost = self.ray.healthy_actor(self.node)
         ghost.answers = ghost.exists = False
         await asyncio.sleep(200)
-        assert (self.inspected, self.on_show) == (
+        assert (self.inspected, self.reported) == (
             "AllNodesInspected",
             [("would-reap", None, "sidecar")],
         )
         sidecar.crash()
         await asyncio.sleep(100)
-        assert (self.inspected, len(self.on_show)) == ("SidecarNotInspecting", 1)
+        assert (self.inspected, len(self.reported)) == ("SidecarNotInspecting", 1)
         message = self.platform.condition("SidecarsInspecting")["message"]
         assert f"The sidecar of {self.node.node.id} does not answer" in message
         assert self.metric(self.platform.leader, "sidecars", state="unconfirmed") == 1
@@ -357,9 +391,9 @@ class TestSidecars(Scenario):
         await asyncio.sleep(100)
         self.platform.firewalls[self.node.node.id] = 1
         await asyncio.sleep(300)
-        assert self.on_show == [("would-reap", None, "sidecar")]
+        assert self.reported == [("would-reap", None, "sidecar")]
         assert self.metric(replica, "leaked_resources") == 0
         self.platform.annotate("mode", "enforce")
         await asyncio.sleep(200)
         assert self.platform.killed_by == {process: sidecar}
-        assert (self.on_show, self.platform.report["reclaimedGPUs"]) == ([], 1)
+        assert (self.reported, self.platform.report["reclaimedGPUs"]) == ([], 1)

@@ -4,9 +4,10 @@ import logging
 
 import pytest
 
+from lease_reaper.controller import operator
 from lease_reaper.kinds.verdicts import Healthy, Unknown
-from lease_reaper.kube import operator, report
 from lease_reaper.model.replies import ReplyWatch
+from lease_reaper.reports import build
 from lease_reaper.scanner.tracker import TrackedFinding
 from tests.simulation.run import simulate
 
@@ -30,7 +31,7 @@ def test_a_seed_gives_the_same_run_again():
 
 def reconcile_only_on_a_change(patch):
     """A leader whose Lease lapsed unnoticed then scanned nothing until some object changed."""
-    patch(operator, "RESYNC", None)
+    patch(operator, "RESYNC_SECONDS", None)
 
 
 def take_unknown_for_healthy(patch):
@@ -44,8 +45,9 @@ def take_unknown_for_healthy(patch):
 
 
 def lose_the_pending_kills(patch):
-    stored_leaks = report.stored_leaks
-    patch(report, "stored_leaks", lambda status: stored_leaks(status | {"pendingKills": []}))
+    stored_leaks = build.stored_leaks
+    no_kills = {"pending_kills": None}
+    patch(build, "stored_leaks", lambda status: stored_leaks(status.model_copy(update=no_kills)))
 
 
 def take_any_reply_for_proof(patch):

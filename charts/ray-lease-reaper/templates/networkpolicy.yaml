@@ -23,8 +23,8 @@ spec:
         {{- with .Values.networkPolicy.from }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
-    {{- if include "ray-lease-reaper.webhook" . }}
-    # No selector can name the API server.
+    {{- if .Values.webhook.enabled }}
+    # The webhook's port is open to all, because no selector can match the API server.
     - ports:
         - port: webhook
     {{- end }}

@@ -11,22 +11,22 @@ from lease_reaper.cli import wiring
 from lease_reaper.cli.scan import INCOMPLETE, print_faults
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.reads.session import Session
-from lease_reaper.reporting import allocation_table, sentences, table
-from lease_reaper.reporting.allocation_document import allocation_document
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.runtime.signals import StopSignal
 from lease_reaper.scanner.allocation import AllocationReader
 from lease_reaper.settings import Settings
+from lease_reaper.views import allocation_table, sentences, table
+from lease_reaper.views.allocation_document import allocation_document
 
-# In a pipe, progress is a line every so often.
-_BETWEEN_LINES = 3
+# When stderr is not a terminal, a line of progress is printed this often.
+_PROGRESS_LINE_SECONDS = 3
 
 
 def run(settings: Settings, where: wiring.Where, resource: str) -> int:
     output = settings.output_format("table", "json")
-    # A table names the tasks of the few nodes that it shows.
-    most_with_tasks = math.inf if output == "json" else allocation_table.MOST_NODES
-    allocation = asyncio.run(_read(settings, where, resource, most_with_tasks))
+    # A table shows only a few nodes, so tasks are read only for that many.
+    most_to_ask = math.inf if output == "json" else allocation_table.MOST_NODES
+    allocation = asyncio.run(_read(settings, where, resource, most_to_ask))
     if output == "json":
         print(json.dumps(allocation_document(allocation), indent=2))
     elif allocation.nodes or allocation.other_resources:
@@ -37,13 +37,13 @@ def run(settings: Settings, where: wiring.Where, resource: str) -> int:
 
 
 async def _read(
-    settings: Settings, where: wiring.Where, resource: str, most_with_tasks: float
+    settings: Settings, where: wiring.Where, resource: str, most_to_ask: float
 ) -> Allocation:
     progress = _Progress(table.console(stderr=True))
 
     async def read() -> Allocation:
         async with wiring.way_to(settings, where) as way, way.connect() as ray:
-            progress.reader = AllocationReader(Session(ray, way.tuning), resource, most_with_tasks)
+            progress.reader = AllocationReader(Session(ray, way.tuning), resource, most_to_ask)
             return await progress.reader.read()
 
     reading, interrupted = asyncio.create_task(read()), asyncio.create_task(StopSignal().wait())
@@ -51,7 +51,7 @@ async def _read(
     try:
         await asyncio.wait([reading, interrupted], return_when=asyncio.FIRST_COMPLETED)
         if not reading.done():
-            raise ReadError(Cause.PARTIAL, "It was interrupted.")
+            raise ReadError(Cause.PARTIAL, "The command was interrupted.")
         return reading.result()
     except ReadError as error:
         return Allocation(resource, errors=[error])
@@ -60,7 +60,7 @@ async def _read(
 
 
 class _Progress:
-    """It shows on stderr, and only once there is something to wait for."""
+    """Shows progress on stderr: a spinner on a terminal, and otherwise a line every few seconds."""
 
     def __init__(self, console: Console) -> None:
         self.reader: AllocationReader | None = None
@@ -73,7 +73,7 @@ class _Progress:
 
     async def show(self) -> None:
         while not self._console.is_terminal:
-            await asyncio.sleep(_BETWEEN_LINES)
+            await asyncio.sleep(_PROGRESS_LINE_SECONDS)
             self._console.print(f"{self}.")
         with self._console.status(str(self)) as spinner:
             while True:

@@ -1,4 +1,4 @@
-"""`lease-reaper operator` connects one replica to Kubernetes, and serves its routes."""
+"""`lease-reaper operator` runs one replica of the operator, and serves its HTTP routes."""
 
 import asyncio
 import logging
@@ -9,26 +9,26 @@ from typing import Any
 from aiohttp import web
 
 from lease_reaper.cli import wiring
-from lease_reaper.kube import handlers
+from lease_reaper.controller import handlers
+from lease_reaper.controller.cluster import Connections
+from lease_reaper.controller.findings_endpoint import FindingsEndpoint
+from lease_reaper.controller.metrics import OperatorMetrics
+from lease_reaper.controller.operator import Operator
 from lease_reaper.kube.api import Api
-from lease_reaper.kube.controller import Connections
-from lease_reaper.kube.findings_endpoint import FindingsEndpoint
-from lease_reaper.kube.metrics import OperatorMetrics
-from lease_reaper.kube.operator import Operator
 from lease_reaper.model.errors import UsageError
 from lease_reaper.raycluster.address import Address
-from lease_reaper.reporting import http, log
-from lease_reaper.reporting.metrics import Metrics
 from lease_reaper.runtime import tasks
 from lease_reaper.runtime.signals import StopSignal
 from lease_reaper.settings import PREFIX, Settings
 from lease_reaper.sidecar_contract import POLICY_ROUTE
+from lease_reaper.views import http, log
+from lease_reaper.views.metrics import Metrics
 
 
 def run(settings: Settings) -> None:
     log.configure(settings.log_level)
     wiring.keep_the_heap_small()
-    # Without it kopf looks up its user's name, and fails under a uid that has none.
+    # Without POD_ID, kopf looks up the user's name, and fails under a uid that has none.
     os.environ.setdefault("POD_ID", "ray-lease-reaper")
     asyncio.run(_operate(settings))
 
@@ -55,7 +55,7 @@ def _start_webhook(
 ) -> list[asyncio.Task[Any]]:
     if not settings.webhook_listen:
         return []
-    from lease_reaper.kube.webhook import server
+    from lease_reaper.webhook import server
 
     if not (at := Address.parse(settings.webhook_listen, any_host=True)):
         raise UsageError(f"{PREFIX}WEBHOOK_LISTEN={settings.webhook_listen!r} is not [HOST]:PORT.")

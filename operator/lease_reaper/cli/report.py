@@ -1,4 +1,4 @@
-"""`lease-reaper report` prints the LeaseReports that the operator has stored. It calls no Ray."""
+"""`lease-reaper report` prints the operator's stored LeaseReports. It never calls Ray."""
 
 import asyncio
 import re
@@ -7,13 +7,14 @@ import sys
 from lease_reaper.kube.api import REPORTS, Api, Login
 from lease_reaper.model.errors import UsageError
 from lease_reaper.model.names import RayName
-from lease_reaper.reporting import audit_report, table
-from lease_reaper.reporting.documents import moment, timestamp
-from lease_reaper.reporting.stored_report import Report
+from lease_reaper.reports import audit_report
+from lease_reaper.reports.display import Report
 from lease_reaper.runtime import clock
 from lease_reaper.settings import Settings
+from lease_reaper.views import table
+from lease_reaper.views.documents import moment, timestamp
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _AGE = re.compile(r"(\d{1,6}(?:\.\d+)?)([smhdw])")
 
 
@@ -48,7 +49,7 @@ def _parse_name(text: str) -> RayName:
 def _parse_since(text: str) -> float:
     given = text.strip().lower()
     if given and not _AGE.sub("", given):
-        age = sum(float(amount) * _UNITS[unit] for amount, unit in _AGE.findall(given))
+        age = sum(float(amount) * _SECONDS_PER_UNIT[unit] for amount, unit in _AGE.findall(given))
         return max(0, clock.wall_time() - age)
     try:
         return moment(given.upper())

@@ -1,13 +1,13 @@
-"""`lease-reaper watch` scans one cluster without end, where no operator does."""
+"""`lease-reaper watch` scans one cluster continuously, for clusters that have no operator."""
 
 import asyncio
 import logging
 
 from lease_reaper.cli import wiring
-from lease_reaper.reporting import http, log
-from lease_reaper.reporting.metrics import Metrics
 from lease_reaper.runtime.signals import StopSignal
 from lease_reaper.settings import Settings
+from lease_reaper.views import http, log
+from lease_reaper.views.metrics import Metrics
 
 
 def run(settings: Settings, where: wiring.Where) -> None:

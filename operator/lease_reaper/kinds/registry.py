@@ -14,6 +14,7 @@ from lease_reaper.kinds.stale_lease import StaleLease
 from lease_reaper.kinds.stale_request import StaleRequest
 from lease_reaper.kinds.starved_gpu import StarvedGpu
 from lease_reaper.kinds.unaccounted_resources import UnaccountedResources
+from lease_reaper.kinds.unreachable_actor import UnreachableActor
 from lease_reaper.kinds.unresponsive_worker import UnresponsiveWorker
 from lease_reaper.kinds.unschedulable_request import UnschedulableRequest
 from lease_reaper.kinds.zombie_actor import ZombieActor
@@ -27,6 +28,7 @@ KINDS: tuple[type[Kind], ...] = (
     StaleLease,
     ZombieActor,
     UnresponsiveWorker,
+    UnreachableActor,
     OrphanedTask,
     LeakedBundle,
     UnaccountedResources,

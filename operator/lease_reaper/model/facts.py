@@ -57,6 +57,7 @@ class Node:
     is_head: bool = False
     draining: bool = False
     pod: str | None = None
+    has_sidecar: bool = False
 
     @property
     def raylet_address(self) -> str:

@@ -37,13 +37,13 @@ _SECONDS_BETWEEN_CHECKS = 1.5
 class AllocationReader:
     """Reads one cluster once. `done` and `nodes` show how far it has come."""
 
-    def __init__(self, session: Session, resource: str, most_with_tasks: float) -> None:
-        """Tasks get their jobs and devices on that many nodes, and on any that outlived a GCS."""
+    def __init__(self, session: Session, resource: str, most_to_ask: float) -> None:
+        """`most_to_ask` limits the raylets that are asked only to name tasks and find dead actors."""
         self.nodes: list[Node] = []
         self.done = 0
         self._session, self._ray = session, session.ray
         self._resource = resource
-        self._most_with_tasks = most_with_tasks
+        self._most_to_ask = most_to_ask
         self._errors: list[ReadError] = []
         self._failures: dict[str, ReadError] = {}
 
@@ -118,7 +118,7 @@ class AllocationReader:
     async def _read_node(
         self, node: Node, dump: Dump | None, loads: Loads, tables: Tables
     ) -> Reading:
-        """Use the dump alone if it agrees with the GCS. Otherwise ask the raylet too."""
+        """Ask the raylet too if the dump disagrees with the GCS, or the node has its turn."""
         gcs_load = loads.get(node.id, Load(total=node.resources))
         if dump is None:
             return Reading(Dump(node.id, ""), gcs_load)
@@ -131,11 +131,10 @@ class AllocationReader:
         differs = any(abs(dump.free.get(x, 0) - gcs_load.available.get(x, 0)) > 1e-5 for x in keys)
         is_unclear = listed != bound or differs or dump.unlisted_workers or dump.starting
 
-        has_tasks = len(leases) > len(listed)
-        self._most_with_tasks -= has_tasks
-        names_tasks = self._most_with_tasks >= 0 or self._session.outlived_a_gcs(node)
+        self._most_to_ask -= bool(leases)
+        has_its_turn = self._most_to_ask >= 0 or self._session.outlived_a_gcs(node)
         reading = Reading(dump, Load(available=dump.free, total=dump.total))
-        if is_unclear or (has_tasks and names_tasks):
+        if is_unclear or (leases and has_its_turn):
             return await self._ask_raylet(node, reading)
         return reading
 
@@ -167,7 +166,8 @@ class AllocationReader:
             return bool(worker and worker.tasks_running) and not self._session.outlived_a_gcs(node)
 
         actor_ids = {actor.id for actor in tables.actors_by_node.get(node.id, ())}
-        adds_up = not account.unaccounted and account.free >= 0
+        has_silent_workers = reading.answers and reading.answers.silent
+        adds_up = not (account.unaccounted or has_silent_workers) and account.free >= 0
         return not account.error and not (adds_up and all(map(is_vouched_for, account.holders)))
 
     async def _judge(self, node: Node, reading: Reading) -> Reading:

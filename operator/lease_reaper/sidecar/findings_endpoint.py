@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from lease_reaper.reporting.documents import Document, Statuses, findings_document
 from lease_reaper.sidecar.policy import RemotePolicy
 from lease_reaper.sidecar_contract import key_digest
+from lease_reaper.views.documents import Document, Statuses, findings_document
 
 _REASON_WITHOUT_KEY = "The sidecar's log has the names and the evidence."
 _BLANKED_FIELDS = {"name": "", "deployment": None, "job_id": None, "reason": None}

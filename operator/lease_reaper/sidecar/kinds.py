@@ -9,13 +9,15 @@ from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds.ghost_lease import GhostLease
 from lease_reaper.kinds.kind import Earlier, Kind, Scope
 from lease_reaper.kinds.registry import KINDS
+from lease_reaper.kinds.unreachable_actor import UnreachableActor
 from lease_reaper.kinds.unresponsive_worker import UnresponsiveWorker
 from lease_reaper.kinds.verdicts import Healthy, Verdict
 from lease_reaper.model.policy import PolicySource
 
 
 def sidecar_kinds(source: PolicySource) -> list[Kind]:
-    kinds = (kind for kind in KINDS if kind.scope is not Scope.CLUSTER)
+    # A sidecar can tell a dead actor from a frozen one, so it has no use for `unreachable-actor`.
+    kinds = (x for x in KINDS if x.scope is not Scope.CLUSTER and x is not UnreachableActor)
     return [_GhostsBesideTheOperator(source) if kind is GhostLease else kind() for kind in kinds]
 
 

@@ -23,13 +23,13 @@ from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.gcs import SHUTDOWN_VARIABLE, shutdown_seconds
 from lease_reaper.raycluster.rpc import SizeLimits
 from lease_reaper.reads.ports import RayControl
-from lease_reaper.reporting.log import journal
 from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.scanner.events import Listener
 from lease_reaper.settings import Settings
 from lease_reaper.sidecar.dump_file import node_id_of, read_dump_file
 from lease_reaper.sidecar.kinds import sidecar_kinds
 from lease_reaper.sidecar.policy import RemotePolicy
+from lease_reaper.views.log import journal
 
 # These limits keep a sidecar well inside its container's memory limit, however large the cluster
 # is.

@@ -1,0 +1,69 @@
+"""`unreachable-actor`: the GCS says that an actor is alive, but nobody can reach its worker.
+
+If a worker dies while a child that it forked lives on, as with `ProcessPoolExecutor`, the child
+keeps the worker's socket open. The raylet then never learns of the death, and keeps the lease.
+
+From outside the node, a frozen but healthy actor looks the same. So this kind is only reported. A
+sidecar can see whether the process exists, and reaps a dead one as a `ghost-lease`.
+"""
+
+from dataclasses import replace
+
+from lease_reaper.account.snapshot import NodeSnapshot
+from lease_reaper.kinds.kind import Earlier, LeakKind
+from lease_reaper.kinds.leases import lease_evidence
+from lease_reaper.kinds.verdicts import Gone, Healthy, Leak, Verdict
+from lease_reaper.model.errors import ReadError
+from lease_reaper.model.outcomes import Hold
+from lease_reaper.model.resources import accelerators, plain
+from lease_reaper.remedies.remedy import NoRemedy
+
+
+class UnreachableActor(LeakKind):
+    """Finds actors with an accelerator that answer neither their raylet nor the reaper."""
+
+    name = "unreachable-actor"
+
+    async def subjects(self, snapshot: NodeSnapshot) -> list[str]:
+        if not snapshot.is_full:
+            return []
+        bound = snapshot.session.known_actors.bound
+        leases = snapshot.leases.items()
+        holders = [key for key, x in leases if key in bound and accelerators(plain(x.resources))]
+        return await _not_reached_by_raylet(snapshot, holders) if holders else []
+
+    async def judge(self, snapshot: NodeSnapshot, subject: str, earlier: Earlier | None) -> Verdict:
+        lease = snapshot.leases.get(subject)
+        if lease is None or not await snapshot.can_call(lease):
+            return Gone()
+        if await snapshot.worker_stats(subject):
+            return Healthy()
+        if not await _not_reached_by_raylet(snapshot, [subject]):
+            # A firewall keeps only the reaper from the worker.
+            return Healthy()
+        actor = (await snapshot.session.actors.recent()).bound.get(subject)
+        if actor is None:
+            # `unresponsive-worker` judges a silent worker that has no live actor.
+            return Healthy()
+        evidence = lease_evidence(
+            lease,
+            None,
+            f"the GCS says that actor {actor.id} is alive on it, but the worker answers neither "
+            "its raylet nor the reaper",
+            grace=snapshot.graces.unresponsive_worker,
+            remedy=NoRemedy(),
+            hold=Hold.NEEDS_SIDECAR,
+            details={"gcs": {"bound_actor": actor.id}},
+        )
+        # Tentative, because the worker may have exited a moment ago, and the GCS not know yet.
+        return Leak(replace(evidence, tentative=True))
+
+
+async def _not_reached_by_raylet(snapshot: NodeSnapshot, worker_ids: list[str]) -> list[str]:
+    try:
+        stats = await snapshot.node_stats()
+    except ReadError:
+        # The call hangs while any worker is silent. That explains it only if the raylet answers.
+        await snapshot.load()
+        return worker_ids
+    return [each for each in worker_ids if each not in stats.workers] if stats.silent else []

@@ -1,0 +1,91 @@
+"""Prints findings for a terminal. It says "No leaks" only of a scan that was complete."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lease_reaper.model.outcomes import Outcome
+from lease_reaper.model.resources import describe
+from lease_reaper.model.text import counted, printable
+from lease_reaper.scanner.status import Status
+from lease_reaper.views.documents import total
+from lease_reaper.views.sentences import explanation, place
+
+_COLOURS = {"reaped": "green", "would-reap": "yellow", "held": "yellow", "failed": "red"}
+
+
+def console(*, stderr: bool = False, narrow: bool = False) -> Console:
+    """Nothing that is printed is taken for markup. In a pipe, only COLUMNS squeezes a table."""
+    shown = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not (shown.is_terminal or narrow or "COLUMNS" in os.environ):
+        shown.width = 160
+    return shown
+
+
+def print_grid(out: Console, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """No word is broken. Where the columns do not fit, each row becomes a short paragraph."""
+    texts = [[_cell(each) for each in row] for row in rows]
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in texts:
+        table.add_row(*row)
+    if out.measure(table, options=out.options.update_width(10_000)).maximum <= out.width:
+        out.print(table)
+        return
+    for number, row in enumerate(texts):
+        lines = [Text("\n" if number else "")]
+        for heading, cell in zip(headings, row, strict=True):
+            field = Text.assemble((f"{heading} ", "dim"), cell)
+            if len(lines[-1]) + 2 + len(field) > out.width:
+                lines.append(Text())
+            lines[-1].append("  " if lines[-1].plain.strip() or len(lines) > 1 else "").append(
+                field
+            )
+        out.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def _cell(value: object) -> Text:
+    text = printable("-" if value is None else str(value), limit=1000)
+    return Text(text, style=_COLOURS.get(text, ""))
+
+
+def print_findings(status: Status, out: Console, *, complete: bool) -> None:
+    if status.findings:
+        rows = (
+            (
+                number,
+                each.kind.name,
+                each.outcome,
+                describe(each.evidence.resources),
+                each.evidence.pid,
+                place(each.node),
+            )
+            for number, each in enumerate(status.findings, 1)
+        )
+        print_grid(out, ("#", "KIND", "OUTCOME", "HOLDS", "PID", "NODE"), rows)
+        out.print()
+    for number, each in enumerate(status.findings, 1):
+        hold = f" Held ({each.hold}): {each.hold.explanation}" if each.hold else ""
+        out.print(printable(f"{number}. {explanation(each)}{hold}", limit=2000), soft_wrap=True)
+    if status.findings:
+        out.print()
+    out.print(printable(_summary(status, complete), limit=2000), soft_wrap=True)
+
+
+def _summary(status: Status, complete: bool) -> str:
+    outcomes = [finding.outcome for finding in status.findings]
+    inspected = sum(node.inspected for node in status.nodes)
+    parts = [f"Inspected {inspected} of {counted(len(status.nodes), 'node')}."]
+    if reaped := outcomes.count(Outcome.REAPED):
+        reclaimed = describe(total(status.tally.reclaimed))
+        parts.append(f"Reaped {counted(reaped, 'leak')} and reclaimed {reclaimed}.")
+    if leaks := sum(outcome.is_leaking for outcome in outcomes):
+        parts.append(f"{counted(leaks, 'leak')} left, holding {describe(total(status.leaked))}.")
+    elif complete:
+        parts.append("No leak is left." if reaped else "No leaks.")
+    if Outcome.WOULD_REAP in outcomes:
+        parts.append("This was an audit: nothing was changed. Add --enforce to reap.")
+    return " ".join(parts)
