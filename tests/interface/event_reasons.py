@@ -5,6 +5,7 @@ import asyncio
 import re
 
 from lease_reaper.controller.events import EventRecorder
+from lease_reaper.kinds.registry import KINDS
 from lease_reaper.kube.objects import Cluster
 from lease_reaper.runtime import tasks
 from tests.support.kuberay import ray_object
@@ -15,6 +16,7 @@ CAMEL_CASE = re.compile("([A-Z][a-z]+){2,}")
 
 def reasons_in_the_source():
     """The words in CamelCase of each module that makes or posts an Event."""
+    yield from (kind.event_reason for kind in KINDS if kind.event_reason)
     for path in (ROOT / "operator/lease_reaper/controller").rglob("*.py"):
         source = path.read_text()
         if "class EventRecorder" in source or "recorder.post(" in source:

@@ -12,7 +12,12 @@ from lease_reaper.demo.scenario import Scenario
 from tests.support import product
 from tests.support.local_ray import QUICK, leak, process_named, ray_cluster
 from tests.support.product import Service, scan
-from tests.support.recipes import SHORT, add_capped_node, until_dump
+from tests.support.recipes import (
+    SHORT,
+    add_capped_node,
+    until_dump,
+    until_the_raylet_gives_up_on_a_worker,
+)
 from tests.support.setup_failures import setting_up
 from tests.support.waiting import until
 
@@ -53,17 +58,17 @@ def test_a_dead_actor_whose_child_keeps_its_socket_open_is_found_without_a_sidec
         os.kill(pid, signal.SIGKILL)
         try:
             short = {**QUICK, "unresponsive_worker_grace_seconds": 2, "call_timeout_seconds": 2}
+            assert scan(ray.cluster, **short)[0] != 0
+            until_the_raylet_gives_up_on_a_worker(ray)
             code, result = scan(ray.cluster, "--enforce", **short)
             found = [(x["kind"], x["pid"], x["held_because"]) for x in result["findings"]]
             assert (code, found) == (1, [("unreachable-actor", pid, "needs-sidecar")])
 
-            def holders():
-                arguments = ("gpus", "--address", ray.cluster.address, "--output", "json")
-                done = product.run(*arguments, env=ray.cluster.env)
-                return done.returncode == 0 and json.loads(done.stdout)["nodes"][0]["holders"]
-
-            # It exits 2 until the raylet has given up on the worker.
-            kinds = {x["kind"]: x["pid"] for x in until(holders, "a complete answer")}
+            arguments = ("gpus", "--address", ray.cluster.address, "--output", "json")
+            [node] = json.loads(product.run(*arguments, env=ray.cluster.env, **short).stdout)[
+                "nodes"
+            ]
+            kinds = {each["kind"]: each["pid"] for each in node["holders"]}
             assert (kinds.keys(), kinds["unreachable-actor"]) == ({None, "unreachable-actor"}, pid)
         finally:
             os.kill(child, signal.SIGKILL)

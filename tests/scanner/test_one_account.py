@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 from lease_reaper.model.dump import Grant
-from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.policy import Policy
 from lease_reaper.model.tuning import Tuning
@@ -152,14 +151,10 @@ async def test_an_actor_that_someone_can_reach_is_healthy(world, node, has_a_fro
     assert (status.complete, world.events) == (True, [])
 
 
-async def test_a_node_with_gpu_actors_whose_raylet_cannot_be_reached_is_not_clean(world, node):
-    def refuse():
-        raise ReadError(Cause.UNREACHABLE, "A firewall.")
-
-    world.healthy_actor(node)
-    for call in ("node_stats", "load"):
-        world.before[call] += [refuse] * 100
-    assert not (await world.run(100)).complete
+async def test_a_node_with_gpu_actors_that_hang_is_neither_clean_nor_leaking(world, node):
+    world.healthy_actor(node).answers = False
+    status = await world.run(1000)
+    assert (status.complete, status.findings) == (False, [])
 
 
 async def test_gpus_names_an_actor_that_nobody_can_reach_as_a_leak(world, node):

@@ -356,7 +356,7 @@ class TestRule6LeftAlone:
         process.answers = answers
         world.bind(process, "starting", ActorState.PENDING_CREATION)
         await world.run(LONG)
-        assert world.events == []
+        assert (world.heard(events.FindingChanged), world.kills) == ([], [])
 
     @pytest.mark.parametrize(
         ("worker", "hold"),
@@ -397,7 +397,7 @@ class TestRule6LeftAlone:
         await world.run(100)
         orphan.given_up_on = actor.given_up_on = True
         await world.run(LONG)
-        assert (world.outcomes, actor.alive) == ([(Outcome.REAPED, None)], True)
+        assert (len(world.changes_to(Outcome.REAPED)), actor.alive) == (1, True)
         assert world.seconds_to_kill() >= 100 + 120
 
     async def test_the_last_check_asks_that_raylet_again(self, world, node):

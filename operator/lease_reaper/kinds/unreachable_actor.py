@@ -12,8 +12,8 @@ from dataclasses import replace
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds.kind import Earlier, LeakKind
 from lease_reaper.kinds.leases import lease_evidence
-from lease_reaper.kinds.verdicts import Gone, Healthy, Leak, Verdict
-from lease_reaper.model.errors import ReadError
+from lease_reaper.kinds.verdicts import Gone, Healthy, Leak, Unknown, Verdict
+from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.resources import accelerators, plain
 from lease_reaper.remedies.remedy import NoRemedy
@@ -30,7 +30,14 @@ class UnreachableActor(LeakKind):
         bound = snapshot.session.known_actors.bound
         leases = snapshot.leases.items()
         holders = [key for key, x in leases if key in bound and accelerators(plain(x.resources))]
-        return await _not_reached_by_raylet(snapshot, holders) if holders else []
+        if not holders:
+            return []
+        try:
+            stats = await snapshot.node_stats()
+        except ReadError:
+            # The raylet's call hangs while any worker is silent, so ask each of these directly.
+            return holders
+        return [each for each in holders if each not in stats.workers] if stats.silent else []
 
     async def judge(self, snapshot: NodeSnapshot, subject: str, earlier: Earlier | None) -> Verdict:
         lease = snapshot.leases.get(subject)
@@ -38,12 +45,18 @@ class UnreachableActor(LeakKind):
             return Gone()
         if await snapshot.worker_stats(subject):
             return Healthy()
-        if not await _not_reached_by_raylet(snapshot, [subject]):
-            # A firewall keeps only the reaper from the worker.
-            return Healthy()
         actor = (await snapshot.session.actors.recent()).bound.get(subject)
         if actor is None:
             # `unresponsive-worker` judges a silent worker that has no live actor.
+            return Healthy()
+        try:
+            stats = await snapshot.node_stats()
+        except ReadError:
+            # The raylet is still waiting for some worker. It gives up on a dead one after 20 s.
+            message = f"The worker of actor {lease.class_name}, pid {lease.pid}, does not answer."
+            return Unknown(ReadError(Cause.UNREACHABLE, f"{message} It may be frozen, or dead."))
+        if subject in stats.workers:
+            # The raylet reaches the worker, so only a firewall keeps the reaper from it.
             return Healthy()
         evidence = lease_evidence(
             lease,
@@ -57,13 +70,3 @@ class UnreachableActor(LeakKind):
         )
         # Tentative, because the worker may have exited a moment ago, and the GCS not know yet.
         return Leak(replace(evidence, tentative=True))
-
-
-async def _not_reached_by_raylet(snapshot: NodeSnapshot, worker_ids: list[str]) -> list[str]:
-    try:
-        stats = await snapshot.node_stats()
-    except ReadError:
-        # The call hangs while any worker is silent. That explains it only if the raylet answers.
-        await snapshot.load()
-        return worker_ids
-    return [each for each in worker_ids if each not in stats.workers] if stats.silent else []

@@ -93,7 +93,7 @@ _EXPLANATIONS = {
     Hold.UNSUPPORTED_CALL: "This version of Ray lacks the call that cures the leak. "
     "Only a new raylet frees the resources, and that ends the node's work.",
     Hold.HOLDER_UNKNOWN: "Nobody can tell who holds these resources, so nothing is killed.",
-    Hold.NEEDS_SIDECAR: "Only a sidecar can see whether the worker's process still exists. Look for "
+    Hold.NEEDS_SIDECAR: "Only a sidecar can see whether the worker's process exists. Look for "
     "the pid in the node's pod. If it is gone, ending the child processes that it left frees the "
     "lease. If it is there, the actor is frozen, and may still be healthy.",
     Hold.NO_REMEDY: "This kind of leak has no automatic cure. A person has to end it.",

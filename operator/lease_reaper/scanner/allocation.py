@@ -38,7 +38,7 @@ class AllocationReader:
     """Reads one cluster once. `done` and `nodes` show how far it has come."""
 
     def __init__(self, session: Session, resource: str, most_to_ask: float) -> None:
-        """`most_to_ask` limits the raylets that are asked only to name tasks and find dead actors."""
+        """`most_to_ask` limits the raylets that are asked only for task names and dead actors."""
         self.nodes: list[Node] = []
         self.done = 0
         self._session, self._ray = session, session.ray
