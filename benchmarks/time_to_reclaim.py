@@ -42,9 +42,11 @@ for _ in range(4):
 @dataclass(frozen=True)
 class Case:
     name: str
-    # Whether a live replica waits behind each stale lease, and whether all of them wait at once.
+    # Whether a live replica waits behind each stale lease.
     waiter: bool = True
-    crowd: bool = False
+    # On an old Ray, an actor that gives up takes its stale request with it. So there the waiting
+    # replicas are those that asked before the failover, and each failover leaves this many leaks.
+    leaks_per_failover: int | None = None
     busy: bool = False
     requests: int = 1
     dump_period: float = 10
@@ -59,8 +61,8 @@ class Case:
 CASES = {
     "quiet": Case("A quiet node", waiter=False),
     "waiter": Case("A replica of the same class waits"),
-    "old": Case("A replica waits, on Ray 2.9.3", old_ray="2.9.3"),
-    "crowd": Case("Up to 12 replicas wait, on Ray 2.9.3", old_ray="2.9.3", crowd=True),
+    "old": Case("A replica waits, on Ray 2.9.3", old_ray="2.9.3", leaks_per_failover=1, leaks=8),
+    "crowd": Case("Up to 12 replicas wait, on Ray 2.9.3", old_ray="2.9.3", leaks_per_failover=12),
     "no-stats": Case("A replica waits, with RAY_event_stats=0", event_stats=False),
     "busy": Case("A replica waits, beside four actors that come and go", busy=True),
     "tls": Case("A replica waits, under TLS", tls=True, leaks=6),
@@ -104,29 +106,34 @@ def cluster_for(case):
             yield ray, list(slots)
 
 
-def measure(case):
-    def asking_for(slot):
-        return f"resources={{{slot!r}: 1}}"
+def asking_for(slot):
+    return f"resources={{{slot!r}: 1}}"
 
+
+def leave_stale_requests(case, ray, reaper, slots):
+    waiters = {f"wants {slot} {n}": slot for slot in slots for n in range(case.requests)}
+    for slot in slots:
+        ray.queue(*(name for name in waiters if waiters[name] == slot), options=asking_for(slot))
+    ray.fail_over()
+    if not case.leaks_per_failover:
+        ray.give_up(*waiters)
+    if case.busy:
+        ray.driver.run(CHURN)
+    reaper.until_inspected(2)
+    # Until a dump has come after the requests of the new GCS.
+    time.sleep(Case.dump_period)
+
+
+def measure(case):
     with cluster_for(case) as (ray, slots):
-        cluster, holders, waiters = ray.cluster, {}, []
-        for slot in slots:
-            names = [f"wants {slot} {number}" for number in range(case.requests)]
-            holders[slot] = ray.occupy(f"holds {slot}", asking_for(slot))
-            ray.queue(*names, options=asking_for(slot))
-            waiters += names
+        cluster, at_once = ray.cluster, case.leaks_per_failover or len(slots)
+        holders = {slot: ray.occupy(f"holds {slot}", asking_for(slot)) for slot in slots}
         arguments = ("watch", "--address", cluster.address, "--enforce")
         with quietly(Service(cluster.folder, *arguments, env=cluster.env)) as reaper:
-            ray.fail_over()
-            if not case.crowd:
-                ray.give_up(*waiters)
-            if case.busy:
-                ray.driver.run(CHURN)
-            reaper.until_inspected(2)
-            # Until a dump has come after the requests of the new GCS.
-            time.sleep(Case.dump_period)
             for number, slot in enumerate(slots):
-                if case.waiter and not case.crowd:
+                if number % at_once == 0:
+                    leave_stale_requests(case, ray, reaper, slots[number : number + at_once])
+                if case.waiter and not case.leaks_per_failover:
                     ray.driver.run(f"start('replica {slot}', {asking_for(slot)})")
                 # The leaks are spread evenly over the time between two dumps.
                 moment = dump_file(ray).stat().st_mtime + case.dump_period * number / len(slots)
