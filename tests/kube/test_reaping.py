@@ -122,7 +122,9 @@ class TestAfterOneFailover:
                 site.until_condition("Inspected", "AllNodesInspected")
                 plane.stop_api_server()
                 orphan = leaks.release()
-                operator.finding(outcome="held", held_because="policy-unknown")
+                # `/findings` cannot check a token now, but the metrics need none.
+                held = lambda: operator.metric("held_findings", reason="policy-unknown")  # noqa: E731
+                until(held, "the leak to be held", timeout=180)
                 assert alive(orphan)
                 assert operator.get("/healthz")[0] == 200
                 question = f"/policy?namespace={site.namespace}&cluster=ray&fresh"

@@ -172,9 +172,10 @@ def test_a_worker_that_the_gcs_has_no_row_for_is_a_failed_read(ray):
 def test_an_actor_table_that_does_not_add_up_is_a_failed_read(ray, rows, fields, whole):
     async def read(client, _):
         name, alive = "ActorInfoGcsService/GetAllActorInfo", {"filters": {"state": "ALIVE"}}
-        kind, real = await client._gcs._send(name, 1, alive)
+        kind, request = await client._gcs._prepare(name, alive)
+        real = await client._gcs._send(name, request, 1)
         table = kind(actor_table_data=[kind.FromString(real).actor_table_data[0]] * rows, **fields)
-        client._gcs._send = lambda *_: asyncio.sleep(0, (kind, table.SerializeToString()))
+        client._gcs._send = lambda *_: asyncio.sleep(0, table.SerializeToString())
         return await client.live_actors()
 
     with contextlib.nullcontext() if whole else pytest.raises(GcsError):
