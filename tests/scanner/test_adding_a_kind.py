@@ -1,4 +1,4 @@
-"""A kind is one file. Whatever its author gets wrong, it cannot hide a leak or cause a kill."""
+"""Tests that a kind is one file, and that no mistake in it can hide a leak or cause a kill."""
 
 import re
 
@@ -18,7 +18,7 @@ LARGE = {"GPU": 9}
 
 @pytest.fixture
 def example_from_the_docs():
-    """The file that docs/development.md gives. It uses a worker's id as its subject."""
+    """The example kind from docs/development.md, which uses a worker's id as its subject."""
     page = (ROOT / "docs/development.md").read_text().partition("## Add a kind")[2]
     code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     names = {}
@@ -27,7 +27,7 @@ def example_from_the_docs():
 
 
 @pytest.mark.looptime
-async def test_the_example_gives_advice_in_json_and_kills_nothing(
+async def test_the_example_kind_gives_advice_in_json_and_kills_nothing(
     world, node, example_from_the_docs
 ):
     world.kinds.append(example_from_the_docs)
@@ -89,7 +89,7 @@ def test_only_the_reaper_prepares_a_remedy():
 
 @pytest.mark.parametrize("package", ["kinds", "account"])
 def test_the_code_that_judges_cannot_name_a_call_that_changes_a_cluster(package):
-    """Its type for Ray has only reads, so mypy refuses such a call unless one of these is used."""
+    """This code gets a read-only type for Ray, so a write passes mypy only by a pattern below."""
     ways_round = re.compile(r"RayControl|\bRpc\b|call_once|terminate|type: ignore|cast\(")
     files = list((SOURCE / package).glob("*.py"))
     assert files

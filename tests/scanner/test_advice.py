@@ -1,4 +1,4 @@
-"""Advice, and what a finding says of the work that it blocks, on the model."""
+"""Tests of advice, and of what a finding says about the work that it blocks, on the model."""
 
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ CPU = {"CPU": 1}
 
 @pytest.fixture
 def new_node(world):
-    """It has outlived no GCS, and is the only one with GPUs."""
+    """A node that has outlived no GCS, and is the only node with GPUs."""
     sized(world.head)
     return sized(world.add_node(started=10**6), GPU=2, CPU=4)
 
@@ -59,7 +59,7 @@ def metric(world, name, **labels):
 
 
 class TestBlockedWork:
-    async def test_a_reap_names_it_with_its_wait_and_the_failover(self, world, node):
+    async def test_a_reap_names_the_blocked_actor_its_wait_and_the_failover(self, world, node):
         world.orphan(node, function="OldExperiment.__init__")
         wait(world, node, "UrgentJob", since=1000)
         wait(world, node, "too large", {"GPU": 2})
@@ -87,7 +87,7 @@ class TestBlockedWork:
         since = status.findings[0].blocks[0].since
         assert (await world.run(300)).findings[0].blocks[0].since == since
 
-    async def test_a_leak_inside_a_group_blocks_only_that_groups_work(self, world, node):
+    async def test_a_leak_inside_a_placement_group_blocks_only_that_groups_work(self, world, node):
         world.policy = Policy()
         inside = world.group(node)[1]
         world.orphan(node, inside)
@@ -95,7 +95,9 @@ class TestBlockedWork:
         wait(world, node, "outside")
         assert named((await world.run(60)).findings) == [("stale-lease", ["inside"])]
 
-    async def test_of_two_failovers_neither_is_blamed_unless_the_first_left_nothing(self, world):
+    async def test_the_second_failover_is_blamed_only_if_the_queue_was_empty_after_the_first(
+        self, world
+    ):
         world.policy = Policy()
         clear, queued = world.add_node(), world.add_node()
         clear.gcs_restarts = queued.gcs_restarts = 1
@@ -111,7 +113,9 @@ class TestBlockedWork:
         assert [each.failover for each in status.findings] == [world.head.node.started, None]
 
     @pytest.mark.parametrize("call", ["loads", "waiting_actors", "tasks"])
-    async def test_if_it_cannot_be_read_the_leak_is_reaped_all_the_same(self, world, node, call):
+    async def test_a_leak_is_reaped_even_if_the_blocked_work_cannot_be_read(
+        self, world, node, call
+    ):
         def fail():
             raise GcsError(Cause.UNREACHABLE, "The GCS did not answer in time.")
 
@@ -124,7 +128,7 @@ class TestBlockedWork:
 
 
 class TestStaleRequest:
-    async def test_it_is_the_warning_before_the_leak(self, world, node):
+    async def test_a_stale_request_gets_advice_before_it_becomes_a_leak(self, world, node):
         holder = world.healthy_actor(node)
         wait(world, node, "B")
         node.stale_requests.append(GPU)
@@ -137,14 +141,16 @@ class TestStaleRequest:
         world.end(holder)
         assert (await advice(world), world.reclaimed_gpus) == ([], 1)
 
-    async def test_an_actor_that_needs_a_cpu_only_to_be_placed_has_none(self, world, node):
+    async def test_an_actor_that_needs_a_cpu_only_to_be_placed_is_not_a_stale_request(
+        self, world, node
+    ):
         world.healthy_actor(node)
         world.waiting_actor(node, {})
         node.live_requests.append(CPU)
         assert await advice(world) == []
 
     @pytest.mark.parametrize("answers", [True, False])
-    async def test_nor_has_a_task_of_a_live_owner(self, world, node, answers):
+    async def test_a_queued_task_of_a_live_owner_is_not_a_stale_request(self, world, node, answers):
         world.healthy_actor(node)
         owner = world.owner(world.add_node())
         owner.waits_for, owner.answers = [Task("id", "train", GPU)], answers
@@ -161,7 +167,7 @@ class TestForgottenActor:
         world.finished_jobs[actor.job_id] = finished
         return actor
 
-    async def test_two_that_are_in_the_way_of_one_request(self, world, new_node):
+    async def test_two_detached_actors_get_advice_once_they_block_a_request(self, world, new_node):
         self.detached(world, new_node, name="notebook", namespace="team")
         self.detached(world, new_node)
         assert await advice(world) == [], "nobody waits"
@@ -177,7 +183,9 @@ class TestForgottenActor:
         wait(world, new_node, "urgent", {"GPU": 2})
         assert await advice(world) == []
 
-    async def test_not_one_of_a_running_job_or_of_serve(self, world, new_node):
+    async def test_a_detached_actor_of_serve_or_of_a_running_job_is_not_forgotten(
+        self, world, new_node
+    ):
         self.detached(world, new_node, name="SERVE_REPLICA::a#b#c", namespace="serve")
         wait(world, new_node, "urgent", {"GPU": 2})
         assert await advice(world) == []
@@ -186,7 +194,9 @@ class TestForgottenActor:
 
 
 class TestUnschedulableRequest:
-    async def test_gpus_that_are_free_on_different_nodes(self, world, new_node):
+    async def test_a_request_gets_advice_when_its_gpus_are_free_only_on_different_nodes(
+        self, world, new_node
+    ):
         other = sized(world.add_node(started=10**6), GPU=2, CPU=4)
         world.healthy_actor(new_node)
         full = [world.healthy_actor(other), world.healthy_actor(other)]
@@ -205,7 +215,7 @@ class TestUnschedulableRequest:
             (Autoscaler(True, frozenset([shape({"GPU": 8})])), 1),
         ],
     )
-    async def test_not_while_the_autoscaler_adds_such_a_node(
+    async def test_a_request_gets_no_advice_while_the_autoscaler_adds_a_node_that_fits_it(
         self, world, new_node, autoscaler, count
     ):
         world.autoscaler = autoscaler
@@ -215,7 +225,7 @@ class TestUnschedulableRequest:
         assert len(await advice(world)) == count
 
 
-async def test_a_group_that_has_lost_a_node_is_idle_too(world, new_node):
+async def test_a_placement_group_that_has_lost_a_node_is_reported_as_idle(world, new_node):
     group_id, _ = world.group(new_node, {"GPU": 2}, state="RESCHEDULING")
     world.change_group(group_id, created=1)
     wait(world, new_node, "urgent", {"GPU": 2})
@@ -225,7 +235,9 @@ async def test_a_group_that_has_lost_a_node_is_idle_too(world, new_node):
 
 
 @pytest.mark.parametrize("pinned_for", [None, "task", "constructor", "starting"])
-async def test_pinned_arguments_need_a_node_with_no_lease_to_own_them(world, new_node, pinned_for):
+async def test_pinned_arguments_get_advice_only_if_no_lease_on_the_node_could_own_them(
+    world, new_node, pinned_for
+):
     new_node.in_dumps |= {"waiting_for_memory": 1, "pinned_bytes": 60_000_000}
     owner = world.owner(new_node)
     if pinned_for == "task":

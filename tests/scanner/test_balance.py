@@ -1,4 +1,7 @@
-"""Whatever way a resource is lost, the node is not clean. And a healthy one is, at any size."""
+"""Tests of a node's balance, which compares its resources in use with their known holders.
+
+However a resource is lost, the node is not clean. A healthy node is clean at any size.
+"""
 
 import asyncio
 import itertools
@@ -24,13 +27,13 @@ UNACCOUNTED = (Outcome.HELD, Hold.HOLDER_UNKNOWN)
 
 
 def big(world, node):
-    """Healthy actors fill the dump's list. Returns one of them, which can own tasks."""
+    """Fill the dump's list of workers with healthy actors. Returns an actor that can own tasks."""
     node.cap = 3
     return [world.owner(node) for _ in range(5)][-1]
 
 
 async def churn(world, node, owner, seconds):
-    """CPU tasks start and end, each on a new worker, and one is always starting."""
+    """Start and end CPU tasks, each on a new worker, while one more worker is always starting."""
     node.starting.append(Grant("train", CPU))
     tasks = []
     for _ in range(seconds // 7):
@@ -42,7 +45,7 @@ async def churn(world, node, owner, seconds):
 
 @virtual
 class TestAHealthyNode:
-    async def test_of_any_size_is_complete_for_one_call_a_scan(self, world, node):
+    async def test_a_large_node_is_fully_checked_with_one_call_per_scan(self, world, node):
         owner = world.owner(node)
         for _ in range(100):
             world.healthy_actor(node)
@@ -54,7 +57,9 @@ class TestAHealthyNode:
         assert (status.complete, world.events) == (True, [])
         assert (world.calls.count("node_stats"), "get_stats" in world.calls) == (10, False)
 
-    async def test_with_only_actors_and_work_in_bundles_takes_its_turn_for_other_calls(self, world):
+    async def test_a_node_with_only_actors_and_bundles_gets_expensive_reads_only_in_its_turn(
+        self, world
+    ):
         node = world.add_node(started=10**6)
         world.healthy_actor(node)
         world.healthy_actor(node, resources=world.group(node)[1])
@@ -64,25 +69,31 @@ class TestAHealthyNode:
         await world.run(4 * 60 - 1)
         assert (world.calls.count("node_stats"), world.calls.count("placement_group")) == (1, 1)
 
-    async def test_a_blocked_task_keeps_its_gpu_and_lends_its_cpu(self, world, node):
+    async def test_a_blocked_task_that_keeps_its_gpu_and_lends_its_cpu_is_no_leak(
+        self, world, node
+    ):
         owner = world.owner(node)
         world.task(node, owner).blocked = True
         world.task(node, owner, CPU)
         world.idle_worker(node)
         assert ((await world.run(LONG)).complete, world.events) == (True, [])
 
-    async def test_a_runtime_environment_may_take_ten_minutes(self, world, node):
+    async def test_a_worker_that_waits_long_for_its_runtime_environment_is_no_leak(
+        self, world, node
+    ):
         world.waiting_actor(node)
         node.starting += [Grant("Model.__init__", GPU), Grant("train", {"TPU": 4})]
         assert ((await world.run(LONG)).complete, world.events) == (True, [])
 
-    async def test_and_may_be_for_an_actor_like_one_that_is_alive(self, world, node):
+    async def test_a_starting_worker_is_no_leak_beside_a_live_actor_of_the_same_class(
+        self, world, node
+    ):
         world.healthy_actor(node)
         world.waiting_actor(node)
         node.starting.append(Grant("Model.__init__", GPU))
         assert ((await world.run(LONG)).complete, world.events) == (True, [])
 
-    async def test_with_idle_workers_that_start_after_each_dump_and_exit_before_the_next(
+    async def test_idle_workers_that_start_and_exit_between_two_dumps_are_no_leak(
         self, world, node
     ):
         big(world, node)
@@ -99,12 +110,12 @@ class TestAHealthyNode:
         node.in_dumps["grants"] = []
         assert ((await world.run(LONG)).complete, world.events) == (True, [])
 
-    async def test_with_work_that_comes_and_goes(self, world, node):
+    async def test_tasks_that_come_and_go_are_no_leak(self, world, node):
         world.idle_worker(node)
         await churn(world, node, big(world, node), LONG)
         assert world.events == []
 
-    async def test_with_a_stream_of_gpu_tasks_that_is_seldom_seen_at_work(self, world, node):
+    async def test_a_stream_of_gpu_tasks_that_is_seldom_seen_running_is_no_leak(self, world, node):
         worker = world.task(node, big(world, node))
         world.idle_worker(node)
         for number in range(2, LONG):
@@ -112,7 +123,7 @@ class TestAHealthyNode:
             worker.become(tasks_run=number, tasks_running=0)
         assert world.events == []
 
-    async def test_a_gap_that_closes_now_and_then(self, world, node):
+    async def test_unexplained_resources_that_keep_clearing_are_not_reported(self, world, node):
         for lost in itertools.islice(itertools.cycle([{"GPU": 1}, {"TPU": 1}]), 20):
             node.lost = [lost]
             await world.run(100)
@@ -120,9 +131,11 @@ class TestAHealthyNode:
 
 
 @virtual
-class TestAnUnknownLeak:
+class TestUnexplainedResources:
     @pytest.mark.parametrize("lost", [GPU, {"TPU": 4}, {"CPU": 0.5}, {"licence": 0.0001}])
-    async def test_is_held_with_its_amount_and_its_cure(self, world, node, lost):
+    async def test_lost_resources_are_reported_with_their_amount_and_their_cure(
+        self, world, node, lost
+    ):
         node.lost.append(lost)
         status = await world.run(100)
         assert (status.complete, status.leaked) == (False, {})
@@ -135,11 +148,11 @@ class TestAnUnknownLeak:
         node.lost.append(lost)
         assert total((await world.run(20)).leaked) == {name: 2 * x for name, x in lost.items()}
 
-    async def test_inside_a_bundle(self, world, node):
+    async def test_resources_that_are_lost_inside_a_bundle_are_reported(self, world, node):
         node.lost.append(world.group(node)[1])
         assert total((await world.run(LONG)).leaked) == GPU
 
-    async def test_is_not_put_down_to_a_worker_that_starts_later(self, world, node):
+    async def test_a_worker_that_starts_later_does_not_explain_an_earlier_loss(self, world, node):
         big(world, node)
         world.idle_worker(node)
         world.orphan(node)
@@ -148,7 +161,9 @@ class TestAnUnknownLeak:
         await world.run(LONG)
         assert (world.outcomes, world.heard(events.FindingCleared)) == ([UNACCOUNTED], [])
 
-    async def test_is_not_put_down_to_a_grant_that_has_had_its_share(self, world, node):
+    async def test_one_starting_worker_does_not_explain_a_lost_gpu_as_well_as_its_own(
+        self, world, node
+    ):
         owner = big(world, node)
         node.starting.append(Grant("train", GPU))
         node.lost.append(GPU)
@@ -160,13 +175,17 @@ class TestAnUnknownLeak:
             await world.run(10)
         assert total(world.scanner.status().leaked) == GPU
 
-    async def test_is_unknown_while_a_worker_does_not_answer(self, world, node):
+    async def test_a_node_is_not_inspected_while_an_unlisted_worker_does_not_answer(
+        self, world, node
+    ):
         big(world, node)
         world.healthy_actor(node).exists = False
         status = await world.run(60)
         assert (status.inspected, status.leaked) == (False, {})
 
-    async def test_even_if_the_dump_still_counts_a_task_of_its_size(self, world, node):
+    async def test_an_overcounted_task_does_not_explain_the_lease_of_a_silent_worker(
+        self, world, node
+    ):
         big(world, node)
         node.overcounted.append(Grant("train", GPU))
         await world.run(60)
@@ -174,15 +193,17 @@ class TestAnUnknownLeak:
         process.answers, process.given_up_on = False, True
         assert not (await world.run(LONG)).inspected
 
-    async def test_and_so_is_a_gap_whose_grants_cannot_be_read(self, world, node):
+    async def test_a_node_with_unexplained_resources_and_unreadable_grants_is_not_inspected(
+        self, world, node
+    ):
         node.starting.append(Grant("train", GPU))
         node.in_dumps["grants"] = None
         assert not (await world.run(LONG)).inspected
 
 
 @virtual
-class TestALeaseThatTheDumpLeavesOut:
-    async def test_with_an_empty_pool_all_are_reaped(self, world, node):
+class TestUnlistedLeases:
+    async def test_every_unlisted_leak_is_reaped_when_no_worker_is_idle(self, world, node):
         big(world, node)
         shapes = [GPU, {"GPU": 2}, {"slot": 1}]
         leaks = [world.zombie(node), *(world.orphan(node, each) for each in shapes)]
@@ -191,14 +212,16 @@ class TestALeaseThatTheDumpLeavesOut:
         assert total(status.tally.reclaimed) == {"GPU": 4, "CPU": 2, "slot": 1}
         assert {each.outcome for each in status.findings} == {Outcome.REAPED}
 
-    async def test_none_is_reaped_by_count_while_some_worker_does_not_answer(self, world, node):
+    async def test_no_unlisted_lease_is_reaped_by_count_while_a_worker_does_not_answer(
+        self, world, node
+    ):
         big(world, node)
         world.orphan(node)
         world.orphan(node).exists = False
         status = await world.run(LONG)
         assert (world.kills, status.complete and not status.findings) == ([], False)
 
-    async def test_an_audit_counts_each_once(self, world, node):
+    async def test_an_audit_counts_each_unlisted_leak_once(self, world, node):
         world.policy = Policy()
         owner = big(world, node)
         world.zombie(node)
@@ -208,7 +231,7 @@ class TestALeaseThatTheDumpLeavesOut:
         assert total((await world.run(LONG)).leaked)["GPU"] == 15
 
     @pytest.mark.parametrize("resources", [GPU, {}])
-    async def test_beside_an_idle_worker_it_is_reported_and_nobody_is_killed(
+    async def test_an_unlisted_leak_beside_an_idle_worker_is_reported_and_nobody_is_killed(
         self, world, node, resources
     ):
         big(world, node)
@@ -224,20 +247,24 @@ class TestALeaseThatTheDumpLeavesOut:
             assert not orphan.alive or not status.complete or world.outcomes[0][0].is_leaking
         assert not orphan.alive
 
-    async def test_nor_is_one_that_may_be_a_stopped_owners(self, world, node):
+    async def test_an_unlisted_lease_that_may_belong_to_a_stopped_owner_is_not_killed(
+        self, world, node
+    ):
         owner = big(world, node)
         world.task(node, owner, runs=False)
         node.overcounted.append(Grant("Model.__init__", GPU))
         status = await world.run(LONG)
         assert (world.kills, total(status.leaked)) == ([], GPU)
 
-    async def test_nor_is_it_when_a_constructor_passes_for_its_task(self, world, node):
+    async def test_an_unlisted_task_lease_is_not_killed_beside_a_running_constructor(
+        self, world, node
+    ):
         world.task(node, big(world, node), runs=False)
         world.orphan(node, tasks_running=1)
         await world.run(LONG)
         assert world.kills == []
 
-    async def test_nor_one_of_more_unused_workers_than_there_are_grants(self, world, node):
+    async def test_nobody_is_killed_when_unused_workers_outnumber_the_grants(self, world, node):
         big(world, node)
         world.orphan(node)
         world.idle_worker(node)
@@ -245,8 +272,11 @@ class TestALeaseThatTheDumpLeavesOut:
         await world.run(LONG)
         assert world.kills == []
 
-    async def test_nor_a_worker_that_is_younger_than_the_dump(self, world, node):
-        """Each dump counts a live grant. By the census it is an actor, and a new worker is idle."""
+    async def test_a_worker_that_is_younger_than_the_dump_is_not_killed(self, world, node):
+        """Each dump counts a live grant, which becomes an actor before the workers are asked.
+
+        A new idle worker could then be mistaken for the worker of that grant.
+        """
         big(world, node)
         node.live_requests.append(GPU)
         await world.run(1, scan_interval=5)
@@ -258,7 +288,9 @@ class TestALeaseThatTheDumpLeavesOut:
         await world.run(14)
         assert world.kills == []
 
-    async def test_a_task_is_told_from_the_stale_leases_beside_it(self, world, node):
+    async def test_an_unlisted_orphaned_task_is_distinguished_from_a_stale_lease_beside_it(
+        self, world, node
+    ):
         world.policy = Policy()
         owner = big(world, node)
         world.orphan(node)
@@ -270,7 +302,7 @@ class TestALeaseThatTheDumpLeavesOut:
         assert gpus == {"stale-lease": 1, "orphaned-task": 1}
 
     @pytest.mark.parametrize("comes_back", [False, True])
-    async def test_one_dump_without_an_old_gap_does_not_make_it_clean(
+    async def test_one_dump_without_a_reported_loss_does_not_make_the_node_clean(
         self, world, node, comes_back
     ):
         big(world, node)
@@ -283,7 +315,9 @@ class TestALeaseThatTheDumpLeavesOut:
         node.lost += [GPU] * comes_back
         assert (await world.run(30)).complete != comes_back
 
-    async def test_a_sidecar_does_not_call_a_ghost_clean(self, world, node):
+    async def test_a_sidecar_does_not_call_a_node_with_an_unlisted_ghost_lease_clean(
+        self, world, node
+    ):
         world.kinds, world.processes = [GhostLease()], node
         world.policy = Policy(delegated=REMOTE_KINDS)
         big(world, node)
@@ -291,7 +325,7 @@ class TestALeaseThatTheDumpLeavesOut:
         world.healthy_actor(node).exists = False
         assert not (await world.run(30)).complete
 
-    async def test_a_live_grant_whose_reply_is_held_up_survives(self, world, node):
+    async def test_an_unlisted_live_grant_whose_reply_is_delayed_is_not_killed(self, world, node):
         big(world, node)
         world.waiting_actor(node)
         with node.link.delaying():
@@ -302,7 +336,9 @@ class TestALeaseThatTheDumpLeavesOut:
         assert world.kills == []
 
     @pytest.mark.parametrize("kind", ["unaccounted-resources", "orphaned-task"])
-    async def test_it_shows_among_cpu_tasks_that_come_and_go(self, world, node, kind):
+    async def test_an_unlisted_leak_is_found_among_cpu_tasks_that_come_and_go(
+        self, world, node, kind
+    ):
         owner = big(world, node)
         world.idle_worker(node)
         if kind == "orphaned-task":
@@ -315,7 +351,9 @@ class TestALeaseThatTheDumpLeavesOut:
 
 @pytest.mark.parametrize("idle", [0, 1])
 @pytest.mark.parametrize("comes_into_the_list", [False, True])
-def test_scan_waits_for_what_a_gap_turns_out_to_be(monkeypatch, idle, comes_into_the_list):
+def test_scan_waits_until_unexplained_resources_are_reported_as_a_leak(
+    monkeypatch, idle, comes_into_the_list
+):
     def arrange(world, node):
         big(world, node)
         world.orphan(node)
@@ -328,8 +366,10 @@ def test_scan_waits_for_what_a_gap_turns_out_to_be(monkeypatch, idle, comes_into
 
 
 @pytest.mark.parametrize(("lost", "code"), [([GPU], scan.LEAK), ([], scan.NO_LEAK)])
-def test_scan_does_not_rest_on_a_guess_of_its_first_census(monkeypatch, lost, code):
-    """A task has ended since the dump, and the grant that the dump still counts may be its own."""
+def test_scan_does_not_trust_a_guess_from_its_first_count_of_unlisted_workers(
+    monkeypatch, lost, code
+):
+    """A task has ended since the dump, so a grant that the dump counts may be that task's."""
 
     def arrange(world, node):
         task = world.task(node, big(world, node), CPU)
@@ -341,9 +381,9 @@ def test_scan_does_not_rest_on_a_guess_of_its_first_census(monkeypatch, lost, co
 
 
 @pytest.mark.parametrize(("idle_for", "code"), [(90, scan.NO_LEAK), (LONG, scan.LEAK)])
-def test_scan_waits_a_while_for_the_pool_to_empty_again(monkeypatch, idle_for, code):
+def test_scan_waits_a_limited_time_for_an_idle_worker_to_exit(monkeypatch, idle_for, code):
     def arrange(world, _):
-        # It is younger than the head, so its leak gets the long grace period.
+        # This node is younger than the head, so its leak gets the long grace period.
         node = world.add_node(started=5000)
 
         def start_an_idle_worker():
@@ -357,8 +397,8 @@ def test_scan_waits_a_while_for_the_pool_to_empty_again(monkeypatch, idle_for, c
 
 
 @virtual
-class TestALeakThatChangesItsName:
-    """The node is clean only while the leak is younger than a grace, under whatever names."""
+class TestALeakThatChangesItsKind:
+    """A node is clean only while its leak is younger than a grace period, whatever its kind was."""
 
     async def begin(self, world, node):
         world.policy = Policy()
@@ -368,7 +408,7 @@ class TestALeakThatChangesItsName:
         await world.run(35)
         return owner, idle
 
-    async def test_a_suspect_passes_its_age_on(self, world):
+    async def test_a_new_suspect_inherits_the_age_of_the_suspect_that_it_replaces(self, world):
         node = world.add_node(started=10**6)
         await self.begin(world, node)
         world.orphan(node)
@@ -380,7 +420,7 @@ class TestALeakThatChangesItsName:
         assert not status.complete
         assert (await world.run(120)).complete
 
-    async def test_a_young_one_leaves_the_node_clean(self, world):
+    async def test_a_young_leak_that_changes_its_kind_leaves_the_node_clean(self, world):
         node = world.add_node(started=10**6)
         await self.begin(world, node)
         world.orphan(node)
@@ -388,7 +428,7 @@ class TestALeakThatChangesItsName:
         node.cap = 129
         assert (await world.run(50)).complete
 
-    async def test_its_successor_may_be_open_already(self, world):
+    async def test_a_suspect_that_is_already_open_inherits_the_age_of_a_reported_leak(self, world):
         node = world.add_node(started=10**6)
         owner, _ = await self.begin(world, node)
         task = world.task(node, owner)

@@ -1,4 +1,4 @@
-"""What could not be seen never reads as "no leak", and what ends is told for what it is."""
+"""Tests that a failed read is never reported as "no leak", or as the end of a finding."""
 
 import asyncio
 from dataclasses import replace
@@ -78,7 +78,7 @@ class TestScan:
         assert (code, world.kills) == (scan.LEAK, [])
         assert "the GCS says that the worker is dead. Held (dead-in-gcs)" in capsys.readouterr().out
 
-    def test_a_leak_that_a_cut_list_had_left_out_is_waited_for(self, monkeypatch):
+    def test_scan_waits_for_a_leak_that_an_earlier_dump_left_unlisted(self, monkeypatch):
         def arrange(world, node):
             world.orphan(node)
             exited = world.orphan(node)
@@ -88,7 +88,7 @@ class TestScan:
 
         assert scan_the_model(monkeypatch, arrange)[0] == scan.LEAK
 
-    def test_a_quiet_node_still_counts_after_a_long_wait_for_another(self, monkeypatch):
+    def test_a_quiet_node_stays_inspected_during_a_long_wait_for_another_node(self, monkeypatch):
         def arrange(world, node):
             world.gcs = replace(world.gcs, graceful_shutdown=600)
             world.zombie(node)
@@ -103,7 +103,7 @@ class TestScan:
         code, world = scan_the_model(monkeypatch, arrange, mode="enforce")
         assert (code, world.process.alive) == (scan.INCOMPLETE, False)
 
-    def test_missing_advice_is_told_and_changes_no_exit_code(self, monkeypatch, capsys):
+    def test_missing_advice_is_mentioned_and_changes_no_exit_code(self, monkeypatch, capsys):
         def arrange(world, node):
             world.before["loads"] += [blip] * 100
 
@@ -112,10 +112,10 @@ class TestScan:
 
 
 @virtual
-class TestALeakOnShow:
+class TestAReportedLeak:
     @pytest.fixture
     def node(self, world):
-        """It is younger than the head, so its grace is the long one."""
+        """A node that is younger than the head, so that its leaks get the long grace period."""
         world.policy = Policy()
         return world.add_node(started=5000)
 
@@ -129,7 +129,7 @@ class TestALeakOnShow:
         ],
         ids=["the dump", "the GCS's row", "a failover", "the worker"],
     )
-    async def test_it_stays_after_a_failed_read_and_is_held_until_proven_again(
+    async def test_a_leak_stays_reported_after_a_failed_read_and_is_held_until_proven_again(
         self, world, node, interrupt
     ):
         process = world.orphan(node)
@@ -145,7 +145,7 @@ class TestALeakOnShow:
         assert world.outcomes == [WOULD_REAP]
         assert world.heard(events.FindingCleared) == []
 
-    async def test_a_failed_read_every_100_s_does_not_hide_it(self, world, node):
+    async def test_a_failed_read_every_100_seconds_does_not_hide_a_leak(self, world, node):
         world.policy = Policy(Mode.ENFORCE)
         process = world.orphan(node)
         for stretch in range(18):
@@ -154,7 +154,7 @@ class TestALeakOnShow:
             world.before[f"dump {node.node.id}"].append(blip)
         assert (world.outcomes, process.alive) == ([UNCONFIRMED], True)
 
-    async def test_it_is_not_cleared_by_dropping_off_a_cut_list(self, world, node):
+    async def test_a_leak_is_not_cleared_when_the_dump_stops_listing_its_worker(self, world, node):
         world.orphan(node)
         await world.run(200)
         node.cap = 0
@@ -190,8 +190,10 @@ class TestALeakOnShow:
         status = await world.run(60)
         assert (world.outcomes, status.complete) == ([WOULD_REAP, (Outcome.SUSPECT, None)], True)
 
-    async def test_and_does_so_until_its_kill_has_shown_a_result(self, world, node):
-        """A report leaves a sidecar's suspects out, so it would show nothing of this leak."""
+    async def test_a_suspect_that_may_be_old_keeps_the_scan_incomplete_until_its_kill_ends(
+        self, world, node
+    ):
+        """A report omits a sidecar's suspects, so it would otherwise show nothing of this leak."""
         world.policy = Policy(Mode.ENFORCE)
         world.orphan(node).dies = False
         status = await world.run(125)
@@ -200,7 +202,7 @@ class TestALeakOnShow:
         status = await world.run(30)
         assert (world.outcomes, status.complete) == ([(Outcome.FAILED, None)], True)
 
-    async def test_the_mode_off_does_not_say_that_it_has_ended(self, world, node):
+    async def test_switching_the_mode_off_does_not_report_a_leak_as_ended(self, world, node):
         def off():
             raise Dormant("The mode is off.", nodes_remain=True)
 
@@ -217,7 +219,9 @@ class TestALeakOnShow:
 
 @virtual
 class TestAFailedCheck:
-    async def test_one_worker_that_cannot_be_read_holds_up_no_other(self, world, node):
+    async def test_one_worker_that_cannot_be_read_does_not_delay_the_reap_of_another(
+        self, world, node
+    ):
         unreadable, other = world.orphan(node), world.orphan(node)
         rows = world.worker
 
@@ -244,30 +248,32 @@ class TestAFailedCheck:
         assert (status.complete, world.heard(events.NotInspected)) == (True, [])
         assert status.tally.scan_duration.count >= 10
 
-    async def test_a_failed_read_in_the_last_check_restarts_the_grace(self, world, node):
+    async def test_a_failed_read_in_the_last_check_restarts_the_grace_period(self, world, node):
         world.zombie(node)
         world.in_the_last_check("actor", blip)
         await world.run(300)
         assert world.seconds_to_kill() >= 2 * 60
 
-    async def test_so_does_a_missed_call(self, world, node):
+    async def test_a_missed_call_in_the_last_check_restarts_the_grace_period(self, world, node):
         miss_one_call(world, world.zombie(node))
         await world.run(300)
         assert world.seconds_to_kill() >= 2 * 60
 
-    async def test_a_look_that_never_ends_stops_counting(self, world, node):
+    async def test_a_check_that_never_ends_makes_the_scan_incomplete(self, world, node):
         assert (await world.run(30)).complete
         world.before[f"dump {node.node.id}"].append(asyncio.Event().wait)
         assert not (await world.run(400)).complete
 
-    async def test_a_table_of_groups_that_times_out_costs_only_that_advice(self, world, node):
+    async def test_a_timeout_on_the_placement_groups_loses_only_the_advice_that_needs_them(
+        self, world, node
+    ):
         async def time_out():
             await asyncio.sleep(30)
             raise GcsError(Cause.UNREACHABLE, "The GCS did not answer in time.")
 
         world.before["placement_groups"] += [time_out] * 100
         world.orphan(node)
-        # Or the request would fit on one of these, and not be starved.
+        # Otherwise the request would fit on one of these nodes, and would not be starved.
         node.resources = world.head.resources = {"available": {}}
         starved = world.add_node()
         starved.resources = {"available": {"GPU": 1, f"GPU_group_{GROUP}": 1}}
@@ -281,7 +287,9 @@ class TestAFailedCheck:
         assert "did not answer in time" in status_document(status)["advice_missing"]
         assert len(world.heard(events.AdviceMissing)) == 1
 
-    async def test_an_idle_group_gets_advice_once_its_table_answers(self, world, node):
+    async def test_an_idle_placement_group_gets_advice_once_its_table_can_be_read(
+        self, world, node
+    ):
         free = {f"GPU_group_{GROUP}": 1, f"bundle_group_{GROUP}": 1000}
         node.resources = {"available": free, "total": free}
         world.groups = [PlacementGroup(GROUP, "idle", 3600, [Bundle(0, node.node.id, {"GPU": 1})])]
@@ -292,7 +300,9 @@ class TestAFailedCheck:
 
 
 @virtual
-async def test_a_failed_read_does_not_give_a_drained_node_the_short_grace_again(world, node):
+async def test_a_failed_read_does_not_restore_the_short_grace_period_after_an_empty_queue(
+    world, node
+):
     assert not any(each.exposed for each in (await world.run(30)).nodes)
     world.before[f"dump {node.node.id}"].append(blip)
     await world.run(35)
@@ -304,7 +314,7 @@ async def test_a_failed_read_does_not_give_a_drained_node_the_short_grace_again(
 
 
 @virtual
-async def test_a_failover_does(world, node):
+async def test_a_failover_restores_the_short_grace_period_after_an_empty_queue(world, node):
     await world.run(39)
     world.orphan(node)
     await world.run(2)
@@ -314,7 +324,7 @@ async def test_a_failover_does(world, node):
 
 
 @virtual
-async def test_the_series_of_a_nodes_own_resource_end_with_it(world):
+async def test_the_metrics_of_a_resource_end_with_the_only_node_that_has_it(world):
     def series():
         return generate_latest(Metrics(lambda: {("team", "ray"): world.scanner.status()})).decode()
 

@@ -1,4 +1,4 @@
-"""When the scanner looks, and how much it asks of the cluster."""
+"""Tests of when the scanner checks a node, and of how many calls it makes to the cluster."""
 
 import asyncio
 from dataclasses import replace
@@ -21,7 +21,7 @@ async def calls_in(world, seconds):
     return world.calls
 
 
-async def test_a_quiet_cluster_is_swept_once_a_minute_and_no_worker_is_called(world, node):
+async def test_a_quiet_cluster_is_scanned_once_a_minute_and_no_worker_is_called(world, node):
     world.healthy_actor(node)
     await world.run(30)
     calls = await calls_in(world, 600)
@@ -29,7 +29,7 @@ async def test_a_quiet_cluster_is_swept_once_a_minute_and_no_worker_is_called(wo
     assert "get_stats" not in calls
 
 
-async def test_an_exposed_node_is_fetched_once_a_dump(world, node):
+async def test_every_dump_of_an_exposed_node_is_fetched_once(world, node):
     node.stale_requests.append(GPU)
     status = await world.run(5)
     assert [each.node for each in status.nodes if each.exposed] == [node.node]
@@ -39,7 +39,9 @@ async def test_an_exposed_node_is_fetched_once_a_dump(world, node):
     assert 60 <= calls.count(f"dump {node.node.id}") <= 60 + sweeps
 
 
-async def test_a_request_granted_hours_later_is_reaped_as_quickly(world, node):
+async def test_a_stale_request_that_is_granted_hours_later_is_still_reaped_within_seconds(
+    world, node
+):
     holder = world.healthy_actor(node)
     node.stale_requests.append(GPU)
     await world.run(4 * 3600 + 1)
@@ -49,7 +51,9 @@ async def test_a_request_granted_hours_later_is_reaped_as_quickly(world, node):
     assert world.kills[0][1] - granted < 25
 
 
-async def test_a_grace_that_ends_during_slow_advice_does_not_cost_a_dump(world, node):
+async def test_a_grace_period_that_ends_during_slow_advice_does_not_wait_for_another_dump(
+    world, node
+):
     node.stale_requests += [GPU, GPU]
     await world.run(35)
     world.grant(node, node.stale_requests)
@@ -79,7 +83,7 @@ async def test_nodes_share_their_reads_of_the_gcs(world):
     assert (await calls_in(world, 5)).count("live_actors") <= 3
 
 
-async def test_hanging_nodes_delay_no_other(world):
+async def test_hanging_nodes_do_not_delay_the_reap_on_another_node(world):
     for _ in range(200):
         world.add_node().fault = "hang"
     world.orphan(world.add_node())
@@ -90,7 +94,7 @@ async def test_hanging_nodes_delay_no_other(world):
 async def test_64_nodes_are_read_at_once_in_the_order_of_the_node_table(world):
     for _ in range(200):
         world.add_node()
-    # The head too: a node that answers passes its turn on.
+    # The head hangs too, because a node that answers would pass its turn to the next node.
     for raylet in world.raylets.values():
         raylet.fault = "hang"
     fetches = [call for call in await calls_in(world, 0.2) if call.startswith("dump")]
@@ -98,7 +102,7 @@ async def test_64_nodes_are_read_at_once_in_the_order_of_the_node_table(world):
 
 
 @pytest.mark.parametrize("differs", ["pid", "cluster_id"])
-async def test_each_restart_is_seen_within_five_seconds(world, node, differs):
+async def test_each_restart_of_the_gcs_is_seen_within_five_seconds(world, node, differs):
     await world.run(100)
     for restarts in (1, 2):
         world.restart_gcs(**{differs: f"new{restarts}"})
@@ -136,7 +140,7 @@ async def test_a_new_head_whose_gcs_has_the_same_pid_is_a_restart(world, node, f
 
 
 @pytest.mark.parametrize("restarts", [0, 1])
-async def test_a_gcs_that_is_met_before_its_head_has_registered(world, restarts):
+async def test_connecting_before_the_head_has_registered_counts_no_extra_restart(world, restarts):
     head = world.raylets.pop(world.head.node.id)
     await world.run(5)
     if restarts:
@@ -161,7 +165,7 @@ async def test_a_broken_connection_is_no_restart(world, node):
     assert len(world.heard(events.NotInspected)) == 1
 
 
-async def test_the_findings_of_a_node_end_with_it(world, node):
+async def test_the_findings_of_a_node_are_cleared_when_the_node_is_gone(world, node):
     world.policy = Policy()
     world.orphan(node)
     await world.run(30)
@@ -173,26 +177,26 @@ async def test_the_findings_of_a_node_end_with_it(world, node):
 
 
 class TestScan:
-    async def test_a_clean_cluster_takes_one_look(self, world, node):
+    async def test_scan_checks_a_clean_cluster_once_and_does_not_wait(self, world, node):
         world.healthy_actor(node)
         await world.start(once=True)
         assert clock.now() - world.began < 1
         assert world.scanner.status().complete
 
-    async def test_it_goes_on_until_no_stale_request_follows(self, world, node):
+    async def test_scan_continues_until_no_stale_request_is_left(self, world, node):
         world.orphan(node)
         node.stale_requests = [GPU, GPU]
         await world.start(once=True)
         assert world.outcomes == [(Outcome.REAPED, None)] * 3
         assert world.reclaimed_gpus == 1
 
-    async def test_it_waits_for_the_budget(self, world, node):
+    async def test_scan_waits_for_the_reap_budget(self, world, node):
         world.orphan(node)
         world.orphan(node)
         await world.start(once=True, reaps_per_minute=1)
         assert world.reclaimed_gpus == 2
 
-    async def test_it_does_not_wait_for_suspects_that_came_later(self, world, node):
+    async def test_scan_does_not_wait_for_suspects_that_came_later(self, world, node):
         world.policy = Policy()
         world.orphan(node)
         world.before["get_stats"].append(lambda: world.zombie(node))
@@ -200,7 +204,7 @@ class TestScan:
         assert world.outcomes == [(Outcome.WOULD_REAP, None), (Outcome.SUSPECT, None)]
 
 
-async def test_an_error_that_is_kept_holds_on_to_no_frames(world, node):
+async def test_a_stored_error_keeps_no_traceback_in_memory(world, node):
     node.fault = "hang"
     [kept] = [each.error for each in (await world.run(30)).nodes if each.error]
     world.gcs_is_up = False
@@ -208,7 +212,7 @@ async def test_an_error_that_is_kept_holds_on_to_no_frames(world, node):
     assert kept.__traceback__ is (await world.run(30)).error.__traceback__ is None
 
 
-async def test_a_head_that_registers_after_its_gcs_answers_still_prompts_a_look(world):
+async def test_a_head_that_registers_after_its_gcs_answers_still_triggers_a_check(world):
     node = world.add_node(started=1500)
     await world.run(5)
     node.stale_requests.append(GPU)
@@ -220,8 +224,8 @@ async def test_a_head_that_registers_after_its_gcs_answers_still_prompts_a_look(
     assert world.seconds_to_kill() < 13 + 30
 
 
-async def test_when_every_node_is_slow_alike_no_more_are_read_at_once():
-    """As when the reaper's own CPU is what they all wait for."""
+async def test_no_more_nodes_are_read_at_once_when_every_node_is_equally_slow():
+    """This happens when all the reads wait for the reaper's own CPU."""
     lanes, cpu, reading = Lanes(0.25), asyncio.Lock(), []
 
     async def read():

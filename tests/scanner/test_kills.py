@@ -1,4 +1,4 @@
-"""What a kill says of itself, and who counts it."""
+"""Tests of how a kill is recorded and reported, and of which reaper counts it."""
 
 import re
 
@@ -44,7 +44,7 @@ async def test_a_kill_that_does_not_get_through_gives_the_cause(world, node, cau
 
 
 @virtual
-async def test_a_failed_kill_stays_on_show_until_it_is_tried_again(world, node):
+async def test_a_leak_stays_reported_between_a_failed_kill_and_its_retry(world, node):
     world.orphan(node).dies = False
     await world.run(40)
     while len(world.kills) < 2:
@@ -73,7 +73,7 @@ async def test_two_reapers_on_a_chain_of_three_count_three_reaps_and_one_gpu(
 
 
 @virtual
-async def test_a_kill_that_cannot_be_written_down_is_held(world, node):
+async def test_no_kill_is_sent_until_the_journal_has_recorded_it(world, node):
     stored, writable = [], False
 
     async def journal(kill):
@@ -89,7 +89,9 @@ async def test_a_kill_that_cannot_be_written_down_is_held(world, node):
 
 
 @virtual
-async def test_a_listener_that_raises_keeps_no_other_from_hearing(world, node, caplog):
+async def test_a_listener_that_raises_does_not_keep_events_from_other_listeners(
+    world, node, caplog
+):
     world.listeners.insert(0, lambda event: 1 / 0)
     world.orphan(node)
     await world.run(30)
@@ -107,7 +109,9 @@ async def test_retries_back_off_with_jitter():
 
 @virtual
 @pytest.mark.parametrize("function", ["Model.__init__", "train"])
-async def test_a_ghost_whose_lease_outlives_its_row_stays_a_leak(world, node, function):
+async def test_a_ghost_lease_stays_a_leak_after_the_gcs_marks_its_worker_dead(
+    world, node, function
+):
     world.kinds, world.processes = [GhostLease(), *world.kinds], node
     ghost = world.orphan(node, function=function)
     ghost.answers = ghost.exists = ghost.dies = False
@@ -118,7 +122,7 @@ async def test_a_ghost_whose_lease_outlives_its_row_stays_a_leak(world, node, fu
 
 
 def test_only_the_modules_that_the_import_contract_guards_can_kill():
-    """`lint-imports` lets only `scanner/reap.py` import them. This keeps them the only ones."""
+    """`lint-imports` lets only `scanner/reap.py` import these modules, so no other may kill."""
     call = re.compile(r'"\w+/Kill\w+"|send_signal|os\.kill|\.kill\(\)|\.terminate\(')
     source = ROOT / "operator/lease_reaper"
     found = {

@@ -1,4 +1,4 @@
-"""Bundles that outlive their placement group, on the model."""
+"""Tests of bundles that outlive their placement group, on the model."""
 
 import pytest
 
@@ -21,7 +21,7 @@ async def test_only_the_removed_groups_bundle_is_released(world, node):
     assert (world.reclaimed_gpus, status.complete) == (1, True)
 
 
-async def test_a_sidecar_that_takes_over_looks_inside_a_busy_bundle_at_once(world, node):
+async def test_a_sidecar_that_takes_over_checks_a_busy_bundle_at_once(world, node):
     world.policy = Policy(delegated=REMOTE_KINDS)
     world.healthy_actor(node, resources=world.group(node, state="REMOVED")[1])
     await world.run(62, check_interval=5)
@@ -41,7 +41,7 @@ async def test_an_audit_releases_nothing(world, node):
 @pytest.mark.parametrize(
     "hold", [Hold.WORK_INSIDE, Hold.NO_GCS_ROW, Hold.GROUP_NOT_REMOVED, Hold.UNSUPPORTED_CALL]
 )
-async def test_it_is_held(world, node, hold):
+async def test_a_bundle_that_cannot_safely_be_released_is_held_with_the_reason(world, node, hold):
     group_id, inside = world.group(node, state="REMOVED")
     match hold:
         case Hold.WORK_INSIDE:
@@ -62,7 +62,7 @@ async def test_work_that_is_placed_inside_after_the_last_dump_is_spared(world, n
     assert world.releases == []
 
 
-async def test_the_row_is_read_again_in_the_last_check(world, node):
+async def test_the_placement_groups_row_is_read_again_in_the_last_check(world, node):
     group_id, _ = world.group(node, state="REMOVED")
     world.before["refresh"].append(lambda: world.change_group(group_id, state="CREATED"))
     await world.run(LONG)
@@ -70,20 +70,22 @@ async def test_the_row_is_read_again_in_the_last_check(world, node):
 
 
 @pytest.mark.parametrize("state", ["PENDING", "PREPARED", "RESCHEDULING"])
-async def test_a_group_that_is_being_placed_is_no_finding(world, node, state):
+async def test_a_placement_group_that_is_being_placed_is_no_finding(world, node, state):
     world.change_group(world.group(node)[0], state=state, bundles=[Bundle(0, None, GPU)])
     await world.run(LONG)
     assert world.events == []
 
 
-async def test_nor_is_one_that_is_removed_between_two_dumps(world, node):
+async def test_a_placement_group_that_is_removed_between_two_dumps_is_no_finding(world, node):
     world.group(node, state="REMOVED")
     world.before["placement_group"].append(node.bundles.clear)
     await world.run(LONG)
     assert world.events == []
 
 
-async def test_a_row_that_cannot_be_read_is_a_blind_spot_and_stops_no_other_reap(world, node):
+async def test_an_unreadable_placement_group_makes_the_scan_incomplete_and_stops_no_reap(
+    world, node
+):
     def fail():
         raise GcsError(Cause.UNREACHABLE, "The GCS did not answer in time.")
 

@@ -1,6 +1,9 @@
-"""Safety rule 3 for a constructor's lease: fast where a live grant is ruled out, and else held.
+"""Tests of safety rule 3 for the lease of an actor's constructor.
 
-The model writes a dump every 10 s from its start, and each scene begins 1 s after one.
+A live grant is a lease that the current GCS asked for. A lease is reaped quickly where a live grant
+is ruled out, and is held otherwise.
+
+The model writes a dump every 10 s from its start, and each test begins 1 s after a dump.
 """
 
 import asyncio
@@ -29,7 +32,7 @@ DUMP = 30
 
 
 async def begin(world, node, *, waiter=True, **tuning):
-    """A stale request is queued, and an actor of its class and shape waits behind it."""
+    """Queue a stale request and, if `waiter`, a pending actor of the same class and shape."""
     node.stale_requests.append(GPU)
     if waiter:
         world.waiting_actor(node)
@@ -46,7 +49,7 @@ async def seconds_after_the_dump(world):
     return world.seconds_to_kill() - DUMP
 
 
-class TestAtTheFirstDump:
+class TestReapingAtTheFirstDump:
     async def test_with_no_pending_actor_the_counters_are_not_read(self, world, node):
         await begin(world, node, waiter=False)
         world.grant(node, node.stale_requests)
@@ -62,7 +65,9 @@ class TestAtTheFirstDump:
         assert world.changes_to(Outcome.HELD) == []
         assert world.changes_to(Outcome.REAPED)[0].evidence.details["no_grant_in_flight"]
 
-    async def test_under_tls_replies_on_the_connection_of_the_grants_count(self, world, node):
+    async def test_under_tls_replies_count_if_they_come_on_the_connection_of_the_grants(
+        self, world, node
+    ):
         node.link.layout = Layout.NEW_RAY_WITH_TLS
         await begin(world, node)
         world.grant(node, node.stale_requests)
@@ -71,7 +76,9 @@ class TestAtTheFirstDump:
             node.link.health_check()
         assert 6 < await seconds_after_the_dump(world) < 9
 
-    async def test_a_pending_actor_need_not_show_in_the_raylets_queue(self, world, node):
+    async def test_a_pending_actor_that_the_raylets_queue_omits_does_not_delay_the_reap(
+        self, world, node
+    ):
         """Ray leaves a request with a node affinity out of the load."""
         world.waiting_actor(node)
         await begin(world, node, waiter=False)
@@ -109,39 +116,47 @@ class TestAtTheFirstDump:
         assert world.seconds_to_kill() < 24.5 + 2
 
 
-class TestAtTheNextDump:
-    async def test_a_dump_from_before_this_gcs_was_met_is_no_witness(self, world, node):
+class TestReapingAtTheNextDump:
+    async def test_a_dump_from_before_the_connection_to_this_gcs_needs_a_second_dump(
+        self, world, node
+    ):
         world.orphan(node)
         await world.run(LONG)
         assert 10 <= world.seconds_to_kill() < 12
 
-    async def test_the_live_balance_does_not_bear_the_dump_out(self, world, node):
+    async def test_the_reap_waits_if_the_raylets_free_resources_contradict_the_dump(
+        self, world, node
+    ):
         await begin(world, node, waiter=False)
         world.grant(node, node.stale_requests)
         node.resources = {"available": GPU}
         assert 10 <= await seconds_after_the_dump(world) < 12
 
-    async def test_work_has_the_resources_of_the_lease(self, world, node):
+    async def test_the_reap_waits_if_other_work_may_have_the_resources_of_the_lease(
+        self, world, node
+    ):
         await begin(world, node, waiter=False)
         world.grant(node, node.stale_requests)
         world.healthy_actor(node)
         node.resources = {"available": {}}
         assert 10 <= await seconds_after_the_dump(world) < 12
 
-    async def test_a_frozen_worker_hides_the_live_balance(self, world, node):
+    async def test_the_reap_waits_if_a_frozen_worker_keeps_the_raylet_from_confirming(
+        self, world, node
+    ):
         world.healthy_actor(node).answers = False
         await begin(world, node, waiter=False)
         world.grant(node, node.stale_requests)
         assert 10 <= await seconds_after_the_dump(world) < 30
 
 
-class TestTheLongGrace:
-    async def test_no_failover_explains_a_leak_on_a_node_younger_than_the_head(self, world):
+class TestTheLongGracePeriod:
+    async def test_a_leak_on_a_node_younger_than_the_head_gets_the_long_grace_period(self, world):
         world.orphan(world.add_node(started=5000))
         await world.run(LONG)
         assert 120 <= world.seconds_to_kill() < 135
 
-    async def test_no_failover_explains_a_leak_once_the_queue_has_been_seen_empty(
+    async def test_a_leak_gets_the_long_grace_period_once_the_queue_has_been_seen_empty(
         self, world, node
     ):
         await world.run(30)
@@ -149,7 +164,7 @@ class TestTheLongGrace:
         await world.run(LONG)
         assert world.seconds_to_kill() >= 30 + 120
 
-    async def test_a_suspect_shows_the_grace_that_applies_now(self, world, node):
+    async def test_a_suspect_shows_the_grace_period_that_applies_now(self, world, node):
         world.waiting_actor(node)
         world.orphan(node)
         with node.link.delaying():
@@ -161,15 +176,17 @@ class TestTheLongGrace:
 
     @pytest.mark.parametrize("waiter", [False, True])
     @pytest.mark.parametrize("seconds", [10, 45])
-    async def test_a_grace_that_a_user_has_set_is_waited_out(self, world, node, seconds, waiter):
+    async def test_a_grace_period_that_a_user_has_set_is_waited_out(
+        self, world, node, seconds, waiter
+    ):
         graces = Settings(exposed_grace_seconds=seconds).tuning().graces
         await begin(world, node, waiter=waiter, graces=graces)
         world.grant(node, node.stale_requests)
         assert seconds <= await seconds_after_the_dump(world) < seconds + 1
 
 
-class TestWhereTheCountersCannotTell:
-    """Under TLS the polls have their own connection, and that of the grants may be quiet."""
+class TestWhenTheCountersProveNothing:
+    """Under TLS the polls have their own connection, and the grants' connection may be quiet."""
 
     @pytest.fixture(autouse=True)
     def _tls(self, node):
@@ -201,7 +218,7 @@ class TestWhereTheCountersCannotTell:
         node.link.reconnect()
         assert 55 + 60 < await seconds_after_the_dump(world) < 160
 
-    async def test_calls_that_only_fail_hold_the_lease(self, world, node):
+    async def test_the_lease_is_held_while_the_calls_of_the_gcs_only_fail(self, world, node):
         await begin(world, node)
         with node.link.delaying(only_grants=True):
             granted = world.grant(node, node.live_requests)
@@ -230,7 +247,7 @@ async def is_held_in_doubt(world, process):
 
 @pytest.mark.parametrize("layout", list(Layout))
 class TestBehindACutLink:
-    """A stale request stands in for the live one in the queue, and the cut outlasts every grace."""
+    """A stale request hides a live one in the queue, and the cut outlasts every grace period."""
 
     @pytest.fixture(autouse=True)
     def _layout(self, node, layout):
@@ -257,7 +274,7 @@ class TestBehindACutLink:
         await world.run(25)
         assert not stale.alive
 
-    async def test_a_short_grace_that_a_user_has_set_does_not_end_before_the_proof(
+    async def test_a_short_grace_period_that_a_user_has_set_does_not_end_before_the_proof(
         self, world, node
     ):
         world.dump_period = 1
@@ -266,7 +283,7 @@ class TestBehindACutLink:
         with node.link.delaying():
             await is_held_in_doubt(world, world.grant(node, node.live_requests))
 
-    async def test_a_lease_that_the_dump_leaves_out_may_be_any_waiting_actors(self, world, node):
+    async def test_an_unlisted_lease_is_held_for_a_pending_actor_of_any_class(self, world, node):
         node.cap = 0
         world.waiting_actor(node, class_name="Other")
         node.ask()
@@ -289,7 +306,7 @@ class TestBehindACutLink:
     async def test_the_gcs_gets_time_to_repeat_a_request_whose_reply_was_lost(
         self, world, node, back_after
     ):
-        """Until it has, it has no open call, and that would pass for having every reply."""
+        """Until the GCS repeats the request it has no open call, as if it had every reply."""
         await begin(world, node)
         with node.link.delaying():
             granted = world.grant(node, node.live_requests)
@@ -302,7 +319,7 @@ class TestBehindACutLink:
 
 class TestInTheLastCheck:
     async def test_the_actors_are_read_after_the_counters(self, world, node):
-        """The reply arrives between the last check's first read of the actors and the counters."""
+        """The reply arrives after the last check's first read of actors, before the counters."""
         await begin(world, node)
         [actor_id] = world.actors
         granted = world.grant(node, node.live_requests)
@@ -332,10 +349,8 @@ class TestInTheLastCheck:
         await world.run(LONG)
         assert world.kills == []
 
-    async def test_a_new_grantee_of_a_lease_that_the_dump_leaves_out_needs_a_new_proof(
-        self, world, node
-    ):
-        """Counts do not say which lease a worker has, so it may have got another one since."""
+    async def test_a_new_pending_actor_needs_a_new_proof_for_an_unlisted_lease(self, world, node):
+        """Counts do not say which lease a worker has, so the worker may have a new lease."""
         cut = contextlib.ExitStack()
 
         def ask_behind_a_cut():
@@ -356,7 +371,7 @@ class TestWithoutCounters:
         await begin(world, node)
         await is_held_in_doubt(world, world.grant(node, node.stale_requests))
 
-    async def test_a_failed_read_of_the_counters_is_a_blind_spot(self, world, node):
+    async def test_a_failed_read_of_the_counters_makes_the_scan_incomplete(self, world, node):
         def fail(_):
             raise GcsError(Cause.UNREACHABLE, "The GCS did not answer in time.")
 
@@ -366,7 +381,9 @@ class TestWithoutCounters:
         assert not (await world.run(LONG)).complete
         assert world.kills == []
 
-    async def test_a_new_gcs_starts_the_watch_again_though_its_ids_are_the_same(self, world, node):
+    async def test_a_new_gcs_restarts_the_wait_even_if_its_channel_ids_are_the_same(
+        self, world, node
+    ):
         node.link.layout = Layout.NEW_RAY_WITH_TLS
         await begin(world, node)
         world.grant(node, node.stale_requests)
@@ -388,6 +405,8 @@ class TestWithoutCounters:
         ("Model.__init__", CPU, "Model", GPU, False),
     ],
 )
-def test_whom_a_lease_could_be_for(function, held, class_name, wanted, could):
+def test_a_lease_could_be_for_an_actor_only_if_class_and_resources_may_match(
+    function, held, class_name, wanted, could
+):
     actor = Actor("id", ActorState.PENDING_CREATION, resources=wanted, class_name=class_name)
     assert could_be_for(Lease("PYTHON", function, 1, "worker", held), actor) == could

@@ -1,4 +1,7 @@
-"""A lost GPU never reads as clean, and `gpus`, the metrics and the findings name one holder."""
+"""Tests that a lost GPU never reads as clean, and that every output names the same holder.
+
+The outputs are `gpus`, the metrics and the findings.
+"""
 
 import asyncio
 import random
@@ -22,7 +25,7 @@ QUARTER = {"GPU": 0.25, "CPU": 1}
 
 
 def fill_the_dumps_list(world, node):
-    """Returns an actor that can own tasks."""
+    """Make every later worker unlisted. Returns an actor that can own tasks."""
     node.cap = 1
     return world.owner(node)
 
@@ -40,7 +43,7 @@ async def bursts_of_small_tasks(world, node, owner, seconds, seed):
 
 
 def answer_late(world):
-    """The workers answer some seconds after each dump, when other tasks are running."""
+    """Make the workers answer some seconds after each dump, when other tasks are running."""
     world.before["node_stats"] += [lambda: asyncio.sleep(3)] * 1000
 
 

@@ -1,4 +1,7 @@
-"""Tasks whose owner has died unheard, and the healthy ones that look the same, on the model."""
+"""Tests of tasks whose raylet missed their owner's death, and of healthy tasks that look alike.
+
+They run on the model. The remedy is to publish a notice of the death again.
+"""
 
 import asyncio
 
@@ -34,7 +37,7 @@ async def owner(world, home):
 
 
 def make(world, node, owner, form):
-    """A task's lease in one of FORMS. A blocked task waits in `ray.get`."""
+    """Make a task's lease in one of `FORMS`. A blocked task waits in `ray.get`."""
     if "unlisted" in form:
         node.cap = 0
         world.idle_worker(node)
@@ -46,7 +49,10 @@ def make(world, node, owner, form):
 
 
 def miss_the_new_gcs(world, *raylets):
-    """On an older Ray. In the model, `end` puts a death over five minutes after the failover."""
+    """Fail over, and leave these raylets unsubscribed, as can happen on an older Ray.
+
+    In the model, `end` dates a death more than five minutes after the failover.
+    """
     world.replace_head()
     for raylet in world.raylets.values():
         raylet.gcs_restarts = 1 if raylet in raylets else 2
@@ -65,8 +71,10 @@ FORMS = ["ended", "granted later", "running", "blocked", "ended, unlisted", "run
 
 
 @pytest.mark.parametrize("form", FORMS)
-class TestEachForm:
-    async def test_an_audit_names_it_and_publishes_nothing(self, world, node, owner, form):
+class TestEachFormOfOrphanedTask:
+    async def test_an_audit_reports_the_orphaned_task_and_publishes_nothing(
+        self, world, node, owner, form
+    ):
         world.policy = Policy()
         make(world, node, owner, form)
         world.die_unheard(owner)
@@ -86,7 +94,7 @@ class TestEachForm:
         assert (orphan.alive, healthy.alive, world.reclaimed_gpus) == (False, True, 1)
         assert (world.outcomes, status.complete) == ([(Outcome.REAPED, None)], True)
 
-    async def test_it_is_held_while_a_possible_owner_is_silent(
+    async def test_an_orphaned_task_is_held_while_a_possible_owner_is_silent(
         self, world, node, home, owner, form
     ):
         orphan, stopped = make(world, node, owner, form), world.owner(home)
@@ -98,7 +106,7 @@ class TestEachForm:
         await world.run(140)
         assert not orphan.alive
 
-    async def test_a_worker_that_stays_silent_does_not_hold_it_for_good(
+    async def test_a_worker_that_stays_silent_does_not_hold_an_orphaned_task_forever(
         self, world, node, home, owner, form
     ):
         orphan = make(world, node, owner, form)
@@ -107,7 +115,7 @@ class TestEachForm:
         await world.run(SILENT_OWNER_TIMEOUT_SECONDS + 100)
         assert (orphan.alive, world.reclaimed_gpus, world.notices) == (False, 1, [[owner.id]])
 
-    async def test_a_raylet_that_never_subscribed_is_told_to_before_the_notices(
+    async def test_a_raylet_that_never_subscribed_is_told_to_subscribe_before_the_notices(
         self, world, node, owner, form
     ):
         orphan = make(world, node, owner, form)
@@ -126,7 +134,7 @@ class TestBesideAStoppedWorker:
         process.answers, process.prestarted = False, True
         return process
 
-    async def test_an_actor_of_a_third_job_delays_no_other_jobs_orphans(
+    async def test_a_stopped_actor_does_not_delay_the_reaping_of_other_jobs_tasks(
         self, world, node, home, stopped
     ):
         dead = [world.owner(home, job_id) for job_id in ("01000000", "02000000")]
@@ -160,7 +168,7 @@ class TestBesideAStoppedWorker:
         await world.run(LONG)
         assert (world.outcomes, world.notices) == ([OWNER_SILENT], [])
 
-    async def test_the_end_of_the_wait_does_not_endanger_a_starting_detached_actor(
+    async def test_the_timeout_for_a_silent_owner_does_not_endanger_a_starting_detached_actor(
         self, world, node, home, owner, stopped
     ):
         node.kills = False
@@ -172,7 +180,7 @@ class TestBesideAStoppedWorker:
 
 
 class TestARayletThatMissedTheNewGcs:
-    async def test_an_audit_does_not_tell_it_to_subscribe(self, world, node, owner):
+    async def test_an_audit_does_not_tell_a_raylet_to_subscribe(self, world, node, owner):
         world.policy = Policy()
         world.task(node, owner).finish()
         miss_the_new_gcs(world, node)
@@ -180,14 +188,16 @@ class TestARayletThatMissedTheNewGcs:
         await world.run(LONG)
         assert (world.outcomes, world.resubscribed) == ([WOULD_REAP], [])
 
-    async def test_with_only_healthy_tasks_it_is_left_alone(self, world, node, home, owner):
+    async def test_an_unsubscribed_raylet_with_only_healthy_tasks_is_left_alone(
+        self, world, node, home, owner
+    ):
         world.task(node, owner)
         miss_the_new_gcs(world, node)
         world.end(world.owner(home))
         status = await world.run(LONG)
         assert (world.events, world.resubscribed, status.complete) == ([], [], True)
 
-    async def test_each_such_raylet_is_told_and_no_other(self, world, node, owner):
+    async def test_only_the_unsubscribed_raylets_are_told_to_subscribe(self, world, node, owner):
         second, subscribed = world.add_node(), world.add_node()
         for raylet in (subscribed, node, second):
             world.task(raylet, owner).finish()
@@ -198,7 +208,7 @@ class TestARayletThatMissedTheNewGcs:
         assert (set(world.resubscribed), world.reclaimed_gpus) == ({node, second}, 3)
         assert world.changes_to(Outcome.FAILED) == []
 
-    async def test_a_late_death_of_another_job_is_still_published_afterwards(
+    async def test_a_death_in_another_job_is_still_published_after_the_raylet_subscribes(
         self, world, node, home, owner
     ):
         other = world.owner(home, job_id="02000000")
@@ -213,10 +223,10 @@ class TestARayletThatMissedTheNewGcs:
         await world.run(200)
         assert (world.resubscribed, later.alive) == ([node], False)
 
-    async def test_it_is_not_told_while_a_detached_actor_starts_on_it(
+    async def test_a_raylet_is_not_told_to_subscribe_while_a_detached_actor_starts_on_it(
         self, world, node, home, owner
     ):
-        """It would learn of the ends of nodes and jobs too, and might kill the actor for those."""
+        """The raylet would also learn of ended nodes and jobs, and might kill the actor."""
         world.task(node, owner).finish()
         starting_detached_actor(world, node, world.owner(home))
         miss_the_new_gcs(world, node)
@@ -225,7 +235,9 @@ class TestARayletThatMissedTheNewGcs:
         held = (Outcome.HELD, Hold.DETACHED_ACTOR_STARTING)
         assert (world.outcomes, world.resubscribed) == ([held], [])
 
-    async def test_a_sidecar_cures_it_though_its_scan_reads_no_head(self, world, node, owner):
+    async def test_a_sidecar_cures_an_unsubscribed_raylet_though_its_scan_reads_no_head(
+        self, world, node, owner
+    ):
         orphan = world.task(node, owner)
         orphan.finish()
         miss_the_new_gcs(world, node)
@@ -236,7 +248,10 @@ class TestARayletThatMissedTheNewGcs:
 
 
 class TestBesideADetachedActor:
-    """On an older Ray, a notice of its creator's death kills it until its constructor has ended."""
+    """On an older Ray, a notice of its creator's death kills a detached actor that is starting.
+
+    The actor is safe once its constructor has ended.
+    """
 
     @pytest.fixture(autouse=True)
     async def orphan(self, world, node, owner):
@@ -252,7 +267,9 @@ class TestBesideADetachedActor:
         return process, row
 
     @pytest.mark.parametrize("sign", ["pending", "restarting", "constructor runs", "silent"])
-    async def test_the_notices_wait_until_it_has_started(self, world, owner, child, sign):
+    async def test_the_notices_wait_until_the_detached_actor_has_started(
+        self, world, owner, child, sign
+    ):
         process, row = child
         states = {"pending": ActorState.PENDING_CREATION, "restarting": ActorState.RESTARTING}
         row.state = states.get(sign, ActorState.ALIVE)
@@ -267,13 +284,17 @@ class TestBesideADetachedActor:
         await world.run(LONG)
         assert world.notices == [[owner.id]]
 
-    async def test_one_that_restarts_in_the_last_check_stops_them(self, world, child):
+    async def test_a_detached_actor_that_restarts_in_the_last_check_stops_the_notices(
+        self, world, child
+    ):
         world.before["refresh"].append(lambda: setattr(child[1], "state", ActorState.RESTARTING))
         await world.run(LONG)
         assert world.notices == []
 
     @pytest.mark.parametrize("why", ["its creator lives", "this Ray is newer"])
-    async def test_it_delays_nothing_where(self, world, node, home, owner, child, why):
+    async def test_a_detached_actor_that_the_notices_cannot_kill_does_not_delay_them(
+        self, world, node, home, owner, child, why
+    ):
         process, row = child
         process.become(tasks_running=1)
         if why == "its creator lives":
@@ -284,7 +305,7 @@ class TestBesideADetachedActor:
         assert world.notices == [[owner.id]]
 
 
-class TestTheNotices:
+class TestDeathNotices:
     async def test_one_publication_reaps_on_every_node(self, world, owner):
         for _ in range(5):
             world.task(world.add_node(), owner).finish()
@@ -292,7 +313,7 @@ class TestTheNotices:
         status = await world.run(LONG)
         assert (len(world.notices), status.tally.reaps.total(), world.reclaimed_gpus) == (1, 5, 5)
 
-    async def test_one_that_is_lost_is_one_failure_and_is_sent_again(self, world, owner):
+    async def test_a_lost_publication_counts_as_one_failure_and_is_sent_again(self, world, owner):
         def lose():
             raise GcsError(Cause.UNREACHABLE, "The GCS did not answer in time.")
 
@@ -305,7 +326,9 @@ class TestTheNotices:
         status = await world.run(LONG)
         assert (status.breaker_open, len(world.notices), world.reclaimed_gpus) == (False, 2, 5)
 
-    async def test_so_is_one_that_a_lost_connection_cuts_short(self, world, node, owner):
+    async def test_a_publication_that_a_broken_connection_interrupts_is_sent_again(
+        self, world, node, owner
+    ):
         async def cut():
             world.break_connection()
             await asyncio.sleep(5)
@@ -318,7 +341,9 @@ class TestTheNotices:
         assert (len(world.notices), task.alive) == (2, False)
         assert "was interrupted" in world.changes_to(Outcome.FAILED)[0].evidence.reason
 
-    async def test_a_row_that_is_not_dead_in_the_last_check_gets_none(self, world, node, owner):
+    async def test_a_worker_that_is_alive_in_the_last_check_gets_no_notice(
+        self, world, node, owner
+    ):
         def is_alive_after_all():
             del world.dead[owner.id]
             owner.raylet.processes[owner.id] = owner
@@ -330,7 +355,9 @@ class TestTheNotices:
         await world.run(LONG)
         assert (world.notices, world.outcomes) == ([], [(Outcome.HELD, Hold.NO_RECORDED_DEATH)])
 
-    async def test_they_are_bounded_and_begin_with_the_likeliest(self, world, node, home, owner):
+    async def test_the_notices_are_limited_in_number_and_begin_with_the_likeliest_owner(
+        self, world, node, home, owner
+    ):
         for _ in range(deaths.MOST_NOTICES + 50):
             world.end(world.owner(home))
         world.end(other_job := world.owner(home, job_id="02000000"))
@@ -349,7 +376,7 @@ class TestTheNotices:
         await world.run(LONG)
         assert (len(world.notices), world.outcomes) == (1, [(Outcome.REAPED, None)])
 
-    async def test_those_that_did_not_help_are_not_repeated_until_the_breaker_opens(
+    async def test_notices_that_did_not_help_are_not_repeated_and_do_not_open_the_breaker(
         self, world, node, home, owner
     ):
         world.task(node, world.owner(home)).finish()
@@ -359,7 +386,9 @@ class TestTheNotices:
         assert world.outcomes == [(Outcome.HELD, Hold.NO_RECORDED_DEATH)]
 
     @pytest.mark.parametrize("hold", [Hold.UNSUPPORTED_CALL, Hold.PAUSED, Hold.BREAKER_OPEN])
-    async def test_what_holds_a_kill_holds_them(self, world, node, owner, hold):
+    async def test_the_notices_are_held_for_the_same_reasons_as_a_kill(
+        self, world, node, owner, hold
+    ):
         world.task(node, owner).finish()
         world.die_unheard(owner)
         world.is_old = hold is Hold.UNSUPPORTED_CALL
@@ -371,7 +400,9 @@ class TestTheNotices:
 
 
 class TestHealthyTasks:
-    async def test_a_long_one_has_its_owner_looked_for_once(self, world, node, home, owner):
+    async def test_the_owner_of_a_long_task_is_searched_for_only_once(
+        self, world, node, home, owner
+    ):
         node.live_requests.append(GPU)
         owner.waits_for.append(Task("next", "train", GPU))
         world.task(node, owner)
@@ -382,12 +413,14 @@ class TestHealthyTasks:
         status = await world.run(LONG)
         assert (set(world.calls) & ASKING, world.events, status.complete) == (set(), [], True)
 
-    async def test_with_no_death_nobody_is_asked(self, world, node, owner):
+    async def test_no_worker_is_asked_for_its_tasks_if_no_worker_has_died(self, world, node, owner):
         world.task(node, owner)
         await world.run(LONG)
         assert ("worker_tasks" in world.calls, world.events) == (False, [])
 
-    async def test_a_stream_that_is_always_seen_between_two_tasks(self, world, node, home, owner):
+    async def test_a_worker_that_is_always_seen_between_two_tasks_is_no_leak(
+        self, world, node, home, owner
+    ):
         worker = world.task(node, owner, runs=False)
         world.die_unheard(world.owner(home))
         for number in range(1, 300):
@@ -395,7 +428,7 @@ class TestHealthyTasks:
             await world.run(1)
         assert (world.events, world.notices) == ([], [])
 
-    async def test_one_that_ends_during_the_survey_is_not_said_to_have_no_owner(
+    async def test_a_task_that_ends_during_the_search_for_owners_is_not_named_as_ownerless(
         self, world, node, home, owner
     ):
         task = world.task(node, owner)
@@ -404,14 +437,14 @@ class TestHealthyTasks:
         status = await world.run(15)
         assert [each.evidence.details["task_id"] for each in status.findings] == [None]
 
-    async def test_one_whose_id_is_unknown_sets_off_no_notices(self, world, node, home, owner):
+    async def test_a_task_whose_id_is_unknown_causes_no_notices(self, world, node, home, owner):
         world.task(node, owner).task_id = None
         world.die_unheard(world.owner(home))
         await world.run(LONG)
         assert world.notices == []
 
     @pytest.mark.parametrize("beside_an_orphan", [False, True])
-    async def test_one_whose_owner_has_60_000_more_is_healthy(
+    async def test_a_task_whose_owner_has_60_000_other_tasks_is_healthy(
         self, world, node, home, owner, beside_an_orphan
     ):
         healthy, dead = world.task(node, owner), world.owner(home)
@@ -423,7 +456,7 @@ class TestHealthyTasks:
         assert (status.complete, healthy.alive) == (True, True)
         assert world.reclaimed_gpus == beside_an_orphan
 
-    async def test_an_owner_with_too_long_a_list_leaves_it_unknown(
+    async def test_an_owner_with_too_many_tasks_to_list_leaves_the_node_unknown(
         self, world, node, home, owner, monkeypatch
     ):
         monkeypatch.setattr(owners, "MOST_OWNED", 10)
@@ -434,7 +467,7 @@ class TestHealthyTasks:
         assert [each.error.cause for each in status.nodes if each.error] == [Cause.TOO_LARGE]
         assert world.notices == []
 
-    async def test_a_worker_that_exits_during_the_survey_is_no_silent_owner(
+    async def test_a_worker_that_exits_during_the_search_for_owners_is_no_silent_owner(
         self, world, node, home, owner
     ):
         world.task(node, owner).finish()
@@ -444,7 +477,9 @@ class TestHealthyTasks:
         await world.run(75)
         assert len(world.notices) == 1
 
-    async def test_a_table_of_workers_that_is_too_large_is_a_blind_spot(self, world, node, owner):
+    async def test_a_table_of_workers_that_is_too_large_makes_the_scan_incomplete(
+        self, world, node, owner
+    ):
         def refuse():
             raise GcsError(Cause.TOO_LARGE, "The GCS answers with over 512 MiB.")
 
@@ -454,15 +489,15 @@ class TestHealthyTasks:
         assert [each.error.cause for each in status.nodes if each.error] == [Cause.TOO_LARGE]
         assert not status.complete
 
-    async def test_a_frozen_worker_is_a_blind_spot(self, world, node, owner):
+    async def test_a_frozen_worker_makes_the_scan_incomplete(self, world, node, owner):
         world.task(node, owner).answers = False
         status = await world.run(200)
         assert (status.complete, status.findings) == (False, [])
 
 
-class TestWhenItIsLookedFor:
+class TestWhenOrphanedTasksAreChecked:
     @pytest.mark.parametrize("form", ["running", "running, unlisted"])
-    async def test_a_proven_one_stays_on_show_as_its_task_ends(self, world, node, owner, form):
+    async def test_a_proven_leak_stays_reported_when_its_task_ends(self, world, node, owner, form):
         world.policy = Policy()
         task = make(world, node, owner, form)
         world.die_unheard(owner)
@@ -471,8 +506,10 @@ class TestWhenItIsLookedFor:
         await world.run(100)
         assert (world.outcomes, world.heard(events.FindingCleared)) == ([WOULD_REAP], [])
 
-    async def test_an_unlisted_one_that_ends_just_after_the_first_look(self, world, node, owner):
-        """The next dump cannot tell it from the idle worker. The one after that lists it."""
+    async def test_an_unlisted_task_that_ends_just_after_the_first_check_never_reads_as_clean(
+        self, world, node, owner
+    ):
+        """The next dump cannot distinguish its worker from the idle one. A later dump lists it."""
         world.policy = Policy()
         task = make(world, node, owner, "running, unlisted")
         world.die_unheard(owner)
@@ -517,13 +554,13 @@ class TestWhenItIsLookedFor:
         assert world.outcomes == [(Outcome.HELD, Hold.NO_RECORDED_DEATH)] * 200
 
 
-async def test_no_notice_is_for_a_worker_whose_row_is_alive(node):
+async def test_no_notice_is_sent_for_a_worker_whose_row_is_alive(node):
     rows = [WorkerRow("dead", dead=True, ended=5), WorkerRow("alive", ended=5)]
     assert deaths.missed_deaths(rows, [10], None) == ("dead",)
 
 
 async def test_a_sidecar_that_takes_a_node_back_asks_for_the_owners_again(world, node, owner):
-    """Even if it has had no whole look at the node since it last had it."""
+    """The sidecar asks even if no check of the node has succeeded since it last had the node."""
     task = world.task(node, owner)
     await world.run(100)
     node.fault = ReadError(Cause.UNREACHABLE, "It did not answer in time.")

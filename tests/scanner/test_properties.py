@@ -1,4 +1,4 @@
-"""Random histories of a cluster, read through late, repeated, missing and torn observations."""
+"""Tests on random histories of a cluster, whose reads are late, repeated, missing or torn."""
 
 import asyncio
 import random
@@ -16,12 +16,13 @@ from tests.support.stories import Stories
 pytestmark = pytest.mark.looptime
 
 STORM = 400
-# The long grace, twice over for a stale request that follows a reap.
+# Seconds without faults at the end. They cover the long grace period twice, because a stale request
+# may follow a reap.
 CALM = 450
 
 
 class UnreliableWorld(World):
-    """While it storms, any read may be slow, or fail, or give a dump that was given before."""
+    """A world in which any read may be slow, fail or repeat an old dump, while `storms` is set."""
 
     def __init__(self, seed):
         super().__init__()
@@ -62,7 +63,8 @@ class History:
         self._chance = random.Random(seed)
         self._nodes = [self.world.add_node(started=started) for started in (0, 0, 10**6)]
         for node in self._nodes[:2]:
-            # It is never granted, so the node stays exposed, and is the same shape as live ones.
+            # This request is never granted, so the node stays exposed. It has the same shape as the
+            # live requests.
             node.live_requests.append(GPU)
 
     async def play(self):
@@ -92,7 +94,8 @@ async def test_every_leak_and_nothing_else_is_reaped_and_an_audit_says_the_same(
     enforced, audited = History(seed, Mode.ENFORCE), History(seed, Mode.AUDIT)
     await asyncio.gather(enforced.play(), audited.play())
     leaks = enforced.stories.leaked_at
-    # The compare-and-kill is lost on a worker that its raylet cannot reach. A drop follows it.
+    # The compare-and-kill is lost on a worker that its raylet cannot reach. The raylet is then told
+    # to drop that worker, which counts as a second kill.
     failed = {worker_id for worker_id, _ in enforced.judged(Outcome.FAILED)}
     dropped = [process for process in leaks if process.is_cut_off and process.id in failed]
     assert Counter(process for process, _ in enforced.world.kills) == Counter([*leaks, *dropped])

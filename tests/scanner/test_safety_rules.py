@@ -1,4 +1,4 @@
-"""The rules of docs/safety.md, against a model of Ray on a virtual clock."""
+"""Tests of the rules in docs/safety.md, against a model of Ray on a virtual clock."""
 
 import asyncio
 import math
@@ -54,7 +54,9 @@ class TestRule2BadReads:
             (lambda node: node.in_dumps.update(written=0), Cause.OUTDATED),
         ],
     )
-    async def test_the_node_is_not_inspected_rather_than_clean(self, world, node, spoil, cause):
+    async def test_a_node_with_a_bad_dump_is_not_inspected_rather_than_clean(
+        self, world, node, spoil, cause
+    ):
         world.orphan(node)
         spoil(node)
         status = await world.run(LONG)
@@ -64,7 +66,7 @@ class TestRule2BadReads:
         assert (status.findings, world.kills) == ([], [])
         assert len(world.heard(events.NotInspected)) == 1
 
-    async def test_a_cut_list_is_judged_as_far_as_it_goes_though_the_rest_is_unknown(
+    async def test_a_listed_leak_is_reaped_even_if_the_unlisted_workers_are_unknown(
         self, world, node
     ):
         node.cap = 1
@@ -74,7 +76,9 @@ class TestRule2BadReads:
         status = await world.run(LONG)
         assert (orphan.alive, world.reclaimed_gpus, status.complete) == (False, 1, False)
 
-    async def test_a_lease_that_drops_off_a_cut_list_is_not_reaped(self, world, node):
+    async def test_a_lease_that_becomes_unlisted_after_its_kill_does_not_count_as_reaped(
+        self, world, node
+    ):
         node.in_dumps["workers"] = 200
         world.orphan(node).dies = False
         world.before["kill"].append(lambda: node.in_dumps.update(leases=()))
@@ -98,7 +102,7 @@ class TestRule2BadReads:
 
 
 class TestAZombiesProof:
-    """The worker says that it is an actor. Each case is what the GCS has for that actor."""
+    """The worker says that it is an actor. Each case is a row that the GCS has for that actor."""
 
     @pytest.mark.parametrize(
         ("state", "worker", "says"),
@@ -113,7 +117,9 @@ class TestAZombiesProof:
             (ActorState.ALIVE, None, None),
         ],
     )
-    async def test_only_a_contradiction_is_one(self, world, node, state, worker, says):
+    async def test_an_actor_is_a_zombie_only_if_the_gcs_contradicts_its_worker(
+        self, world, node, state, worker, says
+    ):
         process = world.healthy_actor(node)
         actor_id = process.says.actor_id
         world.actors[actor_id] = Actor(actor_id, state, process.id if worker == "this" else worker)
@@ -124,14 +130,14 @@ class TestAZombiesProof:
 
 
 class TestRule3TwoDumps:
-    async def test_one_dump_proves_nothing_however_long_it_is_looked_at(self, world, node):
+    async def test_one_dump_proves_nothing_however_often_it_is_read(self, world, node):
         world.orphan(node)
         await world.run(1)
         node.frozen = True
         await world.run(LONG)
         assert world.kills == []
 
-    async def test_a_jump_of_the_nodes_clock_shortens_no_grace(self, world):
+    async def test_a_jump_of_the_nodes_clock_does_not_shorten_the_grace_period(self, world):
         node = world.add_node(started=5000)
         world.orphan(node)
         await world.run(15)
@@ -140,14 +146,16 @@ class TestRule3TwoDumps:
         assert world.seconds_to_kill() >= 120
 
     @pytest.mark.parametrize("interrupt", ["fail_over", "break_connection"])
-    async def test_a_new_gcs_restarts_the_clock(self, world, node, interrupt):
+    async def test_a_new_connection_to_the_gcs_restarts_the_grace_period(
+        self, world, node, interrupt
+    ):
         world.zombie(node)
         await world.run(55)
         getattr(world, interrupt)()
         await world.run(200)
         assert world.seconds_to_kill() >= 55 + 60
 
-    async def test_a_failed_read_restarts_the_clock_of_that_node_only(self, world, node):
+    async def test_a_failed_read_restarts_the_grace_period_on_that_node_only(self, world, node):
         delayed, on_time = world.zombie(node), world.zombie(world.add_node())
         await world.run(45)
         node.fault = TORN
@@ -158,7 +166,7 @@ class TestRule3TwoDumps:
         assert times[on_time.id] < 75
         assert times[delayed.id] >= 55 + 60
 
-    async def test_another_kind_of_claim_starts_its_own_clock(self, world, node):
+    async def test_a_finding_that_changes_its_kind_starts_a_new_grace_period(self, world, node):
         world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
         process = world.zombie(node)
         await world.run(55)
@@ -166,7 +174,9 @@ class TestRule3TwoDumps:
         await world.run(LONG)
         assert world.seconds_to_kill() >= 55 + 120
 
-    async def test_the_time_in_use_does_not_count_towards_the_grace(self, world):
+    async def test_the_time_that_a_worker_is_in_use_does_not_count_towards_the_grace_period(
+        self, world
+    ):
         process = world.orphan(world.add_node(started=5000), owned=1)
         await world.run(200)
         process.become(owned=0)
@@ -174,7 +184,9 @@ class TestRule3TwoDumps:
         assert world.seconds_to_kill() >= 200 + 120
 
     @pytest.mark.parametrize(("allowed", "least"), [(0, 60), (300, 305)])
-    async def test_a_zombie_outlasts_the_graceful_shutdown(self, world, node, allowed, least):
+    async def test_a_zombie_is_not_killed_before_its_graceful_shutdown_times_out(
+        self, world, node, allowed, least
+    ):
         world.gcs = replace(world.gcs, graceful_shutdown=allowed)
         world.zombie(node)
         await world.run(LONG)
@@ -190,7 +202,9 @@ class TestRule3TwoDumps:
 
 
 class TestRule4Identity:
-    async def test_a_new_worker_with_the_same_pid_and_class_starts_a_new_clock(self, world, node):
+    async def test_a_new_worker_with_the_same_pid_and_class_starts_a_new_grace_period(
+        self, world, node
+    ):
         first = world.zombie(node)
         await world.run(55)
         world.end(first)
@@ -215,7 +229,9 @@ class TestRule5TheLastCheck:
         assert (world.outcomes, world.kills) == ([], [])
 
     @pytest.mark.parametrize("change", [{"tasks_running": 1}, {"owned": 1}, {"actor_id": "new"}])
-    async def test_the_worker_has_the_last_word(self, world, node, change):
+    async def test_a_worker_that_comes_into_use_during_the_last_check_is_spared(
+        self, world, node, change
+    ):
         process = world.orphan(node)
         world.in_the_last_check("live_actors", lambda: process.become(**change))
         await world.run(LONG)
@@ -235,7 +251,7 @@ class TestRule5TheLastCheck:
     async def test_a_read_of_the_actors_that_began_before_the_worker_answered_is_not_used(
         self, world, node
     ):
-        """Another node's look has the table on its way, from before the GCS bound this worker."""
+        """Another node's check is still reading the actors from before this worker was bound."""
         process = world.orphan(node)
 
         async def slow_reply():
@@ -254,7 +270,7 @@ class TestRule5TheLastCheck:
         assert (self.reading.done(), world.kills) == (True, [])
 
     async def test_a_node_that_has_left_the_table_gets_no_kill(self, world, node):
-        """Its raylet still answers, as behind a cut link."""
+        """The node's raylet still answers, as it would behind a cut link to the GCS."""
         world.orphan(node)
         world.before["refresh"].append(lambda: world.unlisted.add(node.node.id))
         await world.run(LONG)
@@ -312,7 +328,7 @@ class TestRule5TheLastCheck:
         assert process.alive
         assert (status.findings, status.tally.reaps.total(), world.reclaimed_gpus) == ([], 0, 0)
 
-    async def test_a_kill_that_did_not_work_is_not_retried(self, world, node):
+    async def test_a_kill_that_did_not_work_is_not_retried_at_once(self, world, node):
         world.orphan(node).dies = False
         await world.run(300)
         assert world.outcomes == [(Outcome.FAILED, None)]
@@ -328,7 +344,7 @@ class TestRule6LeftAlone:
             {"function": "train", "tasks_running": 1},
         ],
     )
-    async def test_what_is_no_leak(self, world, node, lookalike):
+    async def test_a_driver_or_a_worker_that_runs_a_task_is_no_leak(self, world, node, lookalike):
         world.orphan(node, **lookalike)
         await world.run(LONG)
         assert world.events == []
@@ -347,7 +363,9 @@ class TestRule6LeftAlone:
         assert (world.kills, world.outcomes) == ([], [(Outcome.HELD, Hold.NO_RECORDED_DEATH)])
 
     @pytest.mark.parametrize("answers", [True, False])
-    async def test_a_worker_that_the_gcs_has_bound(self, world, node, answers):
+    async def test_a_worker_that_the_gcs_has_bound_to_an_actor_is_no_leak(
+        self, world, node, answers
+    ):
         world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
         await world.run(1)
         node.live_requests.append(GPU)
@@ -366,7 +384,9 @@ class TestRule6LeftAlone:
             ({"tasks_run": 1}, Hold.WORKER_IN_USE),
         ],
     )
-    async def test_what_is_reported_and_never_reaped(self, world, node, worker, hold):
+    async def test_a_worker_in_use_or_of_another_language_is_reported_and_never_reaped(
+        self, world, node, worker, hold
+    ):
         world.orphan(node, **worker)
         await world.run(LONG)
         assert world.outcomes == [(Outcome.HELD, hold)]
@@ -379,7 +399,9 @@ class TestRule6LeftAlone:
             (True, True, (Outcome.REAPED, None)),
         ],
     )
-    async def test_a_silent_worker(self, world, node, opted_in, raylet_kills, expected):
+    async def test_a_silent_worker_is_reaped_only_with_the_opt_in_and_a_raylet_that_can_kill(
+        self, world, node, opted_in, raylet_kills, expected
+    ):
         world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=opted_in)
         node.kills = raylet_kills
         world.orphan(node).answers = False
@@ -388,7 +410,7 @@ class TestRule6LeftAlone:
         await world.run(LONG)
         assert world.outcomes == [expected]
 
-    async def test_a_worker_that_its_raylet_has_given_up_on_waits_out_a_grace_from_then(
+    async def test_the_grace_period_restarts_when_the_raylet_gives_up_on_a_silent_worker(
         self, world, node
     ):
         world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
@@ -400,7 +422,9 @@ class TestRule6LeftAlone:
         assert (len(world.changes_to(Outcome.REAPED)), actor.alive) == (1, True)
         assert world.seconds_to_kill() >= 100 + 120
 
-    async def test_the_last_check_asks_that_raylet_again(self, world, node):
+    async def test_the_last_check_asks_the_raylet_again_about_a_worker_that_it_gave_up_on(
+        self, world, node
+    ):
         world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
         process = world.orphan(node)
         process.answers, process.given_up_on, process.firewalled = False, True, True
@@ -408,7 +432,9 @@ class TestRule6LeftAlone:
         await world.run(LONG)
         assert world.seconds_to_kill() >= 2 * 120
 
-    async def test_and_the_worker_last_of_all(self, world, node):
+    async def test_the_last_check_ends_by_asking_a_worker_that_its_raylet_gave_up_on(
+        self, world, node
+    ):
         world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
         process = world.orphan(node)
         process.answers, process.given_up_on = False, True
@@ -421,7 +447,9 @@ class TestRule6LeftAlone:
         await world.run(LONG)
         assert (process.answers, world.kills) == (True, [])
 
-    async def test_a_raylet_that_then_stops_saying_so_leaves_the_node_unknown(self, world, node):
+    async def test_a_raylet_that_hangs_after_giving_up_on_a_worker_leaves_the_node_unknown(
+        self, world, node
+    ):
         world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
         process = world.orphan(node)
         process.answers, process.given_up_on = False, True
@@ -429,15 +457,22 @@ class TestRule6LeftAlone:
         world.healthy_actor(node).answers = False
         assert ((await world.run(LONG)).inspected, world.kills) == (False, [])
 
-    async def test_a_raylet_that_cannot_drop_a_worker_is_not_asked(self, world, node):
+    async def test_a_raylet_that_cannot_drop_a_worker_is_not_asked_for_its_node_stats(
+        self, world, node
+    ):
         world.policy, world.is_old = Policy(Mode.ENFORCE, reap_unresponsive_workers=True), True
         world.orphan(node).answers = False
         await world.run(LONG)
         assert (world.outcomes, "node_stats" in world.calls) == ([(Outcome.REAPED, None)], False)
 
     @pytest.mark.parametrize("raylet_says", ["the worker answers", "nothing"])
-    async def test_any_other_gets_the_kill_that_spares_an_actor(self, world, node, raylet_says):
-        """A firewall is in our way alone. Another worker, which is frozen, hangs the raylet."""
+    async def test_a_worker_that_its_raylet_may_reach_gets_the_kill_that_spares_an_actor(
+        self, world, node, raylet_says
+    ):
+        """A firewall blocks only the reaper. A second worker is frozen, and can hang the raylet.
+
+        In neither case does the raylet say that it has given up on the first worker.
+        """
         world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
         process, other = world.orphan(node), world.healthy_actor(node)
         process.firewalled = True
@@ -446,7 +481,9 @@ class TestRule6LeftAlone:
         await world.run(LONG)
         assert (len(world.kills), process.alive) == (1, True)
 
-    async def test_a_worker_on_which_that_kill_is_lost_is_dropped_later(self, world, node):
+    async def test_a_worker_on_which_the_first_kill_is_lost_is_dropped_by_its_raylet_later(
+        self, world, node
+    ):
         world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
         process, other = world.orphan(node), world.healthy_actor(node)
         process.answers, process.given_up_on, other.answers = False, True, False
@@ -456,13 +493,15 @@ class TestRule6LeftAlone:
         await world.run(LONG)
         assert (len(world.kills), process.alive, other.alive) == (2, False, True)
 
-    async def test_a_node_whose_dump_says_that_it_drains(self, world, node):
+    async def test_a_leak_is_held_on_a_node_whose_dump_says_that_it_is_draining(self, world, node):
         world.orphan(node)
         node.in_dumps["draining"] = True
         await world.run(LONG)
         assert world.outcomes == [(Outcome.HELD, Hold.NODE_DRAINING)]
 
-    async def test_a_node_that_starts_to_drain_during_the_grace(self, world, node):
+    async def test_a_leak_is_held_on_a_node_that_starts_to_drain_during_the_grace_period(
+        self, world, node
+    ):
         world.orphan(node)
         await world.run(5)
         node.node = replace(node.node, draining=True)
@@ -497,7 +536,9 @@ class TestRule7Counting:
         status = await world.run(LONG)
         assert (status.tally.reaps.total(), world.reclaimed_gpus, status.leaked) == (3, 1, {})
 
-    async def test_an_heir_that_is_slow_to_start_still_inherits(self, world, node):
+    async def test_a_gpu_that_passes_to_a_stale_lease_that_starts_slowly_is_reclaimed_once(
+        self, world, node
+    ):
         world.orphan(node)
         node.in_dumps["starting"] = 1
         await world.run(35)
@@ -521,7 +562,7 @@ class TestRule7Counting:
         await world.run(LONG)
         assert world.reclaimed_gpus == 1
 
-    async def test_lost_time_runs_from_the_first_sight(self, world, node):
+    async def test_leaked_seconds_count_from_when_the_leak_was_first_seen(self, world, node):
         world.policy = Policy()
         world.orphan(node, {"GPU": 2})
         status = await world.run(LONG)
@@ -554,7 +595,7 @@ class TestRule8Limits:
         await world.run(30)
         assert not zombie.alive
 
-    async def test_a_reap_that_works_ends_the_run_of_failures(self, world, node):
+    async def test_a_reap_that_works_resets_the_count_of_failures(self, world, node):
         for dies in (False, False, True, False, False):
             world.orphan(node).dies = dies
             status = await world.run(40)
@@ -572,24 +613,26 @@ class TestRule8Limits:
 
 
 class TestRule10Shutdown:
-    async def test_no_kill_starts_once_it_has_begun(self, world, node):
+    async def test_no_kill_starts_once_the_shutdown_has_begun(self, world, node):
         world.orphan(node)
         await world.run(5)
         survivor = world.orphan(node)
-        # The first kill keeps the scanner running, past the second lease's grace.
+        # The first kill keeps the scanner running until the second lease's grace period is over.
         node.processes[next(iter(node.processes))].dies = False
         await world.run(5.3)
         await world.scanner.stop()
         assert survivor.alive
         assert (Outcome.HELD, Hold.SHUTTING_DOWN) in world.outcomes
 
-    async def test_it_waits_to_record_a_kill_under_way(self, world, node):
+    async def test_the_shutdown_waits_to_record_a_kill_that_is_under_way(self, world, node):
         world.orphan(node)
         await world.run(15)
         await world.scanner.stop()
         assert world.reclaimed_gpus == 1
 
-    async def test_it_runs_once_and_says_what_it_could_not_verify(self, world, node):
+    async def test_the_shutdown_runs_once_and_reports_the_kill_that_it_could_not_verify(
+        self, world, node
+    ):
         world.is_old = True
         world.orphan(node)
         await world.run(15)

@@ -1,4 +1,4 @@
-"""The state machine by itself, under any order of verdicts."""
+"""Tests of a finding's state machine by itself, under any order of verdicts."""
 
 from dataclasses import replace
 
@@ -36,7 +36,7 @@ def dump_at(second):
 
 
 @given(st.lists(st.tuples(st.sampled_from(NEITHER_HEALTHY_NOR_GONE), st.integers(1, 70))))
-def test_only_healthy_or_gone_ends_a_leak_and_a_grace_has_no_gap_in_it(steps):
+def test_only_healthy_or_gone_ends_a_leak_and_unknown_restarts_its_grace_period(steps):
     finding, now, unbroken_since, was_shown = (
         TrackedFinding(KIND, "w", STALE, NODE, 0),
         0,
@@ -56,7 +56,7 @@ def test_only_healthy_or_gone_ends_a_leak_and_a_grace_has_no_gap_in_it(steps):
 
 
 def test_the_same_dump_never_counts_twice():
-    """Its stamp is worked out from two clocks, and may move. Advice has no grace at all."""
+    """A dump's timestamp is computed from two clocks and may move. Advice has no grace period."""
     for evidence, written in ((STALE, 50), (replace(STALE, grace=0), 0)):
         finding = TrackedFinding(KIND, "w", evidence, NODE, 0)
         finding.observe(KIND, Leak(evidence), dump_at(0), 0)
@@ -65,7 +65,7 @@ def test_the_same_dump_never_counts_twice():
 
 
 @pytest.mark.parametrize(("early", "is_due"), [(0.004, True), (0.01, True), (0.05, False)])
-def test_a_stamp_that_is_one_tick_early_does_not_cost_another_dump(early, is_due):
+def test_a_timestamp_that_is_one_tick_early_does_not_cost_another_dump(early, is_due):
     finding, grace = TrackedFinding(KIND, "w", STALE, NODE, 0), STALE.grace
     finding.observe(KIND, Leak(STALE), dump_at(0), 0)
     assert finding.is_due(dump_at(grace - early), grace) == is_due
