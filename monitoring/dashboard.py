@@ -23,9 +23,13 @@ def select(metric: str, *filters: str) -> str:
 
 
 def gauge(metric: str, *filters: str, by: str = "", peak: bool = False) -> str:
-    """Sidecars add up. Operator replicas do not, though two may be scraped around a handover.
+    """Build the query for a gauge, summed by the labels in `by`.
 
-    A graph samples once a step, and at a week that is many minutes. `peak` looks in between.
+    Sidecars are added up. Operator replicas are not, because two may be scraped around a change of
+    leader.
+
+    A graph takes one sample per step, which over a week is many minutes. With `peak`, the query
+    gives the highest value within each step.
     """
     series, replicas = select(metric, *filters), "on (job, instance) lease_reaper_leader"
     if peak:
@@ -38,10 +42,10 @@ def gauge(metric: str, *filters: str, by: str = "", peak: bool = False) -> str:
 def rise(
     metric: str, *filters: str, by: str = "", over: str = "$__range", join: str = "sum"
 ) -> str:
-    """How far a counter rose.
+    """Build the query for how far a counter rose.
 
-    `increase()` would show one GPU as 1.08, and miss a reap made before the first scrape. So it
-    is used only for a counter that was reset.
+    `increase()` would show one GPU as 1.08, and miss a reap made before the first scrape. So it is
+    used only for a counter that was reset.
     """
     series = select(metric, *filters)
     last = f"max_over_time({series}[{over}])"
@@ -51,7 +55,10 @@ def rise(
 
 
 def if_all_seen(count: str) -> str:
-    """A count of trouble. While some cluster cannot be seen, 0 is a guess, and is left out."""
+    """Wrap a count of problems, so that it shows 0 only if every cluster is inspected.
+
+    While some cluster is not inspected, 0 would be a guess, and is left out.
+    """
     off = select("mode", 'mode="off"')
     unseen = f"{gauge('inspected', by=CLUSTER)} == 0 or {off} == 1"
     return f"{count} > 0 or ({count} unless on () ({unseen}))"
@@ -64,7 +71,7 @@ def query(expr: str, ref: str = "A") -> prometheus.Dataquery:
 def figure(
     title: str, about: str, expr: str, unit: str = "none", alarm: bool = False
 ) -> stat.Panel:
-    # Grafana gives no value the first colour, so that one is never green.
+    # Grafana uses the first colour for a missing value, so that colour is never green.
     steps = [model.Threshold(color="orange" if alarm else "text")]
     if alarm:
         steps += [

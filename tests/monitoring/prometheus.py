@@ -63,7 +63,7 @@ class Prometheus:
         return {title: self.query(expr, step) for title, expr in shown.items()}
 
     def query(self, expr, step=BAR):
-        """Values by their labels. The bars of a graph are added up, and a line gives its peak."""
+        """Return values by their labels. A graph's bars are added up, and a line gives its peak."""
         if "$__interval" in expr:
             span = {"start": self._began - step, "step": step, "end": time.time() + step}
             route, query = "query_range", {"query": expr.replace("$__interval", f"{step}s"), **span}

@@ -9,7 +9,7 @@ from tests.support.tiers import ROOT, program
 CASES = Path(__file__).with_name("alerts.yaml")
 
 
-def test_the_rules_pass_their_cases():
+def test_the_alert_rules_pass_their_cases():
     subprocess.run([program("Prometheus", "promtool"), "test", "rules", CASES], check=True)
 
 

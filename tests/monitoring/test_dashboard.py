@@ -117,7 +117,7 @@ class Scene:
         plane = stack.enter_context(control_plane(folder, ray_crds=MINIMAL_RAY_CRDS))
         self.site = site = Site(plane, folder)
         self.cluster = site.stand_for(ray)
-        # No term lapses, however busy the machine is.
+        # The long Lease keeps the leader in place, however busy the machine is.
         self.leader = stack.enter_context(site.operator(REPLICAS, leader_election_lease_seconds=60))
         self.leader.until_inspected(2)
         self.standby = stack.enter_context(site.operator(REPLICAS))
@@ -134,12 +134,12 @@ class Scene:
         until(lambda: self.sidecar.metric("sidecar_inspecting"), "the sidecar to see")
         leader.until_inspected(2)
         until(lambda: leader.metric("nodes", state="exposed") == exposed, "the exposure")
-        # In a failover the sidecar stands in, until the report says that the operator sees again.
+        # In a failover the sidecar takes over, until the report says that the operator is back.
         self.site.until_status(nodesInspected=2)
         until(lambda: not self.sidecar.findings(), "the sidecar to leave its findings")
 
     def shows(self, expected, exposed, leaking_since=None):
-        """The panels whose value is known exactly, or within bounds that the test works out."""
+        """Check each panel against its exact value, or against bounds that the test works out."""
         self.until_only_the_leader_judges(exposed)
         self.running[0].until_swept(1)
 
@@ -152,7 +152,7 @@ class Scene:
             growing = lost(2, time.time() - leaking_since) if leaking_since else {}
             assert panels == expected | growing
 
-        # A scrape that a stall has failed takes its series out until the next one.
+        # A scrape that fails on a stalled machine removes its series until the next scrape.
         eventually(check, timeout=60)
 
 
@@ -163,7 +163,7 @@ def scene(ray, tmp_path):
 
 
 @pytest.mark.long
-def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, scene):
+def test_every_panel_is_right_through_audit_a_pause_enforce_and_a_change_of_leader(ray, scene):
     site, leader = scene.site, scene.leader
     scene.shows(QUIET, exposed=0)
 
@@ -206,7 +206,7 @@ def test_every_panel_through_audit_a_pause_enforce_and_a_change_of_leader(ray, s
     scene.shows(reaped, exposed=0)
     assert ray.driver.until("free('GPU')", "the GPU") == 1
     assert scene.prometheus.dashboard(cluster="another")["GPUs reclaimed"] == {}
-    # With the step of a week's range.
+    # Query again with the step that Grafana uses for a range of one week.
     week = scene.prometheus.dashboard(step=900)
     for title in ("Leaked GPUs", "GPU-seconds lost", "Blocked work"):
         assert week[title] == reaped[title]
@@ -242,7 +242,7 @@ def green_in_the_top_row(shown):
 
 
 def check_metrics(services):
-    """promtool takes them, and the manual lists exactly these."""
+    """Check that promtool accepts the metrics, and that the manual lists exactly these metrics."""
     names = set()
     for service in services:
         text = service.get("/metrics")[1]

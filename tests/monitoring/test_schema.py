@@ -1,4 +1,4 @@
-"""The dashboard against Grafana's own schema, which is published as TypeScript types."""
+"""Tests the dashboard against Grafana's own schema, which is published as TypeScript types."""
 
 import subprocess
 from pathlib import Path
@@ -20,7 +20,7 @@ def faults(dashboard, folder):
     return done.returncode and done.stdout + done.stderr
 
 
-def test_the_dashboard_passes_and_a_spoilt_one_does_not(tmp_path):
+def test_the_dashboard_fits_grafanas_schema_and_a_broken_dashboard_does_not(tmp_path):
     dashboard = (CHART / "files/dashboard.json").read_text()
     assert not faults(dashboard, tmp_path / "good")
     spoilt = dashboard.replace("stepAfter", "stairs", 1).replace("graphMode", "graphStyle", 1)

@@ -1,4 +1,4 @@
-"""`gpus` on the model: races between its reads, failed reads, size and odd names."""
+"""Tests of `gpus` on the model: races between its reads, failed reads, size and odd names."""
 
 import asyncio
 import json
@@ -79,7 +79,7 @@ async def test_work_that_has_come_and_gone_since_the_dump_is_no_leak(world, node
     assert account(await read(world, churn)) == (["actor", "task"], 0)
 
 
-async def test_nor_is_an_actor_that_is_placed_or_a_task_that_starts_between_two_reads(world, node):
+async def test_an_actor_or_a_task_that_starts_between_two_reads_is_no_leak(world, node):
     placed, stream = world.orphan(node), world.task(node, world.owner(node), runs=False)
 
     def move_on():
@@ -95,7 +95,7 @@ async def test_nor_is_an_actor_that_is_placed_or_a_task_that_starts_between_two_
     assert account(await read(world)) == (["actor", "task", "actor"], 0)
 
 
-async def test_each_kind_of_leak_and_what_nobody_holds(world, node):
+async def test_gpus_names_each_kind_of_leak_and_counts_what_nobody_holds(world, node):
     node.node = replace(node.node, resources={"GPU": 8, "CPU": 8})
     world.zombie(node), world.orphan(node), world.task(node, world.owner(node)).finish()
     world.group(node, state="REMOVED")
@@ -105,7 +105,9 @@ async def test_each_kind_of_leak_and_what_nobody_holds(world, node):
 
 
 @pytest.mark.parametrize("call", ["dump", "node_stats", "placement_groups", "finished_jobs"])
-async def test_a_failed_read_makes_it_incomplete_and_the_rest_is_still_shown(world, node, call):
+async def test_a_failed_read_makes_the_answer_incomplete_and_the_rest_is_still_shown(
+    world, node, call
+):
     def fail():
         raise (ReadError if call in ("dump", "node_stats") else GcsError)(Cause.UNREACHABLE, "No.")
 
@@ -116,7 +118,7 @@ async def test_a_failed_read_makes_it_incomplete_and_the_rest_is_still_shown(wor
     assert (allocation.complete, holders[0], holders[-1]) == (False, "actor", "placement-group")
 
 
-async def test_2000_nodes_take_a_page_and_the_trouble_comes_first(world, node):
+async def test_2000_nodes_fit_on_one_page_with_the_leaking_node_first(world, node):
     for _ in range(2000):
         raylet = world.add_node(started=10**6)
         world.task(raylet, world.owner(raylet))

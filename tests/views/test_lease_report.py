@@ -1,4 +1,4 @@
-"""The size and the counts of a LeaseReport, and the parsing of annotations."""
+"""Tests of the size and the counts of a LeaseReport, and of the parsing of annotations."""
 
 import json
 from dataclasses import replace

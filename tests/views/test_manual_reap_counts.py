@@ -1,4 +1,4 @@
-"""The operator and a person's command neither lose nor double each other's counts."""
+"""Tests that reaps by the operator and by a person's command are each counted exactly once."""
 
 import itertools
 from dataclasses import replace
@@ -52,7 +52,7 @@ def test_a_leak_that_both_reaped_counts_once_and_two_leaks_count_twice(order, su
     assert totals_after(*(next(steps[each]) for each in order)) == expected
 
 
-def test_a_manual_reap_is_not_also_a_leak_that_ended_without_one():
+def test_a_manual_reap_is_not_also_listed_as_a_leak_that_ended_by_itself():
     cleared = events.FindingCleared(replace(REAPED, outcome=Outcome.WOULD_REAP))
     assert len(totals_after(cleared)[2]) == 1
     assert totals_after(cleared, *manual(REAPED)) == (1, 2, [])

@@ -1,6 +1,6 @@
-"""Nothing that a user reads holds a command that destroys work.
+"""Tests that no text for users contains a command that destroys work.
 
-It searches every string in the source, so it also covers advice that no scenario brings out.
+The tests search every string in the source, so they also cover advice that no scenario produces.
 """
 
 import ast
@@ -27,7 +27,7 @@ HARMFUL = re.compile(
 
 
 def strings_in(source):
-    """Every string but the docstrings. An f-string keeps the braces of its fields."""
+    """Yield every string except the docstrings. An f-string keeps the braces of its fields."""
     nodes = list(ast.walk(ast.parse(source)))
     docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
     for node in nodes:

@@ -1,4 +1,4 @@
-"""Whatever a cluster names stays text in every output."""
+"""Tests that a name from a cluster stays plain text in every output, whatever it contains."""
 
 import asyncio
 import csv
@@ -34,7 +34,7 @@ async def status(world, node):
     world.policy = Policy()
     node.node = replace(node.node, resources={"GPU": 1, ODD: 1})
     world.orphan(node, {"GPU": 1, ODD: 1}, function=f"{ODD}.__init__")
-    # The mark leaves fixtures on the real clock.
+    # The `looptime` mark does not apply to fixtures, which would run on the real clock.
     with asyncio.get_running_loop().looptime_enabled():
         status = await world.run(30)
     assert world.outcomes == [(Outcome.WOULD_REAP, None)]
@@ -53,7 +53,7 @@ def printed(show):
     return captured.get()
 
 
-async def test_in_the_tables(status, reports):
+async def test_an_odd_name_is_escaped_in_the_tables(status, reports):
     scan = printed(lambda out: table.print_findings(status, out, complete=True))
     report = printed(lambda out: audit_report.print_table(reports, out))
     for text in (scan, report):
@@ -61,7 +61,7 @@ async def test_in_the_tables(status, reports):
         assert text.replace("\n", "").isprintable()
 
 
-async def test_in_the_log(world, status, caplog):
+async def test_an_odd_name_is_escaped_in_the_log(world, status, caplog):
     with caplog.at_level(logging.INFO):
         log.audit_trail({})(world.heard(FindingChanged)[-1])
     line = log.JsonFormatter().format(caplog.records[0])
@@ -70,12 +70,12 @@ async def test_in_the_log(world, status, caplog):
     assert SHOWN in json.loads(line)["message"]
 
 
-async def test_in_a_label(status):
+async def test_an_odd_name_is_escaped_in_a_metrics_label(status):
     exposition = generate_latest(Metrics(lambda: {("team", "ray"): status})).decode()
     assert total(exposition, "leaked_resources", resource=SHOWN) == 1
 
 
-async def test_in_an_event(world, status):
+async def test_an_odd_name_is_escaped_in_a_kubernetes_event(world, status):
     api, cluster = AsyncMock(), Cluster("uid", "team", "ray", {}, None, "6379", False)
     recorder = EventRecorder(api)
     recorder.record(cluster, world.heard(FindingChanged)[-1])
@@ -87,12 +87,12 @@ async def test_in_an_event(world, status):
     assert message.isprintable()
 
 
-async def test_in_csv(reports):
+async def test_an_odd_name_cannot_become_a_formula_in_csv(reports):
     [row] = csv.DictReader(io.StringIO(audit_report.as_csv(reports)))
     assert row["className"] == f"'{SHOWN}"
 
 
-async def test_in_markdown(reports):
+async def test_an_odd_name_cannot_become_markup_in_markdown(reports):
     tokens = MarkdownIt().enable("table").parse(audit_report.as_markdown(reports, "now"))
     [cell] = [token for token in tokens if "The raylet leases" in token.content]
     [text] = cell.children

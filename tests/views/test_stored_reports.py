@@ -1,4 +1,4 @@
-"""The models of a LeaseReport open what each release has stored, even if it is damaged."""
+"""Tests that the models of a LeaseReport open what each release stored, even if it is damaged."""
 
 import copy
 import functools
@@ -55,7 +55,7 @@ def test_a_field_of_a_later_release_is_kept(stored):
 
 
 @pytest.mark.parametrize("wrong", [float("nan"), [[]], {"GPU": []}], ids=str)
-def test_a_damaged_value_loses_nothing_else_and_every_reader_copes(stored, wrong):
+def test_a_damaged_value_loses_nothing_else_and_breaks_no_reader(stored, wrong):
     for *parent, step in paths_in(stored["status"], ("status",)):
         damaged, without = copy.deepcopy(stored), copy.deepcopy(stored)
         value_at(damaged, parent)[step] = wrong

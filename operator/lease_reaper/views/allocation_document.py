@@ -1,4 +1,4 @@
-"""Builds the JSON of `lease-reaper gpus`. Fields may be added, and never changed."""
+"""Builds the JSON of `lease-reaper gpus`. Fields may be added, but never changed."""
 
 from lease_reaper.account.holders import Allocation, Holder, NodeAllocation
 from lease_reaper.model.resources import number

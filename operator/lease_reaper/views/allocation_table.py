@@ -1,6 +1,7 @@
 """Prints the answer of `lease-reaper gpus` for a person, in 80 columns.
 
-Colour only repeats what the letters say. A large cluster is cut short, with its trouble first.
+Colour only repeats what the letters say. On a large cluster only some nodes are shown, and the
+nodes with a problem come first.
 """
 
 from collections import defaultdict
@@ -18,16 +19,16 @@ from lease_reaper.model.text import counted, duration, printable, short
 from lease_reaper.model.waiting import Type, Waiting
 
 MOST_NODES = 12
-_MOST_HOLDERS, _MOST_INSIDE, _MOST_WAITING, _MOST_DEVICES = 8, 4, 8, 16
+_MAX_HOLDERS, _MAX_INSIDE, _MAX_WAITING, _MAX_DEVICES = 8, 4, 8, 16
 _WIDTH = 80
-_LOOKS = {
+_STYLES = {
     Type.ACTOR: ("A", "actor", "cyan"),
     Type.TASK: ("T", "task", "blue"),
     Type.PLACEMENT_GROUP: ("G", "group", "magenta"),
     Type.LEAK: ("L", "leak", "bold red"),
     Type.UNACCOUNTED: ("?", "unaccounted", "bold yellow"),
 }
-_KEY = "A actor  T task  G group  L leak  ? unaccounted  . free  (lower case: in part)"
+_LEGEND = "A actor  T task  G group  L leak  ? unaccounted  . free  (lower case: in part)"
 
 
 def print_allocation(allocation: Allocation, out: Console, now: float) -> None:
@@ -52,8 +53,8 @@ def _lines(allocation: Allocation, now: float) -> Iterator[Text]:
     if allocation.waiting:
         yield Text("\nWaiting", "bold")
         yield from _waiting(allocation.waiting, now)
-    if any(map(_map, nodes[:MOST_NODES])):
-        yield Text(f"\n{_KEY}", "dim")
+    if any(map(_device_map, nodes[:MOST_NODES])):
+        yield Text(f"\n{_LEGEND}", "dim")
     if any(each.unaccounted or _has_a_leak(each) for each in nodes):
         yield Text(
             "These leaks are not proven yet. `scan` proves them; `--enforce` frees them.", "dim"
@@ -91,11 +92,11 @@ def _trouble_first(each: NodeAllocation) -> tuple[bool, ...]:
 
 
 def _node(each: NodeAllocation, now: float) -> Iterator[Text]:
-    node, devices = each.node, _map(each)
+    node, devices = each.node, _device_map(each)
     name = printable(node.pod or f"{node.address} ({short(node.id)})", 76)
     state = Text.assemble(devices, "  " if devices else "", f"{_in_use([each])} in use")
-    gap = "  " if cell_len(name) + 2 + len(state) <= _WIDTH else "\n  "
-    yield Text.assemble((name, "bold"), gap, state)
+    separator = "  " if cell_len(name) + 2 + len(state) <= _WIDTH else "\n  "
+    yield Text.assemble((name, "bold"), separator, state)
     if each.error:
         yield Text(f"  Not read in full: {each.error.cause}.", "yellow")
     if each.unaccounted:
@@ -103,34 +104,37 @@ def _node(each: NodeAllocation, now: float) -> Iterator[Text]:
     yield from _holders(each.holders, now, inside=False)
 
 
-def _map(each: NodeAllocation) -> Text:
-    """One letter for each device: that of its worst holder, or else its largest."""
+def _device_map(each: NodeAllocation) -> Text:
+    """Draw one letter per device: L if a leak holds any of it, or else its largest holder's."""
     shares: list[dict[Type, float]] = [defaultdict(float) for _ in range(each.device_count)]
     for holder in each.holders:
         for index in (x for x in holder.devices if x < len(shares)):
             shares[index][holder.type] += holder.amount / len(holder.devices)
     unplaced = {holder.type for holder in each.holders if not holder.devices}
-    theirs = unplaced.pop() if len(unplaced) == 1 and not each.unaccounted else Type.UNACCOUNTED
+    presumed = unplaced.pop() if len(unplaced) == 1 and not each.unaccounted else Type.UNACCOUNTED
     for index, amount in each.unclaimed.items():
-        shares[index][theirs] += amount
+        shares[index][presumed] += amount
     drawn = Text()
-    for share in shares[: 2 * _MOST_DEVICES]:
+    for share in shares[: 2 * _MAX_DEVICES]:
         worst = Type.LEAK if Type.LEAK in share else max(share, key=share.__getitem__, default=None)
-        letter, _, colour = _LOOKS[worst] if worst else (".", "", "green")
+        letter, _, colour = _STYLES[worst] if worst else (".", "", "green")
         drawn.append(letter if sum(share.values()) > 0.9999 else letter.lower(), colour)
     return Text.assemble("[", drawn, "]") if drawn else drawn
 
 
 def _holders(holders: Sequence[Holder], now: float, *, inside: bool) -> Iterator[Text]:
-    """Those that differ only in their devices and ages share a row."""
+    """Yield the rows for these holders. Holders of one type, name and job share a row.
 
-    def likeness(x: Holder) -> tuple[object, ...]:
+    A leak, or a holder with work inside it, always has its own row.
+    """
+
+    def row_key(x: Holder) -> tuple[object, ...]:
         own = x.id if x.inside or x.type is Type.LEAK else None
         trouble = not x.has_a_leak, not x.may_be_forgotten
         return *trouble, x.type, x.deployment or x.name, x.job_id or "", x.starting, own or ""
 
-    rows = [list(alike) for _, alike in groupby(sorted(holders, key=likeness), likeness)]
-    most = _MOST_INSIDE if inside else _MOST_HOLDERS
+    rows = [list(alike) for _, alike in groupby(sorted(holders, key=row_key), row_key)]
+    most = _MAX_INSIDE if inside else _MAX_HOLDERS
     for alike in rows[:most]:
         merged = replace(
             alike[0],
@@ -146,7 +150,7 @@ def _holders(holders: Sequence[Holder], now: float, *, inside: bool) -> Iterator
 
 
 def _row(holder: Holder, count: int, now: float, *, inside: bool) -> Text:
-    _, word, colour = _LOOKS[holder.type]
+    _, word, colour = _STYLES[holder.type]
     word = f" + {word}" if inside else word
     times = f" x{count}" if count > 1 else ""
     age = "starting" if holder.starting else duration(now - holder.since) if holder.since else ""
@@ -186,14 +190,14 @@ def _ranges(indexes: Sequence[int]) -> str:
 def _waiting(waiting: Sequence[Waiting], now: float) -> Iterator[Text]:
     rows: dict[object, list[Waiting]] = {}
     for each in waiting:
-        likeness = each.type, _name(each), describe(each.resources), each.reason
-        rows.setdefault(likeness, []).append(each)
-    for first, *others in list(rows.values())[:_MOST_WAITING]:
-        _, word, colour = _LOOKS[first.type]
+        row_key = each.type, _name(each), describe(each.resources), each.reason
+        rows.setdefault(row_key, []).append(each)
+    for first, *others in list(rows.values())[:_MAX_WAITING]:
+        _, word, colour = _STYLES[first.type]
         name = printable(_name(first), 40) + (f" x{len(others) + 1}" if others else "")
         waited = f", for {duration(now - first.since)}" if first.since else ""
         wants = f" {name} wants {printable(describe(first.resources), 60)}{waited}:"
         yield Text.assemble("  ", (word, colour), wants)
         yield Text(f"    {printable(first.reason, 150)}", "dim")
-    if rest := sum(map(len, list(rows.values())[_MOST_WAITING:])):
+    if rest := sum(map(len, list(rows.values())[_MAX_WAITING:])):
         yield Text(f"  And {rest} more.")

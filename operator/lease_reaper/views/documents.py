@@ -1,6 +1,6 @@
 """Builds the JSON that `scan`, `/findings` and the log share.
 
-Programs read it, so fields may be added, and never changed.
+Programs read this JSON, so fields may be added, but never changed.
 """
 
 from collections import defaultdict
@@ -33,7 +33,7 @@ def amounts(resources: Resources) -> Document:
 
 
 def total(credit: AmountsByKind) -> Document:
-    """By resource, over all kinds."""
+    """Sum the amounts of each resource over all kinds."""
     summed: dict[str, float] = defaultdict(float)
     for (_, name), amount in credit.items():
         summed[name] += amount
@@ -110,7 +110,11 @@ def status_document(status: Status) -> Document:
 
 
 def findings_document(statuses: Statuses, not_scanning: str | None = None) -> Document:
-    """A replica that scans nothing has no findings, and that must not read as "no leaks"."""
+    """Build the findings of all clusters, as `/findings` serves them.
+
+    `not_scanning` says why this replica scans nothing. The document is then incomplete, so that its
+    empty list is not mistaken for "no leaks".
+    """
     clusters = [
         {"namespace": namespace, "name": name, **status_document(status)}
         for (namespace, name), status in statuses.items()

@@ -1,4 +1,4 @@
-"""Serves the routes of the long-running commands. None of them changes anything."""
+"""Serves the HTTP routes of the long-running commands. No route changes anything."""
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -12,7 +12,7 @@ from lease_reaper.views.documents import findings_document
 from lease_reaper.views.log import why_not_writable
 from lease_reaper.views.metrics import Metrics
 
-# Says what is wrong, or None.
+# A health check. It returns what is wrong, or None if all is well.
 Probe = Callable[[], str | None]
 Handler = Callable[[web.Request], Awaitable[web.Response]]
 
@@ -27,7 +27,10 @@ def application(
     findings: Handler | None = None,
     collectors: Iterable[Collector] = (),
 ) -> web.Application:
-    """Without a handler for `findings`, whoever can connect sees all of them."""
+    """Build the web application that serves the metrics, the findings and the health probes.
+
+    Without a handler for `findings`, anyone who can connect sees every finding.
+    """
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     for collector in (cluster_metrics, *collectors):
@@ -57,7 +60,7 @@ def _probe(probe: Probe) -> Handler:
 
 @contextlib.asynccontextmanager
 async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[None]:
-    """An empty host means every address, IPv4 and IPv6."""
+    """Serve the application during the block. An empty host means every IPv4 and IPv6 address."""
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:

@@ -1,4 +1,4 @@
-"""Writes the log of the long-running commands: one JSON object a line, on stderr.
+"""Writes the log of the long-running commands to stderr, as one JSON object per line.
 
 The lines that have an `event` are the audit trail, and are written at any log level.
 """
@@ -16,7 +16,7 @@ from lease_reaper.views.documents import Document, finding_document, timestamp, 
 from lease_reaper.views.sentences import sentence
 
 _audit = logging.getLogger("lease_reaper.audit")
-_NAMES = {
+_EVENT_NAMES = {
     events.FindingChanged: "finding",
     events.FindingCleared: "cleared",
     events.FindingUnwatched: "unwatched",
@@ -34,7 +34,7 @@ _WARNINGS = (events.KillRefused, events.KillUnverified, events.BreakerOpened, ev
 
 
 class JsonFormatter(logging.Formatter):
-    """JSON escapes whatever a cluster has named, so no name can forge a line."""
+    """Formats a record as one line of JSON. Names are escaped, so no name can forge a line."""
 
     def format(self, record: logging.LogRecord) -> str:
         line = {
@@ -52,7 +52,8 @@ class JsonFormatter(logging.Formatter):
 def configure(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
-    # The level is for our own lines alone. At debug, libraries print requests, Secrets included.
+    # The level applies only to our own loggers. At debug level, libraries print their requests,
+    # which include Secrets.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("lease_reaper").setLevel(level.upper())
     # The audit trail is kept at any level.
@@ -62,13 +63,14 @@ def configure(level: str) -> None:
 def audit_trail(
     context: Mapping[str, object], is_starting: Callable[[], bool] = lambda: False
 ) -> events.Listener:
-    """A listener that logs each event, with `context` to say which cluster it is about.
+    """Return a listener that logs each event, with `context` to say which cluster it is about.
 
-    While Ray itself `is_starting`, it is no fault that it cannot be inspected.
+    While `is_starting` says that Ray is starting, a failure to inspect it is expected, and is not
+    logged as a warning.
     """
 
     def write(event: events.Event) -> None:
-        fields = {"event": _NAMES[type(event)], **context, **_details(event)}
+        fields = {"event": _EVENT_NAMES[type(event)], **context, **_details(event)}
         is_expected = isinstance(event, events.NotInspected) and is_starting()
         level = logging.WARNING if is_warning(event) and not is_expected else logging.INFO
         _audit.log(level, "%s", sentence(event), extra={"fields": fields})
@@ -77,12 +79,15 @@ def audit_trail(
 
 
 def manual_reap(context: Mapping[str, object], user: str, message: str) -> None:
-    """The operator's line for a result that a person's own command has reported."""
+    """Write the operator's audit line for a result that a person's own command has reported."""
     _audit.info("%s", message, extra={"fields": {"event": "manual-reap", **context, "user": user}})
 
 
 def journal(write_to_stderr: events.Listener) -> Journal:
-    """The journal of a reaper whose only record is stderr: no line written, no kill."""
+    """Return the journal of a reaper whose only record is stderr.
+
+    If the line that announces a kill cannot be written, the kill is not sent.
+    """
 
     async def record(kill: PendingKill) -> bool:
         write_to_stderr(events.KillPending(kill.finding))
@@ -92,7 +97,10 @@ def journal(write_to_stderr: events.Listener) -> Journal:
 
 
 def why_not_writable() -> str | None:
-    """For the probes. Only a write can show that a full disk has room again, so this tries one."""
+    """Return why the log cannot be written, or None. The health probes call this.
+
+    Only a write can show that a full disk has room again, so after a failure this tries a write.
+    """
     if streams.stderr_fault():
         _audit.warning("The log could not be written for a while, so some lines are missing.")
     fault = streams.stderr_fault()

@@ -1,6 +1,6 @@
-"""Makes the Prometheus metrics from each cluster's status, anew at every scrape.
+"""Builds the Prometheus metrics from each cluster's status, again at every scrape.
 
-So every series exists at 0 from a cluster's discovery, and none outlives the cluster.
+As a result, every series exists at 0 from the discovery of its cluster, and ends with the cluster.
 """
 
 from collections import Counter
@@ -29,16 +29,18 @@ Samples = Iterable[tuple[tuple[str, ...], float]]
 
 _PREFIX = "lease_reaper_"
 CLUSTER_LABELS = ("namespace", "ray_io_cluster")
-# A user may give each node a resource of its own. Past this many, a name needs a value to be shown.
-_MOST_ZEROS = 32
-_ABOUT_THE_CLUSTER = (
+# A user may give each node a resource of its own, so the number of series needs a limit. Beyond
+# this many names, a resource appears in the metrics of leaks only if it has a value, and is left
+# out of the metrics of allocation.
+_MAX_RESOURCE_NAMES = 32
+_CLUSTER_WIDE_METRICS = (
     *("gcs_restarts", "nodes", "inspected", "mode", "allocated_resources", "free_resources"),
     *("last_complete_scan_timestamp_seconds", "scan_duration_seconds"),
 )
 
 
 class Metrics(Collector):
-    """The series of each cluster, for the operator and `watch`."""
+    """Collects the metrics of each cluster, for the operator and `watch`."""
 
     def __init__(self, statuses: Callable[[], Statuses]) -> None:
         self.statuses = statuses
@@ -61,19 +63,21 @@ class Metrics(Collector):
 
 
 class SidecarMetrics(Metrics):
-    """Beside an operator, a sidecar leaves out what the operator already says of the cluster."""
+    """Collects a sidecar's metrics. Cluster-wide metrics are left out if an operator has them."""
 
     def __init__(self, statuses: Callable[[], Statuses], *, alone: bool) -> None:
         super().__init__(statuses)
-        self._left_out = () if alone else [_PREFIX + name for name in _ABOUT_THE_CLUSTER]
+        self._left_out = () if alone else [_PREFIX + name for name in _CLUSTER_WIDE_METRICS]
 
     def collect(self) -> Iterator[Metric]:
         yield from (family for family in super().collect() if family.name not in self._left_out)
         meaning = "1 if this sidecar can see its raylet and Ray's processes, or is off."
-        sight = GaugeMetricFamily(_PREFIX + "sidecar_inspecting", meaning, labels=CLUSTER_LABELS)
+        inspecting = GaugeMetricFamily(
+            _PREFIX + "sidecar_inspecting", meaning, labels=CLUSTER_LABELS
+        )
         for cluster, status in self.statuses().items():
-            sight.add_metric(cluster, status.inspected or bool(status.dormant))
-        yield sight
+            inspecting.add_metric(cluster, status.inspected or bool(status.dormant))
+        yield inspecting
 
 
 def _leak_kinds(status: Status) -> list[str]:
@@ -82,11 +86,11 @@ def _leak_kinds(status: Status) -> list[str]:
 
 def _by_resource(status: Status, credit: AmountsByKind) -> Samples:
     names = sorted(status.resource_names, key=lambda name: (name not in ("GPU", "CPU"), name))
-    zeros = dict.fromkeys(product(_leak_kinds(status), names[:_MOST_ZEROS]), 0.0)
+    zeros = dict.fromkeys(product(_leak_kinds(status), names[:_MAX_RESOURCE_NAMES]), 0.0)
     # Two long names may be cut to the same label.
     samples: dict[tuple[str, ...], float] = {}
     for (kind, name), value in (zeros | credit).items():
-        # The series of a name that was one node's own end with that node.
+        # A resource that only one node had loses its series when that node is gone.
         if name in status.resource_names:
             key = (kind, printable(name))
             samples[key] = samples.get(key, 0) + value
@@ -112,10 +116,10 @@ def _held(status: Status) -> Samples:
 
 def _allocated(status: Status, holders: Iterable[Type | None]) -> Samples:
     sums = status.amounts
-    # A user may give each node a resource of its own, so only so many names are shown.
+    # A user may give each node a resource of its own, so the number of names is limited.
     names = {"CPU", "GPU", *(name for _, name in sums)}
     first = sorted(names, key=lambda x: (x not in ("GPU", "CPU"), x not in ACCELERATORS, x))
-    shown = {printable(name): name for name in first[:_MOST_ZEROS]}
+    shown = {printable(name): name for name in first[:_MAX_RESOURCE_NAMES]}
     for (label, name), holder in product(shown.items(), holders):
         yield (label, holder) if holder else (label,), round(sums.get((holder, name), 0), 4)
 

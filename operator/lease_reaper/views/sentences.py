@@ -1,4 +1,4 @@
-"""Words each event as a sentence, for the terminal, the log and Kubernetes Events."""
+"""Turns each event into a sentence, for the terminal, the log and Kubernetes Events."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def place(node: Node) -> str:
 
 
 def explanation(finding: Finding) -> str:
-    """What the finding does to other work, and then its evidence."""
+    """Describe the finding's effect on other work, followed by its evidence."""
     document = finding_document(finding)
     blocks, failover = document["blocks"], document["failover"]
     is_over = finding.outcome is Outcome.REAPED
@@ -37,7 +37,11 @@ def explanation(finding: Finding) -> str:
 def consequences(
     blocks: Sequence[Document], count: int, failover: str | None, now: float, *, is_over: bool
 ) -> str:
-    """From a finding's JSON, or from its entry in a report. It is empty, or ends in a space."""
+    """Describe the work that a finding blocks, and the failover that caused the finding.
+
+    The arguments come from a finding's JSON, or from its entry in a report. The result is empty or
+    ends in a space.
+    """
     said = ""
     if blocks:
         first, verb = blocks[0], "blocked" if is_over else "blocks"

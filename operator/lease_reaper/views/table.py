@@ -1,4 +1,4 @@
-"""Prints findings for a terminal. It says "No leaks" only of a scan that was complete."""
+"""Prints findings for a terminal. It says "No leaks" only after a complete scan."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,10 @@ _COLOURS = {"reaped": "green", "would-reap": "yellow", "held": "yellow", "failed
 
 
 def console(*, stderr: bool = False, narrow: bool = False) -> Console:
-    """Nothing that is printed is taken for markup. In a pipe, only COLUMNS squeezes a table."""
+    """Return a console that treats no text as markup.
+
+    In a pipe the console is wide, unless the caller passes `narrow` or the user sets COLUMNS.
+    """
     shown = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not (shown.is_terminal or narrow or "COLUMNS" in os.environ):
         shown.width = 160
@@ -27,7 +30,7 @@ def console(*, stderr: bool = False, narrow: bool = False) -> Console:
 
 
 def print_grid(out: Console, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """No word is broken. Where the columns do not fit, each row becomes a short paragraph."""
+    """Print a table without breaking a word. If it is too wide, print each row as a paragraph."""
     texts = [[_cell(each) for each in row] for row in rows]
     table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in texts:
