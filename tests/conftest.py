@@ -6,7 +6,7 @@ from lease_reaper.runtime import clock  # noqa: E402
 from tests.support.local_ray import ray_cluster  # noqa: E402
 from tests.support.model import World  # noqa: E402
 
-# The tests that start Ray, in an order that lets two workers end together: the long ones early.
+# The tests that start Ray. The long ones come early, so that two pytest workers finish together.
 # The pod tier is the longest of all, but its images are built while the first tests run.
 WITH_RAY = (
     "tests/real_ray/test_cut_links.py",
@@ -24,7 +24,7 @@ WITH_RAY = (
 )
 
 
-# Before pytest selects by marker.
+# This hook adds a marker, so it must run before pytest selects tests by marker.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     def place(item):
@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _same_virtual_date(request, monkeypatch):
-    """Virtual times must round alike in every run, whenever the machine was booted."""
+    """Fix the virtual date, so that times round alike whenever the machine was booted."""
     if request.node.get_closest_marker("looptime"):
         monkeypatch.setattr(clock, "_EPOCH", 1_800_000_000.0)
 
@@ -59,5 +59,5 @@ async def world():
 
 @pytest.fixture
 async def node(world):
-    """An exposed node of the model."""
+    """An exposed node of the model: it is older than the head, and so has outlived a GCS."""
     return world.add_node()

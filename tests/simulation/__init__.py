@@ -1,4 +1,5 @@
 """The whole operator on a virtual clock: two replicas, sidecars, an API server and a model of Ray.
 
-`platform.py` puts them together, `faults.py` is what goes wrong, `invariants.py` what must hold.
+`platform.py` puts the parts together, `faults.py` makes things go wrong, and `invariants.py` checks
+what must always hold.
 """

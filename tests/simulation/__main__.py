@@ -1,4 +1,4 @@
-"""`make simulate`: many seeds, on every core. A seed that fails gives the same run again alone."""
+"""Runs many seeds on every core, for `make simulate`. A failing seed can be repeated alone."""
 
 import argparse
 import logging

@@ -83,7 +83,7 @@ class ApiClient:
         return await self._link.carry(resource, lambda: self._server.get(resource, namespace, name))
 
     async def list(self, resource, namespace, selector=""):
-        """Every page is from the instant of the first, as a real server's are."""
+        """List objects. As on a real server, every page shows the state at the first page."""
         items = await self._link.carry(resource, lambda: self._server.list(resource))
         for number, item in enumerate(items):
             if number and number % PAGE == 0:
@@ -104,7 +104,7 @@ class ApiClient:
         return await self._link.carry(resource, lambda: write(resource, body), writes=True)
 
     async def watch(self, cache, namespaces):
-        """As kopf does it: what exists, then each change. It reports no deletion that it missed."""
+        """Watch as kopf does: what exists, then each change. Missed deletions go unreported."""
         stores, link = {store.resource: store for store in cache.stores}, self._link
         listed = [(each, body, False) for each in stores for body in self._server.list(each)]
         for resource, body, _ in listed:

@@ -1,6 +1,6 @@
-"""What goes wrong around the operator in a storm. What happens to workers is in `Stories`.
+"""The faults that happen around the operator. What happens to workers is in `Stories`.
 
-Each fault takes a node, which it may ignore, and its own source of chance. It ends by itself.
+Each fault takes a node, which it may ignore, and its own random generator. Each ends by itself.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ class Faults:
         self.platform, self.ray, self.stories = platform, platform.ray, platform.stories
         # The spans of time in which a person has stopped the kills.
         self.stops = []
-        # Set once something has happened that can rightly hide the result of a kill.
+        # Set once something has happened that can legitimately hide the result of a kill.
         self.results_may_be_lost = False
         self._stopped = self._failing_over = False
         self.of_kubernetes = [
@@ -40,7 +40,7 @@ class Faults:
             self.platform.start_replica()
 
     async def crash_at_a_write(self, node, chance):
-        """Just before it is sent or just after it is stored, so between any two writes."""
+        """Crash the leader just before one of its writes is sent, or just after it is stored."""
         replica, left, reached = self.platform.leader, chance.randrange(8), asyncio.Event()
         if replica is None:
             return
@@ -96,7 +96,7 @@ class Faults:
             link.outages -= 1
 
     async def slow_renewal(self, node, chance):
-        """One renewal times out, the next is slow, and a pod changes while the Lease has lapsed."""
+        """One renewal times out, the next is slow, and a pod changes while the Lease is expired."""
         if replica := self.platform.leader:
             replica.link.lease_delays = [6, 3]
             while replica.leads and (replica.link.lease_delays or chance.random() > 0.02):  # noqa: ASYNC110
@@ -148,7 +148,7 @@ class Faults:
             await asyncio.sleep(chance.uniform(10, 400))
 
     async def frequent_blips(self, node, chance):
-        """More often than the long grace, so that no proof is ever finished."""
+        """Cut off the node more often than the long grace period, so that no proof can finish."""
         for _ in range(4):
             with self._firewall(node.node.id):
                 await asyncio.sleep(12)

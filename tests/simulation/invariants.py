@@ -1,4 +1,4 @@
-"""What must hold whatever goes wrong. It is judged by what users can see, against the truth."""
+"""The invariants that must hold whatever goes wrong. They compare users' views with the truth."""
 
 import asyncio
 from collections import Counter
@@ -10,14 +10,14 @@ from lease_reaper.runtime import clock
 from tests.simulation.network import InjectedBug
 from tests.support import kuberay
 
-# A leak is overdue once it has had a scan's interval to be noticed, the longest grace, and a dump
-# and some slow replies for each of the two.
+# A leak is overdue after one scan interval in which to be noticed and the longest grace period.
+# Each of the two also gets time for a dump and some slow replies.
 OVERDUE = 60 + 120 + 2 * 35
-# A report may have been some time on its way, and has a sidecar's news a scan later.
+# Seconds by which a report may lag. A sidecar's findings reach the report one scan later still.
 REPORT_LAG, SIDECAR_LAG = 40, 70
-# From the last read of the policy to the kill, with every reply as slow as it can be.
+# Seconds from the last read of the policy to the kill, with every reply as slow as it can be.
 LAST_CHECK = 45
-# An old controller has 23 s to stop.
+# Seconds for which a leader may scan nothing. An old controller has 23 s to stop.
 LONGEST_UNSCANNED = 40
 LEAKING = ("would-reap", "held", "failed")
 
@@ -26,7 +26,8 @@ class Invariants:
     def __init__(self, platform, faults):
         self.platform, self.faults = platform, faults
         self.violations = []
-        # How often an overdue leak was there to be hidden, which shows that the check applies.
+        # How often an overdue leak existed and could have been hidden. This shows that the check
+        # ran.
         self.chances = 0
         self._began = clock.now()
         self._senders = {}
@@ -93,7 +94,7 @@ class Invariants:
             overdue = [process for process in self._overdue() if process.exists]
             self._require_shown(overdue, _shown(document, statuses), "a replica's /findings")
 
-        # It may be waiting for its report, but never for nothing.
+        # A leader may scan nothing while it waits for its report, but never for long.
         errors = [each["error"] for each in document["clusters"] if each["error"]]
         idle = replica.leads and not replica.operator.why_not_scanning() and not statuses
         if idle or any("No scanner" in error["message"] for error in errors):
@@ -105,7 +106,7 @@ class Invariants:
     def _check_sidecar(self, sidecar):
         status = sidecar.scanner.status()
         if sidecar.running and status.complete:
-            # Which kinds are its own is settled at each look.
+            # Each check of the node decides again which kinds are the sidecar's.
             own = [x for x in self._overdue() if x.raylet is sidecar.raylet]
             if "stale-lease" in status.policy.delegated:
                 own = [process for process in own if not process.exists]
@@ -127,7 +128,8 @@ class Invariants:
     @property
     def has_converged(self):
         platform, report = self.platform, self.platform.report
-        # The requests that keep nodes exposed are nobody's, and rightly stay on show.
+        # The requests that keep nodes exposed have no actor, so their advice rightly stays
+        # reported.
         stale = (key for key, raylet in platform.ray.raylets.items() if raylet.load.queued)
         advice = {("stale-request", node_id) for node_id in stale}
         return (
@@ -159,10 +161,12 @@ class Invariants:
         sidecars = {reaper for reaper in kills.values() if reaper not in platform.replicas}
         forgetful = {x for x in sidecars if not x.running or self.faults.results_may_be_lost}
         least = sum(reaper not in forgetful for reaper in kills.values())
-        # A raylet's SIGKILL of a silent worker names nobody, so all who sent a kill may count it.
+        # A raylet's SIGKILL of a silent worker names no reaper, so every sender may count that
+        # kill.
         unnamed = [x for x in self._senders if not platform.ray.dead.get(x.id)]
         most = len(kills) + sum(len(self._senders[x]) - (x in kills) for x in unnamed)
-        # So may all who published a death or released a bundle, and Ray may be quicker than any.
+        # Every reaper that published a death or released a bundle may count it too. Ray may also
+        # end the leak before any of them.
         others = len(platform.ended_by_ray) + len(platform.ray.releases)
         most += others * len(self._other_senders)
         reaps, unverified = totals["reaps"], totals["unverifiedReaps"]
@@ -178,7 +182,7 @@ class Invariants:
 
 
 def _shown(document, statuses):
-    """The node, the subject and the resources of each leak, and of each kill that is on its way."""
+    """List the node, subject and resources of each reported leak and of each pending kill."""
     leaks = (x for x in document["findings"] if x["outcome"] in LEAKING)
     kills = (kill.finding for each in statuses for kill in each.pending_kills)
     return [
@@ -188,10 +192,10 @@ def _shown(document, statuses):
 
 
 def _hidden(overdue, shown):
-    """The ids of the leaks that no finding stands for.
+    """Return the ids of the leaks that no finding covers.
 
-    On a node past its cap, a finding may know only the amount that is lost. Each part of that
-    amount can stand for one leak. CPUs do not count, because a blocked task lends its own out.
+    On a node with unlisted workers, a finding may know only the amount that is lost. Each part of
+    that amount can cover one leak. CPUs do not count, because a blocked task lends its CPUs out.
     """
     hidden = []
     for raylet in {leak.raylet: None for leak in overdue}:

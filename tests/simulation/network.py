@@ -1,4 +1,4 @@
-"""The links of the simulation. In a storm they are slow, and lose requests and replies."""
+"""The simulation's network links. With faults on, they are slow and lose requests and replies."""
 
 import asyncio
 import random
@@ -15,7 +15,7 @@ class InjectedBug(Exception):
 
 
 class Weather:
-    """How often things go wrong. At 0, nothing does."""
+    """Decides at random when things go wrong. At a `roughness` of 0, nothing does."""
 
     def __init__(self, seed, roughness=0):
         self.chance = random.Random(seed)
@@ -29,7 +29,7 @@ class Weather:
 
 
 class ApiLink:
-    """Between one replica and the API server."""
+    """The link between one replica and the API server."""
 
     def __init__(self, weather):
         self._weather = weather
@@ -55,7 +55,7 @@ class ApiLink:
         if self.is_down or self.happens(0.01):
             await self._time_out()
         if writes and self.happens(0.01):
-            # It arrives after its sender has given up on it.
+            # This write arrives after its sender has timed out.
             late = self.chance.uniform(API_TIMEOUT, 3 * API_TIMEOUT)
             asyncio.get_running_loop().call_later(late, _unheard, request)
             await self._time_out()
@@ -80,7 +80,7 @@ def _unheard(request):
 
 
 class RayLink(Connection):
-    """Between one reaper and Ray. A sidecar's reaches only its own node."""
+    """The link between one reaper and Ray. A sidecar's link reaches only its own node."""
 
     def __init__(self, platform, reaper, *, target=None, only=None):
         super().__init__(platform.ray)

@@ -41,7 +41,7 @@ _program = contextvars.ContextVar("program", default=None)
 
 
 def on_virtual_time(main, seed=0):
-    """Run a coroutine function. The same seed gives the same run, whenever it is made."""
+    """Run a coroutine function on a virtual clock. The same seed always gives the same run."""
 
     def make_task(loop, coroutine, context=None, **options):
         task = asyncio.Task(coroutine, loop=loop, context=context, **options)
@@ -64,7 +64,7 @@ def on_virtual_time(main, seed=0):
 
 
 class Program:
-    """A process. Every task that it starts is its own, and a crash ends them all at once."""
+    """A simulated process. It owns every task that it starts, and a crash ends them all at once."""
 
     def __init__(self):
         self.tasks = {}
@@ -133,7 +133,7 @@ class Sidecar(Program):
 
 
 class Platform(logging.Handler):
-    """An async context manager. It also collects the product's log."""
+    """The simulated Kubernetes cluster, as an async context manager. It also collects the log."""
 
     def __init__(self, seed=0, mode="enforce"):
         super().__init__()
@@ -192,7 +192,7 @@ class Platform(logging.Handler):
         self.api.delete(PODS, self.api.get(PODS, PLACE[0], raylet.node.id))
 
     def touch_a_pod(self):
-        """As when a container restarts."""
+        """Change a pod's status, as the restart of a container would."""
         pod = self.api.list(PODS)[-1]
         status = {"name": "ray", "containerID": pod["metadata"]["resourceVersion"]}
         self.api.replace(PODS, pod | {"status": pod["status"] | {"containerStatuses": [status]}})
@@ -255,7 +255,7 @@ class Platform(logging.Handler):
         return json.dumps(sidecar.findings()).encode()
 
     async def ask_operator(self, url, query):
-        """Through the Service, so any replica may be the one to answer."""
+        """Ask the operator through its Service, so that any replica may answer."""
         await self.weather.delay(2)
         if not self.running_replicas or self.firewalls["operator"] or self.weather.happens(0.05):
             raise ReadError(Cause.UNREACHABLE, "no answer in time")

@@ -1,4 +1,4 @@
-"""One seed: a storm of faults and leaks, then calm until all has converged."""
+"""Runs one seed: a storm of faults and leaks, and then calm until everything has converged."""
 
 import asyncio
 import random
@@ -12,9 +12,9 @@ from tests.support.gcs_link import Layout
 from tests.support.model import GPU
 
 STORM = 400
-# A failed kill's cool-off and the long grace, with time to spare for a scan and a report.
+# Seconds for a failed kill's cool-off and the long grace period, plus a scan and a report.
 LONGEST_CALM = 700
-# For the sidecars' last reaps to reach the report.
+# Seconds for the sidecars' last reaps to reach the report.
 LAST_POLL = 80
 
 
@@ -25,7 +25,7 @@ class Result:
     kills: int
     replicas: int
     chances_to_hide: int
-    # When each kill was sent, which tells one run from another.
+    # The time of each kill, which distinguishes one run from another.
     trace: tuple
 
 
@@ -42,12 +42,13 @@ async def _play(seed):
             platform.add_node(sidecar=True, started=10**6),
         ]
         for node in nodes[:2]:
-            # It is never granted, so the node stays exposed, and is the same shape as live ones.
+            # This request is never granted, so the node stays exposed. It has the same shape as the
+            # live requests.
             node.live_requests.append(GPU)
         layout = chance.choice(list(Layout))
         for node in nodes:
             node.link.layout = layout
-        # As good as a node of hundreds of workers.
+        # A low cap gives a node unlisted workers, as if it had hundreds of workers.
         chance.choice(nodes).cap = chance.choice([0, 2, 129])
         for _ in range(2):
             platform.start_replica()
@@ -86,7 +87,7 @@ async def _play(seed):
 
 
 async def _calm(platform, invariants):
-    # A worker that is silent, and that the dump leaves out too, takes a person.
+    # Only a person can end a worker that is both silent and unlisted.
     for raylet in platform.ray.raylets.values():
         for process in list(raylet.processes.values())[raylet.cap :]:
             if not process.answers:
@@ -94,10 +95,10 @@ async def _calm(platform, invariants):
     deadline = clock.now() + LONGEST_CALM
     while clock.now() < deadline and not invariants.has_converged:
         await asyncio.sleep(5)
-        # So does a stale lease that could be one of the tasks that a dump goes on counting.
+        # A person is also needed for a stale lease that could be a task that a dump still counts.
         for raylet in platform.ray.raylets.values():
             raylet.overcounted.clear()
-        # These two take a person: a reset of the operator's breaker, and a restart of a sidecar's.
+        # A person resets the operator's open breaker, and restarts a sidecar whose breaker is open.
         if platform.report.get("breaker", {}).get("open"):
             platform.annotate("reset-breaker", str(clock.now()))
             await asyncio.sleep(30)

@@ -1,4 +1,4 @@
-"""A leader that stops gives its Lease up, whatever became of the renewal that was under way."""
+"""Tests that a stopping leader gives up its Lease, even in the middle of a renewal."""
 
 import asyncio
 
@@ -15,7 +15,10 @@ PLACE = ("system", "reaper")
 
 
 class SlowLink:
-    """A request that is sent arrives, even if its sender has gone. Writes take longer."""
+    """A slow link to the API server, on which a request arrives even if its sender has gone.
+
+    Writes take longer than reads.
+    """
 
     def __init__(self):
         self.wrote = asyncio.Event()
@@ -41,7 +44,7 @@ def holder(server):
 
 
 @pytest.mark.parametrize("into_the_renewal", [0.05, 0.35, 0.45, 1])
-async def test_a_leader_resigns(into_the_renewal):
+async def test_a_leader_that_resigns_frees_its_lease_at_any_point_of_a_renewal(into_the_renewal):
     server, link = ApiServer(), SlowLink()
     leader = candidate(server, link)
     running = asyncio.create_task(leader.run())

@@ -1,4 +1,4 @@
-"""No watch covers a Namespace, so its annotations are read, and again before each kill."""
+"""Tests of a Namespace's annotations. No watch covers them, so they are read before each kill."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""The whole operator in the simulation, with scripted faults instead of random ones."""
+"""Tests of the whole operator in the simulation, with scripted faults instead of random ones."""
 
 import asyncio
 import functools
@@ -17,7 +17,7 @@ from tests.support.product import total
 
 
 def scenario(mode="enforce"):
-    """The test is a method, and is given a platform with one worker node and no replica yet."""
+    """Decorate a test method, to run it on a platform with one worker node and no replica yet."""
 
     def decorate(test):
         @functools.wraps(test)
@@ -49,7 +49,7 @@ class Scenario:
         return [(each["outcome"], each.get("heldBecause"), each["seenBy"]) for each in findings]
 
     def fail_reports(self, replica, error, writes_only=True):
-        """Until `self.failing` is cleared."""
+        """Make the replica's requests for reports fail, until `self.failing` is cleared."""
         carry, self.failing = replica.link.carry, True
 
         async def failing(resource, request, writes=False):
@@ -67,7 +67,7 @@ class Scenario:
 
 class TestLeadership(Scenario):
     @scenario()
-    async def test_scanning_resumes_after_a_slow_renewal_with_a_pod_change_in_the_gap(self):
+    async def test_scanning_resumes_after_a_pod_changes_during_a_slow_renewal(self):
         replica = self.platform.start_replica()
         await asyncio.sleep(30)
         replica.link.lease_delays = [6, 4]
@@ -163,7 +163,7 @@ class TestLeadership(Scenario):
     async def test_a_controller_does_not_outlive_another_replicas_term(self):
         first = self.platform.start_replica()
         await asyncio.sleep(10)
-        # As if it were frozen, and so never saw that it had lost the Lease.
+        # The first replica acts as if it were frozen, and never sees that it has lost the Lease.
         reconcile, first.operator.reconcile = first.operator.reconcile, lambda: None
         first.link.outages = 1
         second = self.platform.start_replica()
@@ -177,7 +177,7 @@ class TestLeadership(Scenario):
         assert (self.inspected, self.platform.report["totals"]["reaps"]) == ("AllNodesInspected", 1)
 
 
-class TestTheRecord(Scenario):
+class TestTheStoredReport(Scenario):
     @scenario()
     async def test_a_pause_counts_though_a_restore_of_etcd_has_lowered_the_versions(self):
         replica = self.platform.start_replica()
@@ -191,7 +191,7 @@ class TestTheRecord(Scenario):
         assert (self.ray.kills, self.reported) == ([], [("held", "paused", "operator")])
 
     @scenario()
-    async def test_a_kill_is_not_lost_when_its_cluster_is_made_anew_under_the_same_name(self):
+    async def test_a_kill_is_not_lost_when_its_cluster_is_recreated_under_the_same_name(self):
         api, replica = self.platform.api, self.platform.start_replica()
         self.platform.kill_observers.append(lambda *_: replica.crash())
         self.ray.orphan(self.node)
@@ -223,7 +223,7 @@ class TestTheRecord(Scenario):
         assert self.platform.report["totals"]["reaps"] == 2
 
     @scenario()
-    async def test_without_the_crd_kills_go_on(self):
+    async def test_kills_continue_if_the_crd_of_the_reports_is_not_installed(self):
         self.fail_reports(self.platform.start_replica(), ApiError(404, "No such resource."))
         process = self.ray.orphan(self.node)
         await asyncio.sleep(60)

@@ -1,4 +1,7 @@
-"""The operator's cache, Events and sidecar replies, in races and at sizes that only fakes give."""
+"""Tests of the operator's cache, Events and sidecar replies, in races and at large sizes.
+
+Only fakes can produce these races and sizes.
+"""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""A cluster's ordinary life causes no Warning Events, but a lasting failure does."""
+"""Tests that a cluster's ordinary life causes no Warning Events, and that lasting failures do."""
 
 import asyncio
 

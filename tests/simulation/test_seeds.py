@@ -14,12 +14,12 @@ from tests.simulation.run import simulate
 
 @pytest.fixture(autouse=True)
 def _quiet(monkeypatch):
-    """The simulation reads the log itself."""
+    """Keep the product's log out of pytest's output. The simulation reads the log itself."""
     monkeypatch.setattr(logging.getLogger("lease_reaper"), "propagate", False)
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_a_seed(seed):
+def test_a_random_history_has_kills_and_breaks_no_invariant(seed):
     result = simulate(seed)
     assert result.violations == []
     assert result.kills > 0
@@ -30,7 +30,7 @@ def test_a_seed_gives_the_same_run_again():
 
 
 def reconcile_only_on_a_change(patch):
-    """A leader whose Lease lapsed unnoticed then scanned nothing until some object changed."""
+    """With this bug, a leader whose Lease lapsed unnoticed stays idle until an object changes."""
     patch(operator, "RESYNC_SECONDS", None)
 
 
@@ -51,7 +51,7 @@ def lose_the_pending_kills(patch):
 
 
 def take_any_reply_for_proof(patch):
-    """A reply to a call from before the grant would then speak for the grant's own reply."""
+    """With this bug, a reply to an earlier call counts as proof that the grant's reply arrived."""
     any_reply = property(lambda watch: watch.latest.successes > watch.first.successes)
     patch(ReplyWatch, "earlier_replies_have_arrived", any_reply)
 
@@ -65,8 +65,8 @@ def take_any_reply_for_proof(patch):
         (take_any_reply_for_proof, "a healthy worker is killed", 0),
     ],
 )
-def test_it_finds_a_fault_that_is_put_back(monkeypatch, put_back, violation, likely_seed):
-    """Any change to the code changes the runs, so the search goes on from a seed that once did."""
+def test_the_simulation_finds_a_bug_that_is_put_back(monkeypatch, put_back, violation, likely_seed):
+    """Any change to the code changes the runs, so the search starts at a seed that once failed."""
     put_back(monkeypatch.setattr)
     seeds = range(likely_seed, likely_seed + 200)
     found = next((x for x in seeds if violation in str(simulate(x).violations)), None)

@@ -1,4 +1,4 @@
-"""The Helm chart."""
+"""Renders the Helm chart for tests."""
 
 import json
 import subprocess

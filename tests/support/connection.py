@@ -1,4 +1,4 @@
-"""The scanner's way to the model of Ray: its `Ray` port, with no gRPC and no HTTP."""
+"""Connects the scanner to the model of Ray, without gRPC or HTTP."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,10 @@ from lease_reaper.runtime import clock
 
 
 class Connection:
-    """The scanner's `Ray` port. Every call goes through `request` and `reply`, for the faults."""
+    """Implements the scanner's `Ray` port on the model.
+
+    Every call goes through `request` and `reply`, which subclasses override to inject faults.
+    """
 
     def __init__(self, cluster):
         self.cluster = cluster
@@ -236,7 +239,10 @@ class Connection:
 
 @dataclass
 class Server:
-    """A worker, a raylet or the GCS. It takes each remedy as Ray's own request has it."""
+    """A model of the gRPC server of a worker, a raylet or the GCS.
+
+    It receives each remedy with the method name and the fields of Ray's own request.
+    """
 
     connection: Connection
     node: Node | None

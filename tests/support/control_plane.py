@@ -1,7 +1,7 @@
 """A real etcd and kube-apiserver on free loopback ports, with RBAC and an audit log.
 
-It needs no root. No controller runs, so nothing is garbage-collected, no pod is scheduled, and a
-test may write any pod's status. The pod tier adds the rest of a cluster around this class.
+They do not need root. No controller runs, so nothing is garbage-collected, no pod is scheduled, and
+a test may write any pod's status. The pod tier adds the rest of a cluster around this class.
 
     with ControlPlane(tmp_path) as plane:
         plane.apply({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "me"}})
@@ -40,7 +40,7 @@ AUDIT_POLICY = {
 
 
 class ControlPlane:
-    # What a subclass changes to run inside a network of its own.
+    # A subclass overrides these to run inside a network of its own.
     address = "127.0.0.1"
     server_names = ()
     enter = ()
@@ -107,7 +107,7 @@ class ControlPlane:
         return json.loads(found.stdout or "null")
 
     def read(self, path):
-        """Like `get`, by the API's path. A poll with kubectl would take a fifth of a core."""
+        """Read one object by its API path. Polling with kubectl would take a fifth of a core."""
         trusted = ssl.create_default_context(cafile=self.ca_file)
         connection = http.client.HTTPSConnection(
             self.address, self._port, timeout=60, context=trusted
@@ -162,7 +162,7 @@ class ControlPlane:
         self._end("kube-apiserver")
 
     def start_api_server(self):
-        """Start it on the same port and store, and wait until it is ready."""
+        """Start the API server on the same port and store, and wait until it is ready."""
         self._spawn(
             "kube-apiserver",
             f"--etcd-servers={self._etcd_url}",

@@ -20,12 +20,15 @@ class Layout(Enum):
 
 
 class GcsLink:
-    """The GCS starts a poll each second, and one call for each actor that waits for the node."""
+    """The link from the GCS to one raylet.
+
+    The GCS starts a poll each second, and one call for each actor that waits for the node.
+    """
 
     def __init__(self):
         self.layout = Layout.NEW_RAY
         self.connected_at, self.state_changes = -math.inf, 7
-        # While replies are held up: since when, and by how many seconds.
+        # Set while replies are delayed: when the delay began, and its length in seconds.
         self._delay = None
         self._polls_are_answered = True
         self._waiting = set()
@@ -33,7 +36,7 @@ class GcsLink:
 
     @contextlib.contextmanager
     def delaying(self, seconds=math.inf, *, only_grants=False):
-        """The raylet's replies arrive late, or by default not at all. The GCS goes on calling."""
+        """Delay the raylet's replies, by default forever. The GCS keeps making calls."""
         assert not self._delay
         assert self.layout is Layout.NEW_RAY_WITH_TLS or not only_grants
         self._delay, self._polls_are_answered = (clock.now(), seconds), only_grants
@@ -43,13 +46,13 @@ class GcsLink:
             self._delay, self._polls_are_answered = None, True
 
     def reconnect(self):
-        """The open requests fail with the old connection. The GCS repeats them a second later."""
+        """Replace the connection. Open requests fail, and the GCS repeats them a second later."""
         self.connected_at, self.state_changes = clock.now(), self.state_changes + 3
         self._failed += len(self._waiting)
         self._waiting.clear()
 
     def health_check(self):
-        """Ray sends one now and then, on the channel of the lease requests."""
+        """Count a health check, which Ray sends now and then on the channel of lease requests."""
         self._failed += bool(self._delay)
         self._succeeded += not self._delay
 

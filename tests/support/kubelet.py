@@ -1,4 +1,4 @@
-"""A stand-in for a kubelet's port forwarding, so that a command by name reaches local Ray nodes.
+"""A stand-in for a kubelet's port forwarding, so that commands can reach local Ray nodes by name.
 
 The API server is real: it checks the user's rights, and passes each WebSocket on to this server.
 """
@@ -16,7 +16,7 @@ from lease_reaper.demo.cluster import free_port
 
 @contextlib.contextmanager
 def kubelet(plane, node_name):
-    """Pods with this `nodeName` are reached at their own IP, which must be on loopback."""
+    """Forward ports to each pod with this `nodeName`, at its own IP, which must be on loopback."""
 
     async def forward(request):
         path = "/api/v1/namespaces/{namespace}/pods/{pod}".format_map(request.match_info)

@@ -1,4 +1,4 @@
-"""Drops packets, and only ever in a network namespace that was made for that."""
+"""Cuts network links by dropping packets, only ever in a network namespace made for the test."""
 
 import contextlib
 import itertools
@@ -10,10 +10,11 @@ import psutil
 
 from tests.support.local_ray import process_named
 
-# The GCS then gives up on no node, however long its link is cut. The reaper cannot see this.
+# With this setting the GCS never marks a node dead, however long its link is cut. The reaper cannot
+# see the setting.
 PATIENT = {"RAY_health_check_failure_threshold": "1000"}
-# Which of the raylet's packets a one-way cut loses. With the last two, the GCS's calls still reach
-# the raylet and are acknowledged.
+# Which of the raylet's packets a one-way cut drops. With the last two choices, the GCS's calls
+# still reach the raylet and are acknowledged.
 ALL_PACKETS, ALL_PAYLOAD, LARGE_PACKETS = "", "tcp flags & psh != 0", "meta length > 1400"
 
 _HEAD_GROUP_ID = 4343
@@ -25,7 +26,7 @@ def require_own_network():
 
 
 def _add_rules(hook, rules):
-    """Returns the name of their table."""
+    """Add the nftables rules in a new table, and return the table's name."""
     require_own_network()
     name, lines = f"cut{next(_table_numbers)}", "".join(f"{rule}\n" for rule in rules)
     chain = f"chain packets {{\ntype filter hook {hook} priority 0\n{lines}}}"
@@ -44,7 +45,10 @@ def dropping(matches, hook="postrouting"):
 
 
 def mark_connections_of_later_heads(cluster):
-    """All nodes call from one address, so a head's connections are told apart by its group id."""
+    """Mark the connections of every head that starts from now on.
+
+    All nodes call from one address, so a head's connections are recognised by its Unix group id.
+    """
     spawn = cluster.spawn
 
     def spawn_head_in_its_group(node, command, **options):
@@ -71,7 +75,10 @@ def cut_both_ways(node):
 
 
 def cut_replies_to_grants(head, node):
-    """Only on the GCS's quietest connection. Under TLS a new Ray sends its polls on another."""
+    """Drop the raylet's replies only on the GCS's quietest connection, which carries the grants.
+
+    Under TLS, a new Ray sends its polls on another connection.
+    """
     ports = _raylet_ports(node)
     of_the_gcs = process_named(head, "gcs_server").net_connections()
 

@@ -15,7 +15,8 @@ from tests.support.tiers import program, unavailable
 from tests.support.waiting import until
 
 TIER = "real Ray"
-# The same code runs with a dump every second and graces to match. The demo's test has the defaults.
+# Tests run the same code with a dump every second, and grace periods to match. The demo's test uses
+# the defaults.
 QUICK_DUMPS = {"debug_dump_period_milliseconds": 1000}
 QUICK = {"exposed_grace_seconds": 2, "sweep_interval_seconds": 2}
 # `ray start` has no flag that leaves out the Ray Client server, and with the dashboard off it still
@@ -33,9 +34,9 @@ LEAN_FLAGS = ["--include-log-monitor=false", "--no-monitor"]
 
 
 class LeanCluster(LocalCluster):
-    """Without the processes that no scenario uses, which take half of the time of a head's start.
+    """A local cluster without the Ray processes that no scenario uses.
 
-    The demo and `make kuberay` run with all of them.
+    Those processes take half of a head's start time. The demo and `make kuberay` run all of them.
     """
 
     def _command(self, node):
@@ -44,7 +45,7 @@ class LeanCluster(LocalCluster):
 
     @setting_up()
     def restart(self, node):
-        """Every start of a node comes through here, also that of a new head in a failover."""
+        """Start a node. Every start comes through here, including a new head's in a failover."""
         super().restart(node)
 
 
@@ -63,7 +64,7 @@ def ray_cluster(node=None, system_config=None, kind=LeanCluster, **options):
 
 @contextlib.contextmanager
 def old_ray_cluster(version, *arguments, env=None, **options):
-    """Before 2.61 the GCS needs Redis to survive a failover."""
+    """A cluster of an older Ray, with the Redis that a GCS before 2.61 needs for a failover."""
     python = program(f"Ray {version}", "python", f"ray-{version}")
     port = free_port()
     redis = [program(f"Ray {version}", "redis-server"), "--bind", "127.0.0.1", "--save", ""]
@@ -78,7 +79,10 @@ def old_ray_cluster(version, *arguments, env=None, **options):
 
 @setting_up()
 def leak(ray, *waiting, options=""):
-    """A holds the resources, others wait, the head fails over and A ends. Returns the orphan."""
+    """Make a stale lease, and return the pid of its worker.
+
+    Actor A holds the resources and other actors wait for them. Then the head fails over and A ends.
+    """
     ray.occupy("A", options)
     ray.queue(*waiting or ["B"], options=options)
     ray.fail_over()
@@ -86,9 +90,10 @@ def leak(ray, *waiting, options=""):
 
 
 class Leaks:
-    """One failover for several tests. Each stale request waits for a resource of its own.
+    """A stock of stale requests from one failover, which several tests share.
 
-    So a test sees only the leak that it releases, of one GPU, and no GPU is ever idle.
+    Each stale request waits for a resource of its own. A test therefore sees only the leak that it
+    releases, which holds one GPU, and no GPU is ever idle.
     """
 
     @setting_up()
@@ -103,7 +108,7 @@ class Leaks:
         self._orphan = None
 
     def release(self):
-        """End the next holder. Returns the orphan."""
+        """End the next holder, and return the pid of the worker that gets the stale lease."""
         if self._orphan:
             # An earlier test must not have left its leak.
             until_ended(self._orphan)
@@ -137,12 +142,12 @@ def alive(pid):
 
 
 def until_ended(*pids):
-    """Ray frees a lease when its worker's socket closes. The process ends a moment later."""
+    """Wait for processes to end. Ray frees a lease a moment earlier, when its socket closes."""
     until(lambda: not any(map(alive, pids)), f"the end of {pids}", timeout=30)
 
 
 def command_lines(processes):
-    """Each process with its words. Workers come and go, so one that has ended is left out."""
+    """Yield each process with its command line, skipping workers that have ended meanwhile."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             yield process, process.cmdline()

@@ -1,4 +1,4 @@
-"""A model of a GCS, raylets and workers on a virtual clock, for faults that Ray cannot give.
+"""A model of a GCS, raylets and workers on a virtual clock, for faults too hard to cause in Ray.
 
 `Cluster` is the state of Ray. A `World` is a cluster with one scanner beside it, which is what the
 scripted tests need.
@@ -41,29 +41,29 @@ PERIOD = 10
 
 @dataclass(eq=False)
 class Process:
-    """A worker. It has its lease unless it is in the idle pool."""
+    """A worker process. It holds its lease unless it is in the idle pool."""
 
     raylet: "Raylet"
     lease: Lease
     says: WorkerStats
     answers: bool = True
-    # It answers its raylet, and no reaper.
+    # The worker answers its raylet, but no reaper can reach it.
     firewalled: bool = False
     dies: bool = True
-    # A ghost's process is gone, and its lease is not.
+    # False for a ghost lease: the process is gone, but its lease remains.
     exists: bool = True
     # The raylet's connection to a silent worker has failed, so its calls no longer hang.
     given_up_on: bool = False
     pooled: bool = False
-    # It was started in advance, so its row in the GCS has no job.
+    # The worker was started in advance, so its row in the GCS has no job.
     prestarted: bool = False
-    # In `ray.get`: it has given its CPUs back, and the dump leaves it out.
+    # The worker waits in `ray.get`. It has given its CPUs back, and the dump leaves it out.
     blocked: bool = False
     # For a task's lease: who asked for it, and what it runs. For an owner: its unfinished tasks.
     owner: "Process | None" = None
     task_id: str | None = None
     owns: set = field(default_factory=set)
-    # The tasks of its own that have no lease yet.
+    # The tasks that this worker owns and that have no lease yet.
     waits_for: list = field(default_factory=list)
     started: float = field(default_factory=clock.now)
 
@@ -96,7 +96,7 @@ class Process:
         return {name: x for name, x in held.items() if not (self.blocked and "CPU" in name)}
 
     def finish(self):
-        """Its task ends. An owner that is alive would then give the lease back."""
+        """End the worker's task. An owner that is alive would then give the lease back."""
         self.owner.owns.discard(self.task_id)
         self.blocked = False
         self.become(tasks_running=0)
@@ -114,29 +114,31 @@ class Raylet:
     live_requests: list = field(default_factory=list)
     link: GcsLink = field(default_factory=GcsLink)
     kills: bool = True
-    # Its resources, for advice: the `available` and `total` of its load.
+    # Overrides for the `available` and `total` of the raylet's load, for tests of advice.
     resources: dict = field(default_factory=dict)
-    # Overrides for the dumps to come, an error to raise, or "hang".
+    # `in_dumps` overrides fields of later dumps. `fault` is an error for a fetch to raise, or
+    # "hang".
     in_dumps: dict = field(default_factory=dict)
     fault: object = None
     frozen: bool = False
     dump: Dump | None = None
-    # How many workers a dump looks at, the oldest first.
+    # The most workers that a dump lists. It takes the oldest first.
     cap: int = 129
     gcs_restarts: int = 0
-    # False once it has missed a new GCS's announcement. It then hears of no death.
+    # False once the raylet has missed a new GCS's announcement. It then learns of no death.
     subscribed: bool = True
-    # What it reserves for each group, by the group's id.
+    # The resources reserved for each placement group, by the group's id.
     bundles: dict = field(default_factory=dict)
-    # Grants whose workers have not started, and those that it counts though Ray has killed them.
+    # Grants whose workers have not started, and grants that the raylet still counts although Ray
+    # has killed their workers.
     starting: list = field(default_factory=list)
     overcounted: list = field(default_factory=list)
-    # Resources that are in use for no reason that anybody knows.
+    # Resources that are in use and have no known holder.
     lost: list = field(default_factory=list)
 
     @property
     def amounts(self):
-        """Its totals and its free amounts. Tests may lease more than it has."""
+        """The raylet's total and free amounts. Tests may lease more than the total."""
         held = [each.holds for each in self.processes.values()]
         held += [grant.resources for grant in self.starting]
         used = added([*held, *self.bundles.values(), *self.lost])
@@ -154,11 +156,11 @@ class Raylet:
         return Load(queued, **{"total": total, "available": free} | self.resources)
 
     def ask(self, resources=GPU):
-        """A live request joins its queue."""
+        """Add a live request to the raylet's queue."""
         self.live_requests.append(resources)
 
     def exists(self, pid):
-        """With this, a raylet can stand for a sidecar's view of its node's processes."""
+        """Whether a process exists. This lets a raylet stand in for a sidecar's process table."""
         return any(each.lease.pid == pid and each.exists for each in self.processes.values())
 
     def write_dump(self, period=PERIOD):
@@ -209,7 +211,7 @@ class Cluster:
         self.notices, self.releases = [], []
         # The raylets that were told to subscribe again.
         self.resubscribed = []
-        # It has neither of those two calls, and cannot confirm a kill.
+        # An old Ray cannot publish deaths or release bundles, and cannot confirm a kill.
         self.is_old = False
         self.head_starts = [1000]
         self._ended = {}
@@ -219,11 +221,11 @@ class Cluster:
         self.head = self.add_node(is_head=True, started=1000)
 
     def new_id(self):
-        """In hex, and unlike any other in its first digits."""
+        """Return a hex id whose first digits differ from those of every other id."""
         return f"{next(self._ids):06d}".ljust(32, "a")
 
     def add_node(self, *, started=0, **fields):
-        """By default it is older than the head, and so has outlived a GCS."""
+        """Add a node. By default it is older than the head, and so has outlived a GCS."""
         number = next(self._ids)
         address = f"10.0.{number // 250}.{number % 250 + 1}"
         node = Node(self.new_id(), address, resources=GPU, started=started, **fields)
@@ -239,7 +241,7 @@ class Cluster:
         return process
 
     def grant(self, raylet, queue):
-        """The first request of that queue gets a worker."""
+        """Give a worker to the first request in the queue."""
         return self.orphan(raylet, queue.pop(0))
 
     def healthy_actor(self, raylet, **options):
@@ -270,7 +272,7 @@ class Cluster:
         return self.healthy_actor(raylet, resources={}, job_id=job_id)
 
     def task(self, raylet, owner, resources=GPU, *, runs=True):
-        """A lease for a task. Unless it `runs`, the worker has not been sent one."""
+        """Lease a worker for a task. If `runs` is false, the worker has not been sent the task."""
         says = {"tasks_run": 1, "tasks_running": 1, "job_id": owner.says.job_id} if runs else {}
         process = self.orphan(raylet, resources, "train", **says)
         process.owner, process.task_id = owner, self.new_id()
@@ -278,7 +280,7 @@ class Cluster:
         return process
 
     def die_unheard(self, owner):
-        """It dies in a failover, and the raylets subscribe to the new GCS too late to hear."""
+        """End an owner during a failover. The raylets subscribe too late to learn of its death."""
         self.bind(owner, owner.says.actor_id, ActorState.DEAD)
         self.end(owner)
         self._ended[owner.id] = self.head.node.started - 5
@@ -286,7 +288,7 @@ class Cluster:
             raylet.gcs_restarts += raylet.node.started < self.head.node.started
 
     def group(self, raylet, resources=GPU, state="CREATED"):
-        """Returns its id, and the resources of work that takes all of it."""
+        """Add a placement group. Returns its id, and the resources of work that would fill it."""
         group_id = self.new_id().ljust(36, "0")
         self.groups.append(PlacementGroup(group_id, "", 0, [Bundle(0, raylet.node.id, resources)]))
         self.change_group(group_id, state=state)
@@ -304,7 +306,7 @@ class Cluster:
         return actor_id
 
     def end(self, process, exit_detail=""):
-        """Returns the worker of the stale request that is granted next, if there is one."""
+        """End a worker. Returns the worker of the stale request that is granted next, if any."""
         raylet = process.raylet
         del raylet.processes[process.id]
         self.dead[process.id] = exit_detail
@@ -312,16 +314,19 @@ class Cluster:
         return self.grant(raylet, raylet.stale_requests) if raylet.stale_requests else None
 
     def deliver_kill(self, process, actor_id, cause):
-        """Returns whether it ended the worker. A silent one gets SIGKILL, and leaves no cause."""
+        """Apply a kill, and return whether it ended the worker.
+
+        A silent worker gets SIGKILL, and leaves no death cause.
+        """
         matches = process.says.actor_id == actor_id if process.answers else not process.given_up_on
-        # Only the raylet's drop of a worker has no cause. It ends the worker whatever that is.
+        # A kill with no cause is the raylet dropping the worker, which ends any worker.
         matches = matches or not cause
         if ends := process.alive and process.dies and matches:
             self.end(process, cause if process.answers else "")
         return ends
 
     def deliver_notices(self, worker_ids):
-        """Returns the workers that the raylets have ended. They do not check that it is true."""
+        """Apply death notices, and return the workers that end. Raylets do not verify a notice."""
         owned = (x for x in self._workers.values() if x.owner and x.owner.id in worker_ids)
         owned = (each for each in owned if each.raylet.subscribed)
         ended = [each for each in owned if each.alive and each.dies and not each.pooled]
@@ -332,7 +337,7 @@ class Cluster:
         return ended
 
     def deliver_release(self, raylet, group_id):
-        """Returns the workers that were inside, and have been killed."""
+        """Release a placement group's bundles, and return the workers inside, which are killed."""
         inside = [x for x in raylet.processes.values() if group_id in str(x.lease.resources)]
         for process in inside:
             self.end(process)
@@ -372,7 +377,7 @@ class Cluster:
         self.head_starts.append(self.head.node.started)
 
     def fail_over(self):
-        """As in a pod, where the new GCS often has the pid of the old."""
+        """Replace the head and keep the GCS's pid, as often happens in a pod."""
         self.replace_head()
         self.break_connection()
 
@@ -385,7 +390,7 @@ class Cluster:
 
 
 class World(Cluster):
-    """It is also its scanner's source of policy."""
+    """A cluster with one scanner beside it. It is also the scanner's source of policy."""
 
     def __init__(self):
         super().__init__()
@@ -395,7 +400,8 @@ class World(Cluster):
         self.calls = []
         self.events = []
         self.listeners = [self.events.append]
-        # Each is run once: as the next call of that name arrives, or while its reply is on its way.
+        # Actions by the name of a call. Each runs once: `before` when the next such call arrives,
+        # and `after` while its reply is on the way.
         self.before = defaultdict(list)
         self.after = defaultdict(list)
         self._tasks = []

@@ -19,7 +19,7 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def environment(env=None, **settings):
-    """Nothing of the caller's: no kubeconfig, no Ray token, no setting."""
+    """Build an environment with none of the caller's kubeconfig, Ray token or settings."""
     named = {f"LEASE_REAPER_{name.upper()}": str(value) for name, value in settings.items()}
     return {"PATH": os.environ["PATH"], "HOME": "/nonexistent", **(env or {}), **named}
 
@@ -38,7 +38,10 @@ def run(*arguments, env=None, stdin="", command=COMMAND, **settings):
 
 
 def scan(cluster, *flags, without="stale-request", **settings):
-    """The exit code and the JSON. Most scenarios keep stale requests in stock, and ignore them."""
+    """Run `scan`, and return its exit code and its JSON.
+
+    Most scenarios keep stale requests queued for later tests, so that kind is left out by default.
+    """
     arguments = ("scan", "--address", cluster.address, "--output", "json", *flags)
     done = run(*arguments, env=cluster.env, **settings)
     print(done.stderr)
@@ -52,7 +55,7 @@ def outcomes(findings):
 
 
 def get(url, token=None):
-    """The status and the text. The status is None if nothing listens yet."""
+    """Return the HTTP status and the text. The status is None if nothing listens yet."""
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
         with _DIRECT.open(urllib.request.Request(url, headers=headers), timeout=30) as reply:
@@ -80,7 +83,7 @@ def total(exposition, name, **labels):
 
 
 class Service:
-    """`watch`, `operator` or `sidecar`."""
+    """A running `watch`, `operator` or `sidecar` process."""
 
     def __init__(
         self, folder, *arguments, env=None, listen=None, enter=(), command=COMMAND, **settings
@@ -140,7 +143,7 @@ class Service:
         return total(self.get("/metrics")[1], name, **labels)
 
     def document(self):
-        """An operator is asked with its own login, which may read every report that it writes."""
+        """Fetch `/findings`. An operator is sent its own token, which may read all its reports."""
         token = self._kubeconfig and token_in(self._kubeconfig)
         return json.loads(self.get("/findings", token)[1])
 
@@ -155,7 +158,7 @@ class Service:
         until(inspected, f"{nodes} nodes to be inspected")
 
     def until_swept(self, times=3):
-        """For showing that something does not happen: it has had its chances."""
+        """Wait for more scans, so that a test can show that something does not happen."""
         sweeps = lambda: self.metric("scan_duration_seconds_count") or 0  # noqa: E731
         target = sweeps() + times
         until(lambda: sweeps() >= target, f"{times} more sweeps")

@@ -16,7 +16,7 @@ SHORT |= {**QUICK, "unaccounted_grace_seconds": 6, "graceful_shutdown_seconds": 
 
 
 def add_capped_node(cluster, **resources):
-    """Its raylet's environment has its dump look at one worker. A large node's stops at 129."""
+    """Add a node whose dump lists only one worker, to imitate a large node past the cap of 129."""
     cluster.env["RAY_worker_max_resource_analysis_iteration"] = "0"
     try:
         return cluster.add_node(**resources)
@@ -25,7 +25,7 @@ def add_capped_node(cluster, **resources):
 
 
 def load_strays(driver, device=""):
-    """Gives the driver the ways to lose a process. A plain file stands for the device."""
+    """Load the functions that leak a process into the driver. A plain file acts as the device."""
     driver.run(f"DEVICE = {str(device)!r}\n{(ROOT / 'tests/sidecar/strays.py').read_text()}")
 
 
@@ -39,7 +39,7 @@ def dump_file(ray):
 
 
 def next_lease(ray, resource, known):
-    """The next lease of this resource to a pid that is not known, from the raylet's own file."""
+    """Wait for the raylet's own dump file to list a lease of this resource to a pid not `known`."""
 
     def listed():
         try:
@@ -52,13 +52,16 @@ def next_lease(ray, resource, known):
 
 
 def until_the_raylet_gives_up_on_a_worker(ray):
-    """Its connection to a ghost fails 20 s after this call, which Ray's dashboard makes too."""
+    """Wait until the raylet's connection to a silent worker has failed.
+
+    The connection fails 20 s after a call for node stats, which Ray's dashboard makes too.
+    """
     silent = lambda: (stats := ray.read(RayClient.node_stats)) and stats.silent  # noqa: E731
     until(silent, "the raylet's connection to the worker to fail")
 
 
 class Tasks:
-    """GPU tasks on the scenario's node, with owners on another. Each runs until it is let go."""
+    """GPU tasks on the scenario's node, with owners on another node. Each runs until `let_go`."""
 
     def __init__(self, ray, home=None, options=""):
         self.ray, self._gate = ray, ray.cluster.folder / "gate"
@@ -69,11 +72,11 @@ class Tasks:
         )
 
     def submit(self, owner, name):
-        """Returns the owner's pid. It is a detached actor, made at its first use."""
+        """Submit a task and return its owner's pid. Owners are detached actors, made on demand."""
         return self._call(owner, "submit", name)
 
     def adopt(self, owner, name):
-        """Returns the pid of a detached child, which is in its constructor until it is let go."""
+        """Start a detached child and return its pid. Its constructor runs until `let_go`."""
         self._call(owner, "adopt", name)
         return self.until_running(name)
 
@@ -94,7 +97,10 @@ class Tasks:
 
     @setting_up()
     def kill_in_a_failover(self, owner_pid, just_before=lambda: None, *, and_also=()):
-        """The node's raylet is frozen until the new GCS has published the death."""
+        """Kill the owner during a failover, so that the node's raylet misses the death.
+
+        The raylet is frozen until the new GCS has published the death.
+        """
         ray = self.ray
         raylet = process_named(ray.node, "raylet/raylet")
 
@@ -125,7 +131,10 @@ class Tasks:
 
 
 def orphan_tasks(tasks):
-    """On a node with two GPUs left. Returns the pids of the ended task and of the running one."""
+    """Orphan two tasks, and return the pids of the ended task and of the running task.
+
+    The node must have two free GPUs.
+    """
     tasks.submit("doomed", "ended")
     ended = tasks.until_running("ended")
     owner = tasks.submit("doomed", "endless")
@@ -136,7 +145,7 @@ def orphan_tasks(tasks):
 
 
 def removed_group(ray, bundles):
-    """Returns its id."""
+    """Create a placement group, remove it, and return its id."""
     group_id = ray.driver.run(
         f"group = ray.util.placement_group({bundles})\nassert group.wait(60)\ngroup.id.hex()"
     )
@@ -147,16 +156,16 @@ def removed_group(ray, bundles):
 
 
 def reserve_again(ray, group_id, commit=True, only=None):
-    """As `reserve`, on a node where nothing else takes a GPU. It returns once a dump shows it."""
+    """Call `reserve`, and wait until a dump shows it. Nothing else on the node may take a GPU."""
     free = until(lambda: ray.read(RayClient.load), "the load").available.get("GPU")
     reserve(ray, group_id, commit, only)
     until_dump(ray, lambda dump: dump.free["GPU"] < free, "the reservation")
 
 
 def reserve(ray, group_id, commit=True, only=None):
-    """Put a removed group's bundles back on the raylet, as if it had never heard of the removal.
+    """Put a removed placement group's bundles back on the raylet, as if the removal was lost.
 
-    For the versions of Ray that cannot be told to drop that call.
+    This is for the versions of Ray that cannot be told to drop the call that removes bundles.
     """
 
     async def call(client, node):

@@ -9,7 +9,7 @@ from tests.support.model import World
 
 
 def scan_the_model(monkeypatch, arrange, **settings):
-    """`arrange(world, node)` sets the scene. Returns the exit code and the world."""
+    """Run `scan` after `arrange(world, node)` has set up. Returns the exit code and the world."""
     world = World()
 
     def scanner(way, listener, once):

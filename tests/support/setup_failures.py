@@ -1,4 +1,4 @@
-"""Tells a scenario that could not be set up from a fault of the product.
+"""Distinguishes a scenario that could not be set up from a fault of the product.
 
 pytest runs a test once more if it fails with `SetupFailed`, and for no other failure. See
 `only_rerun` in pyproject.toml. If the second attempt fails too, the test fails.
@@ -19,9 +19,10 @@ class SetupFailed(AssertionError):
 
 @contextlib.contextmanager
 def setting_up():
-    """Marks steps that only drive Ray. A wait that runs out among them becomes `SetupFailed`.
+    """Mark steps that only drive Ray. A wait that times out among them becomes `SetupFailed`.
 
-    A reaper that is already running may be what broke the step, so then the failure stays final.
+    If a reaper is already running, it may be what broke the step, so the test is then not run
+    again.
     """
     beside_a_reaper = any(map(_is_a_reaper, psutil.Process().children()))
     try:

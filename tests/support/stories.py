@@ -1,6 +1,6 @@
-"""What happens to the workers of the model in a random history: leaks, and their look-alikes.
+"""Stories of the model's workers in a random history: leaks, and healthy work that looks leaked.
 
-A story depends on its own chance alone, never on what a reaper does.
+A story depends only on its own random generator, `chance`, and never on what a reaper does.
 """
 
 import asyncio
@@ -13,13 +13,14 @@ from lease_reaper.runtime import clock
 from tests.support.gcs_link import KEEPALIVE_TIMEOUT, SECONDS_TO_REPEAT_REQUESTS, Layout
 from tests.support.model import GPU, JOB
 
-# A cut link outlasts every grace. A shutdown is what the default graces are meant to outlast.
+# In seconds. A cut link can outlast every grace period. The default grace periods are meant to
+# outlast a shutdown.
 LONGEST_CUT, LONGEST_SHUTDOWN = 300, 35
 
 
 @dataclass(eq=False)
 class Loss:
-    """A leak that is no worker. To the checks of a history it looks like a `Process`."""
+    """A leak that is not a worker. It has the attributes of `Process` that the invariants read."""
 
     raylet: object
     id: str
@@ -35,11 +36,11 @@ class Loss:
 class Stories:
     def __init__(self, cluster):
         self.cluster = cluster
-        # When each worker that is truly leaked became so. Every other worker is healthy.
+        # The time at which each true leak began. Every other worker is healthy.
         self.leaked_at = {}
         self._one_cut_at_a_time = defaultdict(asyncio.Lock)
         self.leaks = [self.stale_grant, self.zombie]
-        # These need no kill: see `Loss`, and `Cluster.deliver_notices`.
+        # These leaks need no kill: see `Loss` and `Cluster.deliver_notices`.
         self.other_leaks = [self.orphaned_task, self.leaked_bundle, self.unknown_leak]
         self.other_lookalikes = [
             *(self.stream_of_tasks, self.blocked_task, self.stopped_owner),
@@ -48,7 +49,7 @@ class Stories:
         self.lookalikes = [self.slow_grant, self.slow_shutdown, self.silence, self.busy_worker]
 
     def worker(self, node, **says):
-        """It gets the lowest pid that is free, so pids are reused all the time."""
+        """Start a worker with the lowest free pid, so that pids are reused all the time."""
         return self._with_lowest_pid(self.cluster.orphan(node, **says))
 
     def _with_lowest_pid(self, process):
@@ -94,7 +95,8 @@ class Stories:
         process.become(actor_id=actor_id)
         self.cluster.start_actor_on(process)
 
-    # One-way cuts: the GCS's calls reach the raylet. Each returns the worker that the actor gets.
+    # One-way cuts, in which the GCS's calls still reach the raylet. Each method returns the worker
+    # that the actor gets.
 
     def _grant(self, node):
         return self._with_lowest_pid(self.cluster.grant(node, node.live_requests))
@@ -107,7 +109,7 @@ class Stories:
         return process
 
     async def _replies_lag(self, node, chance):
-        """Old replies keep arriving, while the grant's is still on its way."""
+        """Old replies keep arriving, while the reply with the grant is still on its way."""
         lag = chance.uniform(1, KEEPALIVE_TIMEOUT)
         with node.link.delaying(lag):
             await asyncio.sleep(lag)
@@ -125,7 +127,7 @@ class Stories:
         return process
 
     async def _only_grants_stop(self, node, chance):
-        """The polls are answered. If the raylet drops the connection, the lease goes stale."""
+        """Only the polls are answered. If the raylet drops the connection, the lease goes stale."""
         with node.link.delaying(only_grants=True):
             process = self._grant(node)
             await asyncio.sleep(KEEPALIVE_TIMEOUT)
@@ -159,7 +161,7 @@ class Stories:
     # Tasks and bundles
 
     def _task(self, node, resources=GPU, **options):
-        """Its owner is on the same node, so that it lasts as long."""
+        """Start a task whose owner is on the same node, so that the owner lasts as long."""
         owner = self.worker(node, resources={}, job_id=JOB)
         self.cluster.start_actor_on(owner)
         return self._with_lowest_pid(self.cluster.task(node, owner, resources, **options))
@@ -187,9 +189,9 @@ class Stories:
         self._end_actor(tenant)
 
     async def unknown_leak(self, node, chance):
-        """Only a person can cure it, and one does in the end.
+        """Resources are lost in a way that only a person can cure, and a person finally does.
 
-        Not CPUs alone: a blocked task can hide those, as docs/safety.md says.
+        The loss is never of CPUs alone, because a blocked task can hide those. See docs/safety.md.
         """
         lost, cured = chance.choice([{"GPU": 1}, {"TPU": 4}, {"licence": 0.5}]), []
         node.lost.append(lost)
@@ -203,7 +205,7 @@ class Stories:
         self._end(process)
 
     async def stream_of_tasks(self, node, chance):
-        """Its worker then joins the idle pool for a while."""
+        """A worker runs a stream of tasks, and then joins the idle pool for a while."""
         worker = self._task(node, chance.choice([GPU, {"CPU": 1}]))
         for number in range(2, chance.randint(2, 60)):
             await asyncio.sleep(4)
@@ -220,7 +222,7 @@ class Stories:
         self._end(task)
 
     async def stopped_owner(self, node, chance):
-        """Its lease looks orphaned, and is used once the owner wakes."""
+        """An owner is stopped, so its task's lease looks orphaned until the owner resumes."""
         task = self._task(node, runs=False)
         task.owner.answers = False
         await asyncio.sleep(chance.uniform(0, 300))

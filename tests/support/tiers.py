@@ -1,4 +1,4 @@
-"""Tiers of tests that need more than Python, and what happens where that is missing."""
+"""Finds the programs that some tiers of tests need, and skips a tier if one is missing."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ RELEASED_COMMIT = "a1c5e64"
 
 
 def unavailable(tier, why):
-    """Skip by the tier's name. In CI every tier must run."""
+    """Skip the test and name its tier. In CI the test fails instead, since every tier must run."""
     message = f"the {tier} tier cannot run: {why}"
     if os.environ.get("CI"):
         pytest.fail(message, pytrace=False)

@@ -1,4 +1,4 @@
-"""Wait for a condition, never for a time."""
+"""Helpers that wait for a condition, so that no test has to sleep for a fixed time."""
 
 import contextlib
 import time
