@@ -15,7 +15,7 @@ CAMEL_CASE = re.compile("([A-Z][a-z]+){2,}")
 
 
 def reasons_in_the_source():
-    """The words in CamelCase of each module that makes or posts an Event."""
+    """Yield the kinds' reasons, and the CamelCase strings of each module that posts Events."""
     yield from (kind.event_reason for kind in KINDS if kind.event_reason)
     for path in (ROOT / "operator/lease_reaper/controller").rglob("*.py"):
         source = path.read_text()

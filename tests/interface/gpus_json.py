@@ -15,7 +15,7 @@ REPLICA = {"namespace": "serve", "name": "SERVE_REPLICA::a", "class_name": "Serv
 
 
 async def gpus_documents():
-    """One for that cluster, and one for a cluster that cannot be reached."""
+    """Return the document for the model cluster, and another for an unreachable cluster."""
     world, error = World(), ReadError(Cause.UNREACHABLE, "It cannot be reached.")
     node, broken = world.add_node(), world.add_node()
     node.node = replace(node.node, resources={"GPU": 6, "CPU": 6}, pod="worker")

@@ -1,4 +1,4 @@
-"""Whatever a release has offered to programs, every later one offers too.
+"""Tests that whatever a release has offered to programs, every later release offers too.
 
 `tests/kube/test_upgrade.py` does the same for a released operator's report, and its sidecar.
 """
@@ -47,13 +47,13 @@ def leak_and_a_blind_spot(world, node):
         (leak_and_a_blind_spot, "audit", 2),
     ],
 )
-def test_the_exit_codes_of_scan(monkeypatch, capsys, arrange, mode, code):
+def test_scan_keeps_its_released_exit_codes(monkeypatch, capsys, arrange, mode, code):
     assert scan_the_model(monkeypatch, arrange, mode=mode, output="json")[0] == code
     document = json.loads(capsys.readouterr().out)
     assert (document["schema"], document["complete"]) == (1, code != scan.INCOMPLETE)
 
 
-async def test_the_operators_routes_and_what_a_released_sidecar_needs_of_policy():
+async def test_the_operator_keeps_its_routes_and_the_policy_that_a_released_sidecar_needs():
     async with Platform() as platform:
         replica = platform.start_replica()
         await replica.operator.cache.changed.wait()
@@ -77,7 +77,10 @@ async def test_the_operators_routes_and_what_a_released_sidecar_needs_of_policy(
 
 
 class TestOutputThatCannotBeWritten:
-    """`tests/real_ray/test_clients.py` does this with `scan`, whose exit 1 would mean a leak."""
+    """Tests with `--version` and `--help`.
+
+    `tests/real_ray/test_clients.py` does the same with `scan`, whose exit 1 would mean a leak.
+    """
 
     @pytest.fixture(params=["--version", "--help"])
     def run(self, request):
@@ -95,5 +98,5 @@ class TestOutputThatCannotBeWritten:
         message = "lease-reaper: The output cannot be written: No space left on device.\n"
         assert run("> /dev/full") == (2, message)
 
-    def test_a_reader_that_has_gone_is_none(self, run):
+    def test_a_closed_pipe_is_not_an_error(self, run):
         assert run("| true") == (0, "")

@@ -1,7 +1,7 @@
-"""Grants a live actor's request behind several kinds of cut, beside an enforcing reaper.
+"""Grants a live actor's request behind several kinds of cut link, beside an enforcing reaper.
 
-Each cut has its own node, so that they all run at once. This drops packets, and so it runs in a
-network namespace of its own.
+Each cut has its own node, so that they all run at once. This script drops packets, and so it runs
+in a network namespace of its own.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ PAST_EVERY_WAIT = Graces.undelivered_reply + 8
 class Cut:
     name: str
     make: Callable[[Scenario], contextlib.AbstractContextManager]
-    # The link returns so many seconds after the reaper has first seen the lease.
+    # The link is restored this many seconds after the reaper has first seen the lease.
     seconds: float = PAST_EVERY_WAIT
     # Whether no reply at all reaches the GCS, with TLS or without.
     stops_every_reply: bool = False
@@ -51,7 +51,7 @@ CUTS = (
     Cut("full", lambda ray: links.cut_both_ways(ray.node), stops_every_reply=True),
     Cut("payload", _payload, stops_every_reply=True),
     Cut("polled", _payload, stops_every_reply=True, is_polled=True),
-    # These two return just as the short grace period ends, and just as the longest wait does.
+    # These two cuts end just as the short grace period ends, and just as the longest wait ends.
     Cut("brief", _payload, seconds=Graces.confirmed_live),
     Cut("late", _grants, seconds=Graces.undelivered_reply - 1),
 )
@@ -62,7 +62,7 @@ def asking_for(resource):
 
 
 class CutNode:
-    """A node with one slot. An actor holds the slot, and the actor named for the cut wants it."""
+    """A node with one slot. An actor holds the slot, and an actor named after the cut wants it."""
 
     def __init__(self, home, cut):
         self.cut, self._link = cut, contextlib.ExitStack()
@@ -98,10 +98,10 @@ class CutNode:
         return [x["held_because"] or x["outcome"] for x in findings if x["pid"] == self._granted]
 
     def mend_when_due(self, watch):
-        """Returns whether the link is back."""
+        """Restore the link if its time has come, and return whether the link is back."""
         if self.cut.is_polled:
             self.ray.queued()
-        # Where the reply gets through all the same, the reaper may never see a suspect.
+        # If the reply gets through despite the cut, the reaper may never see a suspect.
         if not self._seen and (self.shown(watch) or self.ray.driver.run(self._has_started)):
             self._seen = time.monotonic()
         is_due = self._seen and time.monotonic() >= self._seen + self.cut.seconds
@@ -136,7 +136,7 @@ def cut_nodes(cluster, cuts, env=None):
 def grant_behind_the_cuts(nodes):
     for node in nodes:
         node.cut_link()
-    # The GCS polls once a second. A large reply is then stuck in front of the grant's small one.
+    # The GCS polls once a second. A large reply is then stuck in front of the grant's small reply.
     time.sleep(2)
     for node in nodes:
         node.free_the_slot()
@@ -145,7 +145,10 @@ def grant_behind_the_cuts(nodes):
 
 
 def no_cut_harms_an_actor(cluster, folder, env=None):
-    """Returns how many leases were reaped: those whose reply was lost, and was not sent again."""
+    """Check that every actor starts, and return how many leases were reaped.
+
+    A lease is rightly reaped if its reply was lost and was not sent again.
+    """
     with cut_nodes(cluster, CUTS, env) as (home, nodes):
         arguments = ("watch", "--address", home.cluster.address, "--enforce")
         with Service(
@@ -160,7 +163,8 @@ def no_cut_harms_an_actor(cluster, folder, env=None):
                 return all(mended)
 
             until(all_are_back, "the cuts to end", timeout=240, interval=0.2)
-            # An actor whose worker was killed would hang, or die: it may not restart.
+            # An actor whose worker was killed would hang or die, because it is not allowed to
+            # restart.
             started = {home.until_started(node.cut.name) for node in nodes}
             print({node.cut.name: node.shown(watch) for node in nodes})
             assert started.isdisjoint(watch.killed_pids())

@@ -99,7 +99,7 @@ def before_failover():
 
 
 def after_failover():
-    """Returns the names of the files that will show that each has reached its state."""
+    """Start the later look-alikes. Returns the names of the files that show each is in place."""
     global unpickling_actor, unpickling_task, slow_environment, reborn, pids
     unpickling_actor = Plain.remote(SlowToUnpickle("actor-unpickling"))
     unpickling_task = echo.options(max_retries=0).remote(SlowToUnpickle("task-unpickling"))
@@ -130,7 +130,7 @@ def after_failover():
 
 
 def results():
-    """By look-alike, whether it came to its right result."""
+    """Return whether each look-alike came to its right result, by name."""
     unpickled_in = ray.get(unpickling_actor.pid.remote())
     right = {
         "actor that was unpickling": unpickled_in == pid_at_gate("actor-unpickling"),

@@ -1,4 +1,4 @@
-"""Owners of tasks, and their tasks. This runs inside a Ray driver, with two names set."""
+"""Owners of tasks, and their tasks. This runs inside a Ray driver, with GATE and OPTIONS set."""
 
 import os
 import time
@@ -11,7 +11,7 @@ OPTIONS: dict = globals()["OPTIONS"]
 
 
 def run_until_let_go(name):
-    """That is, until the file GATE.NAME.go exists."""
+    """Run until the file GATE.NAME.go exists."""
     Path(f"{GATE}.{name}").write_text(str(os.getpid()))
     while not Path(f"{GATE}.{name}.go").exists():
         time.sleep(0.1)

@@ -1,4 +1,4 @@
-"""`gpus` names the devices of each accelerator that Ray gives out device by device."""
+"""Tests that `gpus` names the devices of each accelerator that Ray assigns device by device."""
 
 import json
 

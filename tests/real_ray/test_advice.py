@@ -1,4 +1,4 @@
-"""Why a GPU is idle when the cause is not a leak."""
+"""Tests on real Ray of the advice on why a GPU is idle when the cause is not a leak."""
 
 import pytest
 
@@ -32,7 +32,7 @@ def until_a_group_waits(ray):
 
 
 @pytest.mark.long
-def test_a_starved_gpu_and_its_healthy_counterparts(ray):
+def test_a_starved_gpu_gets_advice_and_an_unwanted_or_busy_gpu_does_not(ray):
     pids = [ray.occupy(name, "num_gpus=0") for name in ("first", ODD_NAME)]
     seen_by_the_gcs(ray, lambda load: not load.available.get("CPU"))
     until_dump(ray, lambda dump: len(dump.leases) == 2, "a dump with both")
@@ -64,7 +64,7 @@ def test_a_starved_gpu_and_its_healthy_counterparts(ray):
 
 
 @pytest.mark.long
-def test_an_idle_placement_group_and_its_healthy_counterparts(ray):
+def test_an_idle_placement_group_gets_advice_and_a_young_or_busy_group_does_not(ray):
     ray.driver.run("group = ray.util.placement_group([{'GPU': 1, 'CPU': 1}], name='forgotten')")
     seen_by_the_gcs(ray, lambda load: any("GPU_group" in name for name in load.available))
     assert advice(ray) == [], "a group that is still young"

@@ -1,4 +1,4 @@
-"""The leaks that only a balance shows: orphaned tasks, bundles, and leases that a dump omits."""
+"""Tests of the leaks that only a node's balance shows: tasks, bundles and unlisted leases."""
 
 import json
 import os
@@ -49,7 +49,7 @@ def test_a_dead_owners_tasks_are_named_and_then_ended_and_nothing_else_is():
         ray.end("holder")
         known = {holder, healthy, ended, endless, child, starting}
         with setting_up():
-            # If the raylet has heard of the death after all, it has dropped the queued request.
+            # If the raylet did learn of the death, it has dropped the queued request.
             dump = until_dump(ray, lambda dump: {x.pid for x in dump.leases} - known, "the grant")
         [granted_later] = {lease.pid for lease in dump.leases} - known
         orphans = {ended, endless, granted_later}
@@ -62,7 +62,7 @@ def test_a_dead_owners_tasks_are_named_and_then_ended_and_nothing_else_is():
         assert [bool(by_pid[pid]["task_id"]) for pid in (ended, endless)] == [False, True]
         assert all(map(alive, orphans))
 
-        # A worker that is stopped may be the owner, for all that can be seen.
+        # As far as the reaper can see, a stopped worker may be the owner.
         stopped = tasks.submit("other", "waiting too")
         os.kill(stopped, signal.SIGSTOP)
         try:
@@ -119,9 +119,9 @@ def test_a_removed_groups_bundle_is_released_once_it_is_empty_and_a_live_group_s
 
 
 @pytest.mark.long
-def test_on_a_node_past_its_cap_no_leak_is_clean_and_with_an_empty_pool_all_are_reaped(tmp_path):
+def test_unlisted_leaks_are_reported_and_are_all_reaped_once_no_worker_is_idle(tmp_path):
     with ray_cluster({"cpus": 0, "gpus": 0, "home": 4}) as first:
-        # With no CPUs, Ray keeps no worker idle unless that owns an object.
+        # With no CPUs, Ray keeps a worker idle only if that worker owns an object.
         cluster = first.cluster
         ray = Scenario(cluster, add_capped_node(cluster, cpus=0, gpus=4, here=1))
         healthy = ray.occupy("healthy", "num_cpus=0")
@@ -150,7 +150,7 @@ def test_on_a_node_past_its_cap_no_leak_is_clean_and_with_an_empty_pool_all_are_
         code, result = scan(cluster, **SHORT)
         kinds = {each["kind"] for each in result["findings"]}
         assert (code, leaked_gpus(result)) == (1, 3)
-        # Which worker the dump lists, and whether one is idle, decides if a stale lease has a name.
+        # Whether a stale lease is named depends on which worker is listed, and on the idle pool.
         assert kinds - {"stale-lease", "unaccounted-resources"} == {"zombie-actor"}
         assert healthy not in {each["pid"] for each in result["findings"]}
 
@@ -180,7 +180,7 @@ def leaked_gpus(result):
 def test_healthy_work_gives_no_finding_in_a_failover_and_a_stopped_owner_loses_nothing(
     tmp_path,
 ):
-    # After a failover on busy cores, a gap in a healthy node's balance has lasted for 17 s.
+    # After a failover on busy cores, a healthy node has had unexplained resources for 17 s.
     graces = {"orphaned_task_grace_seconds": 15, "unaccounted_grace_seconds": 30}
     patient_start = {"worker_register_timeout_seconds": 600}
     with ray_cluster({"cpus": 4, "gpus": 3, "plain": 1}, patient_start) as ray:
@@ -196,7 +196,7 @@ def test_healthy_work_gives_no_finding_in_a_failover_and_a_stopped_owner_loses_n
             orphan = tasks.until_running("endless")
             driver.until(f"have_all_begun({places})", "the work to begin")
 
-            # A real leak beside them shows that the reaper is judging these very nodes.
+            # A real leak beside the healthy work shows that the reaper is judging these nodes.
             tasks.kill_in_a_failover(owner)
             driver.run(f"after_failover({places})")
             watch.finding(outcome="reaped", pid=orphan)

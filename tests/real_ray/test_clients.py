@@ -1,4 +1,4 @@
-"""What the clients rely on in Ray, and what a scan says when it cannot see."""
+"""Tests of what the clients rely on in Ray, and of what a scan says when it cannot read Ray."""
 
 import asyncio
 import contextlib
@@ -73,7 +73,7 @@ def test_rays_kill_spares_a_worker_that_is_another_actor(ray, through_raylet, in
 
 @pytest.mark.parametrize("through_raylet", [True, False])
 def test_a_kill_names_the_reaper_in_rays_own_record_of_the_death(ray, through_raylet):
-    # One that asks for nothing may be placed on the head.
+    # An actor that asks for no resources may be placed on the head.
     pid = ray.occupy(f"victim-{through_raylet}", "num_gpus=0, num_cpus=0.1")
     dump = until_dump(ray, lambda dump: pid in (x.pid for x in dump.leases), "its lease")
     [lease] = [x for x in dump.leases if x.pid == pid]
@@ -96,7 +96,7 @@ def test_a_kill_names_the_reaper_in_rays_own_record_of_the_death(ray, through_ra
     until_dump(ray, lambda dump: dump.leases == (ray.lease,), "the lease to be released")
 
 
-def test_the_dead_workers_nearest_to_a_moment_are_kept_and_none_is_among_the_living(ray):
+def test_the_dead_workers_nearest_to_a_time_are_kept_and_none_is_listed_as_alive(ray):
     names = [f"mortal-{number}" for number in range(4)]
     for name in names:
         ray.occupy(name, "num_gpus=0, num_cpus=0.1")
@@ -181,7 +181,7 @@ def test_an_actor_table_that_does_not_add_up_is_a_failed_read(ray, rows, fields,
         assert len(with_client(ray, read)) == rows * len(LIVE_STATES)
 
 
-def test_a_field_that_this_ray_lacks_is_an_error_and_no_default(ray):
+def test_reading_a_field_that_this_ray_lacks_is_an_error_and_gives_no_default(ray):
     def read(client, node):
         name = "NodeManagerService/GetResourceLoad"
         return client.raylet(node).call(name, lambda reply: reply.renamed_in_a_later_ray)
@@ -197,7 +197,7 @@ def test_the_dashboard_stands_in_for_an_agent_that_cannot_be_reached(ray):
     assert dump.leases == (ray.lease,)
 
 
-def test_a_node_outside_the_cluster_is_not_followed(ray):
+def test_a_node_that_is_not_a_pod_of_the_cluster_is_not_contacted(ray):
     for read in ("dump", "load"):
         with pytest.raises(ReadError) as refused:
             with_client(ray, lambda c, node, r=read: getattr(c, r)(node), hosts=PodHosts())
@@ -217,7 +217,7 @@ def test_output_that_cannot_be_written_is_not_taken_for_a_leak(ray, redirection,
     assert said in done.stderr
 
 
-def test_a_wrong_or_missing_token(ray):
+def test_a_wrong_or_missing_token_is_explained_in_one_line(ray):
     wrong = one_line(ray, RAY_AUTH_TOKEN="open-sesame")
     assert "refused the token. Set RAY_AUTH_TOKEN" in wrong
     assert "sesame" not in wrong
@@ -225,19 +225,19 @@ def test_a_wrong_or_missing_token(ray):
 
 
 @pytest.mark.long
-def test_a_token_for_a_cluster_that_takes_none(ray):
+def test_a_token_for_a_cluster_with_auth_off_is_explained_in_one_line(ray):
     with LeanCluster(env={"RAY_AUTH_MODE": "disabled"}) as cluster:
         cluster.start_head()
         assert "has token auth off" in one_line(ray, cluster.address)
 
 
-def test_rays_other_ports_are_not_the_gcs(ray):
+def test_an_address_with_another_of_rays_ports_is_explained_in_one_line(ray):
     node = with_client(ray, lambda _, node: asyncio.sleep(0, node))
     for port in (node.raylet_port, node.agent_port):
         assert "its GCS port" in one_line(ray, f"{node.address}:{port}")
 
 
-def test_a_node_that_cannot_be_read(ray):
+def test_a_node_that_cannot_be_read_is_named_and_makes_the_scan_incomplete(ray):
     agent = process_named(ray.node, "DashboardAgent")
     agent.suspend()
     try:

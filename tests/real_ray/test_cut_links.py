@@ -1,4 +1,4 @@
-"""No kill harms an actor whose grant is held up between the raylet and the GCS."""
+"""Tests that no kill harms an actor whose grant is delayed between the raylet and the GCS."""
 
 import subprocess
 import sys

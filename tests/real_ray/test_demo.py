@@ -1,4 +1,4 @@
-"""The demo, on the default settings."""
+"""Tests of the demo, on the default settings."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ from tests.support.product import COMMAND, environment
 
 
 def play(tmp_path, interrupt_at=None):
-    """The exit code and the output, having checked that nothing is left behind."""
+    """Run the demo, check that it leaves nothing behind, and return its exit code and output."""
     home, seen, folders, output = tmp_path / "home", set(), set(), ""
     home.mkdir()
     with subprocess.Popen(
@@ -50,7 +50,7 @@ def temp_dirs(processes):
                 yield Path(word.partition("=")[2]).parent
 
 
-def test_it_shows_the_audit_the_reap_and_the_waiting_actor_start(tmp_path):
+def test_the_demo_shows_the_audit_the_reap_and_the_start_of_the_waiting_actor(tmp_path):
     code, output = play(tmp_path)
     assert code == 0
     steps = ["[L]", "a leak holds what it needs", "would-reap", "It blocks actor B"]
@@ -59,5 +59,5 @@ def test_it_shows_the_audit_the_reap_and_the_waiting_actor_start(tmp_path):
 
 
 @pytest.mark.long
-def test_ctrl_c_leaves_nothing_behind(tmp_path):
+def test_interrupting_the_demo_leaves_nothing_behind(tmp_path):
     assert play(tmp_path, interrupt_at="3/8")[0] == 130

@@ -1,4 +1,4 @@
-"""`gpus`, and the advice on who is in whose way."""
+"""Tests on real Ray of `gpus`, and of the advice on which work blocks other work."""
 
 import json
 from collections import Counter
@@ -24,7 +24,7 @@ def nap():
 
 
 def until_task_events(ray, running=(), waiting=()):
-    """Names and ages come from Ray's task events, which reach the GCS up to a second late."""
+    """Wait for Ray's task events, which give names and ages. They come up to a second late."""
 
     async def have_come(client, _):
         wanted = {"RUNNING": running, "PENDING_NODE_ASSIGNMENT": waiting}
@@ -46,7 +46,7 @@ def gpus(ray, *flags):
 
 
 def account(ray, resource="GPU"):
-    """Its sums must be Ray's own."""
+    """Return the node and the waiting work from `gpus`, and check that the sums match Ray's own."""
     result = json.loads(gpus(ray, "--output", "json", "--resource", resource))
     [node] = result["nodes"]
     held = sum(each["amount"] for each in node["holders"])
@@ -60,7 +60,7 @@ def brief(holders):
     return sorted((each["type"], each["name"], each["amount"]) for each in holders)
 
 
-def test_eight_of_eight_are_explained_and_advice_names_each_holders_job():
+def test_gpus_explains_every_gpu_of_a_full_node_and_advice_names_each_holders_job():
     with ray_cluster({"cpus": 8, "gpus": 8}, env={"RAY_CLOUD_INSTANCE_ID": "gpu-pod"}) as ray:
         notebook = Driver.on(ray.cluster, ray.node)
         for name, count in (("notebook", 2), (ODD_NAME, 1)):
@@ -111,7 +111,7 @@ def test_eight_of_eight_are_explained_and_advice_names_each_holders_job():
 
 
 @pytest.mark.long
-def test_tasks_fractions_requests_that_fit_nowhere_and_a_leak_before_and_after_it_is_granted():
+def test_gpus_and_advice_explain_fractions_unschedulable_requests_and_a_stale_request():
     with ray_cluster({"cpus": 4, "gpus": 2}) as ray:
         ray.driver.run(f"{PRELUDE}\ntask = nap.options(num_gpus=0.6).remote()")
         ray.occupy("A", "num_gpus=0.6")
@@ -172,7 +172,7 @@ def test_tasks_fractions_requests_that_fit_nowhere_and_a_leak_before_and_after_i
 
 
 @pytest.mark.long
-def test_arguments_that_dead_leases_pin(ray):
+def test_arguments_that_ended_leases_still_pin_get_advice(ray):
     ray.driver.run(
         f"{PRELUDE}\n"
         "@ray.remote(num_cpus=0.1, max_retries=0)\n"

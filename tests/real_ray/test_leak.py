@@ -1,4 +1,4 @@
-"""The leak, caused by a real failover. Every cluster has token auth unless it says otherwise."""
+"""Tests of leaks that a real failover causes. Clusters have token auth unless a test says not."""
 
 import os
 import signal
@@ -55,7 +55,7 @@ def reaps_a_zombie(ray, zombie):
     ray.occupy("B")
 
 
-def test_an_audit_finds_it_and_changes_nothing_and_enforce_frees_the_gpu(ray):
+def test_an_audit_finds_a_stale_lease_and_changes_nothing_and_enforce_frees_the_gpu(ray):
     with setting_up():
         ray.occupy("A")
         ray.queue("B")
@@ -116,14 +116,14 @@ def test_watch_sees_the_failover_and_the_waiting_actor_starts(ray, tmp_path):
 
 
 @pytest.mark.long
-def test_cpus_only_and_with_auth_off():
+def test_a_stale_lease_of_only_cpus_is_reaped_with_auth_off():
     with ray_cluster({"gpus": 0}, env={"RAY_AUTH_MODE": "disabled"}) as ray:
         reaps(ray, leak(ray, options="num_gpus=0, num_cpus=2"), {"CPU": 2})
         ray.until_started("B")
 
 
 @pytest.mark.long
-def test_in_a_placement_group_and_with_mutual_tls(tmp_path):
+def test_a_stale_lease_in_a_placement_group_is_reaped_under_mutual_tls(tmp_path):
     with ray_cluster(env=tls_environment(tmp_path / "ours")) as ray:
         ray.driver.run(
             "group = ray.util.placement_group([{'GPU': 1, 'CPU': 1}])\n"
@@ -155,7 +155,7 @@ def test_a_frozen_orphan_is_held_until_opted_in(ray):
 
 @pytest.mark.long
 def test_an_orphan_that_froze_before_its_raylet_had_connected_to_it_is_reaped(ray):
-    """The first orphan's worker was there to be told of the failover. The second's is new."""
+    """The raylet connected to the first orphan to announce the failover. The second is newer."""
     first = leak(ray, "B", "C")
     os.kill(first, signal.SIGKILL)
     orphan = next_lease(ray, "GPU", {first}).pid
@@ -180,7 +180,7 @@ def test_an_actor_whose_constructor_ran_across_the_failover_becomes_a_zombie(ray
 
 
 @pytest.mark.long
-def test_a_zombie_actor_on_ray_2_52():
+def test_a_zombie_actor_is_reaped_on_ray_2_52():
     with old_ray_cluster("2.52.1") as ray:
         zombie = ray.occupy("A", "lifetime='detached'")
         ray.fail_over()

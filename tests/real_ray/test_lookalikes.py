@@ -1,4 +1,4 @@
-"""One healthy worker killed is worse than any leak missed."""
+"""Tests that healthy work which looks leaked is never killed. That is worse than a missed leak."""
 
 from pathlib import Path
 
@@ -31,7 +31,10 @@ ray.get([each.pid.remote() for each in odd_actors])
 
 
 def each_lease_could_be_for_its_own_actor(ray):
-    """If a row and a lease named a class or a shape differently, a live grant would seem stale."""
+    """Check that each actor's row in the GCS and its lease agree on class and resources.
+
+    If they named a class or a shape differently, a live grant would seem stale.
+    """
 
     async def pairs(client, node):
         leases = {each.worker_id: each for each in (await client.dump(node)).leases}
@@ -46,13 +49,14 @@ def each_lease_could_be_for_its_own_actor(ray):
 
 
 def lookalikes_survive(cluster, tmp_path):
-    """Returns how many of them this Ray has."""
+    """Check that every look-alike survives a reaper, and return how many this Ray has."""
     gate = tmp_path / "gate"
 
     def reached(*names):
         until(lambda: all(Path(f"{gate}.{name}").exists() for name in names), names)
 
-    # Far more eager than the defaults. Only the zombie's grace must outlast a real shutdown.
+    # These are far shorter than the defaults. Only the zombie's grace period must outlast a real
+    # shutdown.
     eager = {**QUICK, "stale_lease_grace_seconds": 2, "reap_unresponsive_workers": True}
     patient_start = {"worker_register_timeout_seconds": 600}
     with cluster({"cpus": 5, "slot": 1, "odd": 3000}, patient_start) as ray:
@@ -71,7 +75,7 @@ def lookalikes_survive(cluster, tmp_path):
 
             each_lease_could_be_for_its_own_actor(ray)
 
-            # A real leak beside them shows that the reaper is judging this very node.
+            # A real leak beside the look-alikes shows that the reaper is judging this node.
             ray.end("A")
             orphan = watch.finding(outcome="reaped")["pid"]
             if "shutting-down" in begun:

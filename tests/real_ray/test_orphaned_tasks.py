@@ -1,4 +1,4 @@
-"""Orphaned tasks beside a stopped worker, a very busy owner and a raylet that misses a new GCS."""
+"""Tests of orphaned tasks beside a stopped worker, a busy owner and an unsubscribed raylet."""
 
 import copy
 import os
@@ -66,7 +66,7 @@ def test_a_stopped_actor_of_a_third_job_holds_no_orphan_and_keeps_its_own_lease(
 
 
 def test_a_driver_with_60_000_waiting_tasks_is_healthy_and_hides_no_orphan(tmp_path, monkeypatch):
-    """Its list is too large to read whole, so this reads one in chunks, with TLS and a token."""
+    """The driver's list is too large to read whole, so it is read in chunks, with TLS and auth."""
     with ray_cluster({"gpus": 5}, env=tls_environment(tmp_path)) as ray:
         tasks = Tasks(ray)
         owner = tasks.submit("doomed", "endless")
@@ -88,7 +88,7 @@ def test_a_driver_with_60_000_waiting_tasks_is_healthy_and_hides_no_orphan(tmp_p
         assert (code, result["findings"], result["advice_missing"]) == (0, [], None)
         assert all(map(alive, healthy))
 
-        # The GCS's own tables come the same, whichever way they are read.
+        # The GCS's own tables give the same result whether they are read whole or in chunks.
         def dead_workers():
             return until(lambda: ray.read(lambda client, _: client.dead_workers([0], 2)), "deaths")
 
@@ -109,7 +109,7 @@ def test_a_raylet_that_missed_the_new_gcs_subscribes_again_and_healthy_work_goes
 
 
 def fail_over_unannounced(ray):
-    """The raylet refuses connections until the new GCS has made its one call to announce itself."""
+    """Fail over while the raylet refuses connections, so that it misses the new GCS's one call."""
     raylet = process_named(ray.node, "raylet/raylet")
     ports = {x.laddr.port for x in raylet.net_connections() if x.status == psutil.CONN_LISTEN}
     ray.cluster.head.kill()
@@ -152,7 +152,7 @@ def unsubscribed_raylet_is_cured():
         until_ended(orphan)
         until_dump(ray, lambda dump: dump.gcs_restarts == 1, "the raylet to count the call")
 
-        # From now on the raylet hears of a death with no help.
+        # From now on the raylet learns of a death without help.
         assert alive(later)
         os.kill(later_owner, signal.SIGKILL)
         until_ended(later)

@@ -1,6 +1,7 @@
-"""Healthy tasks and groups that keep a balance moving. This runs inside a Ray driver.
+"""Healthy tasks and placement groups that keep changing a node's balance.
 
-Each workload goes on until the file GATE exists, and then checks its own result. GATE is set.
+This runs inside a Ray driver, with GATE set. Each workload continues until the file GATE exists,
+and then checks its own result.
 """
 
 import itertools
@@ -109,12 +110,12 @@ def before_failover(places):
 
 
 def have_all_begun(places):
-    """This driver, and in each place the nested task, the generator, and the two slow ones."""
+    """Whether the driver and each place's nested task, generator and two slow tasks have begun."""
     return len(list(Path(GATE).parent.glob("*.begun.*"))) > 4 * len(places)
 
 
 def after_failover(places):
-    """A group that is being made as the GCS dies can truly leak."""
+    """Start the placement groups only now: a group that is created as the GCS dies can leak."""
     begin(places, groups_that_come_and_go)
 
 

@@ -83,7 +83,7 @@ class Recorder:
         return fields
 
     def save(self, facts):
-        """A line for each call, which keeps the file short."""
+        """Write the recording, with one line for each call to keep the file short."""
         calls = ",\n".join(json.dumps(self._calls[key]) for key in sorted(self._calls))
         text = f'{{"facts": {json.dumps(facts, indent=1)},\n"calls": [\n{calls}\n]}}\n'
         text = text.replace(json.dumps(socket.gethostname()), '"xx"')
@@ -106,7 +106,7 @@ class _Listener(grpc.aio.UnaryUnaryClientInterceptor):
 
 
 def set_the_scene(ray):
-    """A stale lease with its actor waiting behind it, and healthy work. Returns the facts."""
+    """Make a stale lease with its actor waiting behind it, and healthy work. Returns the facts."""
     orphan = leak(ray, options="resources={'slot': 1}")
     dump = until_dump(ray, lambda dump: [x.pid for x in dump.leases] == [orphan], "the orphan")
     run = ray.driver.run
@@ -128,7 +128,7 @@ def set_the_scene(ray):
 
 
 async def has_settled(client, node, facts):
-    """The GCS hears of loads, task events and deaths up to some seconds late."""
+    """Whether the GCS has caught up. It learns of loads, task events and deaths seconds late."""
     loads, jobs = await client.loads(), await client.finished_jobs()
     victim = await client.worker_row(facts["workers"]["victim"]["worker_id"])
     load = await client.load(node)
@@ -205,7 +205,7 @@ def record(version):
         until(lambda: ray.read(lambda *given: has_settled(*given, facts)), "the GCS to catch up")
         record_step(read_everything)
         record_step(send_each_remedy)
-        # So the recorded kills are those that real Ray has obeyed, or has rightly refused.
+        # This proves that real Ray has obeyed each recorded kill, or has rightly refused it.
         until_ended(*(facts["workers"][name]["pid"] for name in ("victim", "orphan")))
         assert alive(facts["workers"]["trainer"]["pid"])
     recorder.save(facts)

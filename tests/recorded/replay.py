@@ -22,7 +22,7 @@ RECORDINGS = ROOT / "tests/data/replies"
 VERSIONS = sorted(path.stem for path in RECORDINGS.glob("*.json"))
 CAUSE = death_cause("host/1f2e", "stale-lease", "It was a test.")
 UNKNOWN_ACTOR, UNKNOWN_GROUP, UNKNOWN_WORKER = "ab" * 16, "ab" * 18, "ab" * 28
-# Where no recorded request is the same, one that differs only in these fields will do.
+# If no recorded request is identical, a request that differs only in these fields is used.
 LOOSE_FIELDS = ("limit", "intended_task_id")
 
 
@@ -47,14 +47,14 @@ class Replay:
     def __init__(self, version):
         recording = json.loads((RECORDINGS / f"{version}.json").read_text())
         self.version, self.facts, self._calls = version, recording["facts"], recording["calls"]
-        # These lack the raylet's newer calls, and the filter on task events.
+        # These versions lack the raylet's newer calls, and the filter on task events.
         self.is_old = version in ("2.9.3", "2.40.0")
         # Each call that has arrived: its server, its method and its request.
         self.received = []
 
     @contextlib.asynccontextmanager
     async def serving(self):
-        """While it is open, a gRPC channel to a recorded address leads to its stand-in."""
+        """Serve the recording. Meanwhile a gRPC channel to a recorded address reaches a replay."""
         connect, ports = grpc.aio.insecure_channel, {}
 
         def connect_to_stand_in(target, options):

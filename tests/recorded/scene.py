@@ -1,6 +1,7 @@
 """The work on a cluster while its replies are recorded. This runs inside a Ray driver.
 
-What each function returns comes from Ray's Python API, so the tests can hold our clients to it.
+Each function returns values from Ray's Python API, so that the tests can compare our clients'
+answers with them.
 """
 
 import os
@@ -56,7 +57,10 @@ handles = {}
 
 
 def start_actors():
-    """By name. The recorder kills the victim, and leaves its row in the table of dead workers."""
+    """Start the actors, and return the identity of each by name.
+
+    The recorder kills the victim, which leaves a row in the table of dead workers.
+    """
     options = {"trainer": {"num_gpus": 1, "lifetime": "detached"}, "owner": {}, "victim": {}}
     for name, more in options.items():
         handles[name] = Worker.options(name=name, **more).remote()

@@ -53,7 +53,10 @@ def message_types(version, method):
 
 
 def _descriptor_in(module):
-    """The module is parsed and not imported, because two versions of Ray clash in one process."""
+    """Return a module's serialized descriptor, by parsing the module instead of importing it.
+
+    Two versions of Ray would clash in one process.
+    """
     nodes = ast.walk(ast.parse(module.read_bytes()))
     constants = (node.value for node in nodes if isinstance(node, ast.Constant))
     return max((value for value in constants if isinstance(value, bytes)), key=len)

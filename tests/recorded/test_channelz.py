@@ -56,7 +56,7 @@ async def test_a_channel_with_an_open_call_and_no_connection_is_not_settled(
     assert not (await read_link()).is_settled
 
 
-async def test_a_new_connection_shows_and_is_not_settled(read_link, recorded):
+async def test_a_new_connection_is_noticed_and_is_not_settled(read_link, recorded):
     before, trace = await read_link(), recorded[0]["trace"]
     now = max(each["last_call_started_timestamp"] for each in recorded)
     trace["events"].append({"description": "Channel state change to READY", "timestamp": now})
@@ -66,7 +66,7 @@ async def test_a_new_connection_shows_and_is_not_settled(read_link, recorded):
     assert not after.is_settled
 
 
-async def test_without_a_trace_a_new_connection_would_not_show_so_none_is_settled(
+async def test_a_link_without_a_trace_is_not_settled_because_it_could_hide_a_new_connection(
     read_link, recorded
 ):
     del recorded[0]["trace"]
@@ -78,7 +78,7 @@ async def test_an_ipv6_address_is_matched(client, node, recorded):
     assert replace(node, address="fd00::3").raylet_address in await client.links()
 
 
-async def test_every_page_is_read(replay, client, facts, page):
+async def test_every_page_of_the_list_of_channels_is_read(replay, client, facts, page):
     whole = await client.links()
     first, *rest = page["channel"]
     page |= {"channel": [first], "end": False}

@@ -43,7 +43,7 @@ async def test_a_waiting_actor_has_the_class_and_resources_of_its_request(client
     assert (actor.class_name, actor.resources) == ("Model", {"GPU": 1, "CPU": 1, "slot": 1})
 
 
-async def test_one_actor_is_alive_dead_or_unknown(client, workers):
+async def test_an_actor_that_is_read_by_its_id_is_alive_dead_or_unknown(client, workers):
     expected = workers["trainer"]
     actor = await client.actor(expected["actor_id"])
     assert (actor.state, actor.name, actor.detached) == (ActorState.ALIVE, "trainer", True)

@@ -1,4 +1,4 @@
-"""The calls that change a cluster. Each must be the very request that real Ray has obeyed."""
+"""Tests of the calls that change a cluster. Each must equal the request that real Ray obeyed."""
 
 import pytest
 

@@ -46,7 +46,7 @@ async def test_a_worker_that_has_submitted_tasks_owns_them(ask, row_of):
         ("num_executed_tasks", "tasks_run"),
     ],
 )
-async def test_any_one_sign_of_use_counts(replay, ask, row_of, field, counted_as):
+async def test_any_one_sign_of_use_marks_a_worker_as_used(replay, ask, row_of, field, counted_as):
     for reply in replay.replies("GetCoreWorkerStats"):
         reply["core_worker_stats"][field] = 1
     stats = await ask(await row_of("orphan"))
