@@ -1,7 +1,7 @@
 """Shows on real Ray that a wrong kill opens the breaker (safety rule 8).
 
-The product makes no such kill, so this runs it with its proof broken: it takes every reply to have
-reached the GCS. It then kills the worker of a live grant behind a cut link.
+The product makes no such kill, so this script runs it with a broken proof, which assumes that every
+reply has reached the GCS. The product then kills the worker of a live grant behind a cut link.
 """
 
 import os

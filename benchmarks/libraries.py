@@ -1,4 +1,4 @@
-"""Ray Data, Tune and Serve run across a failover, beside a reaper with short graces."""
+"""Runs Ray Data, Tune and Serve across a failover, beside a reaper with short grace periods."""
 
 from benchmarks.measures import quietly, scratch, show
 from tests.support.local_ray import ray_cluster
@@ -78,7 +78,8 @@ def main():
             orphan = tasks.until_running("endless")
             ray.driver.run(JOBS)
             until_rounds(ray.driver, 1)
-            # An actor that is being placed as the GCS dies can truly leak, so Tune waits that out.
+            # An actor that is being placed as the GCS dies can leak, so Tune pauses for the
+            # failover.
             ray.driver.run("placing.acquire()")
             tasks.kill_in_a_failover(owner)
             ray.driver.run("placing.release()")

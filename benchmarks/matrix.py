@@ -1,4 +1,4 @@
-"""The leaks and the look-alikes on each version of Ray, with this one install of the product."""
+"""Runs the leaks and their look-alikes on each version of Ray, with one install of the product."""
 
 import contextlib
 import os
@@ -37,7 +37,10 @@ SHORT_GRACES = {
 
 
 class MountedCluster(LocalCluster):
-    """An old Ray gives every node the head's temp dir. Here each node sees its own at that path."""
+    """A cluster in which each node has its own folder mounted as Ray's temp dir.
+
+    An old Ray gives every node the head's temp dir.
+    """
 
     def spawn(self, node, command, **options):
         shared = self.folder / "ray"
@@ -89,7 +92,7 @@ def zombie_actor(cluster):
 
 
 def cured(ray, kind, gpus, waiting=None):
-    """An audit, and then a scan that enforces. What the second says, once for all its findings."""
+    """Run an audit and then an enforcing scan. Returns the one result that all findings share."""
     for flags in ((), ("--enforce",)):
         code, result = scan(ray.cluster, *flags, **SHORT)
         assert {each["kind"] for each in result["findings"]} == {kind}, result
@@ -146,7 +149,10 @@ def unaccounted_resources(cluster):
 
 
 def stale_lease_past_the_cap(cluster):
-    """Two, since the dump lists one. Each has a slot, so that no actor starts beside its own."""
+    """Two stale leases, because the dump lists one worker and could list one of them.
+
+    Each lease has a slot of its own, so that no actor starts beside its own stale lease.
+    """
     with cluster({"cpus": 0, "gpus": 0}) as first:
         ray = Scenario(first.cluster, add_capped_node(first.cluster, cpus=0, gpus=3, a=1, b=1))
         ray.occupy("healthy", "num_cpus=0")
@@ -164,8 +170,9 @@ def stale_lease_past_the_cap(cluster):
 
 
 def stale_lease_past_the_cap_whose_actor_has_started(cluster):
-    """An old raylet counts grants by task, and both of one actor's requests are the same task's."""
-    # The dump lists one lease, and cannot be told which. Where it is the stale one, begin again.
+    """An old raylet counts grants by task, and both requests of one actor belong to one task."""
+    # The dump lists one lease, and we cannot choose which. If it lists the stale lease, start
+    # again.
     for _ in range(5):
         with cluster({"cpus": 0, "gpus": 0}) as first:
             ray = Scenario(first.cluster, add_capped_node(first.cluster, cpus=0, gpus=2, small=9))
@@ -209,7 +216,8 @@ def sidecar(cluster):
         orphan = leak(ray)
         load_strays(ray.driver)
         hung = ray.driver.run("hung_worker(deaf=False)")
-        # Both raylets have one temp dir. In a pod it would not see the head's.
+        # Both raylets share one temp dir, so hide the head's raylet. In a pod the sidecar would not
+        # see it.
         hide = f"mount -t tmpfs none /proc/{process_named(ray.cluster.head, 'raylet/raylet').pid}"
         enter = ("unshare", "--mount", "sh", "-c", f'{hide} && exec "$@"', "-")
         settings = {**EAGER, "ray_temp_dir": ray.cluster.folder / "ray"}
@@ -238,7 +246,7 @@ CHECKS = (
     stale_lease_past_the_cap_whose_actor_has_started,
     *(operator, sidecar),
 )
-# A list of their names in this variable runs only those.
+# The variable CHECKS may list the names of the checks to run.
 if only := os.environ.get("CHECKS"):
     CHECKS = [check for check in CHECKS if check.__name__ in only.split()]
 

@@ -1,4 +1,4 @@
-"""What the benchmarks share."""
+"""Measurements and other helpers that the benchmarks share."""
 
 import contextlib
 import io
@@ -29,7 +29,7 @@ def scratch():
 
 @contextlib.contextmanager
 def quietly(service: Service):
-    """A Service prints its log at the end, which only a failure needs."""
+    """Run a Service, and print its log at the end only after a failure."""
     with contextlib.ExitStack() as stack:
         yield stack.enter_context(service)
         with contextlib.redirect_stdout(io.StringIO()):
@@ -37,9 +37,10 @@ def quietly(service: Service):
 
 
 def sweep_seconds(service, sweeps):
-    """The mean of at least that many sweeps after the first.
+    """Return the mean duration of at least that many scans, leaving out the first scan.
 
-    A scrape sums up every node, which takes time from a sweep. So they come as from a Prometheus.
+    A scrape sums up every node, which takes time from a scan. So the scrapes are as rare as a
+    Prometheus would make them.
     """
 
     def after(least):
@@ -65,7 +66,7 @@ def peak_mib(pid):
 
 
 def command_seconds(command, env, rounds):
-    """The median time from its start to its exit."""
+    """Return the median time from the command's start to its exit."""
 
     def once():
         began = time.perf_counter()

@@ -21,7 +21,7 @@ from tests.kube.site import CONTAINER, ENFORCE, Site, cluster_spec, control_plan
 from tests.support import kuberay
 from tests.support.waiting import until
 
-# Four sweeps, and two of the lists that back up the watches.
+# Seconds for four scans, and for two of the lists that back up the watches.
 QUIET = 240
 FAILED_OVER = 30
 MOST_MIB_AFTER_FAILOVERS = 400
@@ -29,14 +29,14 @@ DEFAULTS = {
     name: Settings.model_fields[name].default
     for name in ("exposed_grace_seconds", "sweep_interval_seconds")
 }
-# They bring a pod to about 7 KB, the size of one of KubeRay's.
+# These variables bring a pod to about 7 KB, the size of a pod that KubeRay makes.
 ENV = [{"name": f"VARIABLE_{number}", "value": "x" * 60} for number in range(35)]
 
 
 async def add_pod(api, cluster, node_type, ip):
     template = {"spec": {"containers": [{**CONTAINER, "env": ENV}]}}
     pod = kuberay.pod_of(cluster, node_type, template)
-    # Among thousands of pods, the random part of a name would come twice.
+    # Among thousands of pods, the random part of a name would repeat.
     pod["metadata"]["name"] += ip.replace(".", "-")
     pod = await api.create(PODS, pod)
     pod["status"] = {"phase": "Running", "podIP": ip, "podIPs": [{"ip": ip}]}
@@ -108,7 +108,7 @@ def many_small_clusters(recording):
 
 
 def many_clusters_after_a_failover(recording):
-    """The operator starts beside them, and so reads all their tables of dead workers at once."""
+    """Start the operator beside failed-over clusters, so that it reads all dead workers at once."""
     with stage(recording) as (site, fleet):
         heads = []
         for number in range(FAILED_OVER):

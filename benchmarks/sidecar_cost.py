@@ -14,10 +14,10 @@ from tests.support.product import Service
 from tests.support.waiting import until
 
 WORKERS = 100
-# Two sweeps.
+# Long enough for two scans.
 SECONDS = 120
 MOST_MIB = 120
-# The most that a new Ray keeps, nearly the most that any can send, and more than that.
+# The most that a new Ray keeps, nearly the most that any Ray can send, and more than that.
 DEAD_WORKER_COUNTS = (100_000, 1_000_000, 1_300_000)
 
 
@@ -27,7 +27,7 @@ def beside_real_workers():
         ray = Scenario(cluster, cluster.add_node())
         for number in range(WORKERS):
             ray.occupy(f"actor{number}", "num_gpus=0, num_cpus=0.01")
-        # With no operator it has the most to do.
+        # A sidecar has the most to do when there is no operator.
         with quietly(Service(cluster.folder, "sidecar", ray_temp_dir=ray.node.folder)) as sidecar:
             sidecar.until_inspected(1)
             share = share_of_a_core(sidecar.process.pid, SECONDS)

@@ -1,4 +1,4 @@
-"""A sweep of a real cluster, and `gpus`, against scripts over Ray's State API."""
+"""Times a scan of a real cluster, and `gpus`, against scripts that use Ray's State API."""
 
 import statistics
 

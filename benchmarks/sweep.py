@@ -1,4 +1,4 @@
-"""A sweep of simulated nodes against a bare fetch of their dumps, and reaps while nodes hang."""
+"""Times a scan of simulated nodes against a bare fetch of dumps, and reaps while nodes hang."""
 
 import asyncio
 import random
@@ -20,7 +20,7 @@ LEAKS = 40
 
 
 async def bare_fetch(ips):
-    """With as many connections at once as the product makes."""
+    """Time a fetch of every dump, with as many connections at once as the product makes."""
 
     async def fetch(ip):
         async with http.get(f"http://{ip}:{AGENT_PORT}/logs/debug_state.txt") as reply:

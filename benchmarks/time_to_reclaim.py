@@ -1,8 +1,8 @@
-"""From a stale grant to a free GPU, on real Ray, with the defaults of both Ray and the product.
+"""Times the way from a stale grant to a free GPU, with the defaults of real Ray and the product.
 
-Both ends are taken from outside the product. A request is granted once its resources are free and
-it has a worker, so at the later of its holder's end and its worker's recorded start.
-The leak is over when the orphan's process has gone.
+Both ends are measured from outside the product. A request is granted once its resources are free
+and it has a worker, so at the later of its holder's end and its worker's recorded start. The leak
+is over when the orphan's process has gone.
 """
 
 import contextlib
@@ -48,7 +48,7 @@ class Case:
     busy: bool = False
     requests: int = 1
     dump_period: float = 10
-    # For how long the GCS stands still, just before each grant.
+    # Seconds for which the GCS is frozen, just before each grant.
     gcs_pause: float = 0
     old_ray: str | None = None
     tls: bool = False
@@ -71,7 +71,10 @@ CASES = {
 
 
 def seconds_to_reclaim(ray, reaper, slot, holder, requests):
-    """Also the floor: until the first dump that lists the last of the slot's stale leases."""
+    """Return the seconds from the grant to the free GPU, and the floor for that time.
+
+    The floor ends at the first dump that lists the last of the slot's stale leases.
+    """
     began, orphans = time.time(), []
     # On an old Ray, `ray.kill` after a failover can leave a zombie instead.
     ray.end(f"holds {slot}")
@@ -123,7 +126,7 @@ def measure(case):
             if case.busy:
                 ray.driver.run(CHURN)
             reaper.until_inspected(2)
-            # Until a dump has come after the requests of the new GCS.
+            # Wait until a dump has been written after the requests of the new GCS.
             time.sleep(Case.dump_period)
             for number, slot in enumerate(slots):
                 if case.waiter and not case.crowd:

@@ -16,7 +16,7 @@ from benchmarks.simulator.replay import Replay
 
 
 class Fleet:
-    """Every public method can be called from the other process."""
+    """A set of simulated clusters. Every public method can be called from the other process."""
 
     def __init__(self, replay):
         self._replay = replay
@@ -27,7 +27,7 @@ class Fleet:
         self._raylets = []
 
     async def add_cluster(self, workers, dead_actors=0, dead_workers=DEAD_WORKERS):
-        """The addresses of the head and the workers."""
+        """Add a cluster, and return the addresses of its head and its workers."""
         head = await self._new_address()
         gcs = Gcs(self._replay, head, dead_actors, dead_workers)
         self._clusters[head] = self._cluster_of[head] = gcs
@@ -45,12 +45,12 @@ class Fleet:
         return self._clusters[head].worker_table_reads
 
     async def run_only_tasks(self, ip, pids):
-        """Returns the node's id."""
+        """Replace the node's leases with tasks on these processes, and return the node's id."""
         self._node(ip).run_only_tasks(pids)
         return self._node(ip).id.hex()
 
     async def replace(self, ip):
-        """Another node at the same address. Its actors start soon after."""
+        """Replace a node with a new node at the same address. Its actors start soon after."""
         await self._cluster_of[ip].remove(ip)
         self._cluster_of[ip].nodes[ip] = Node(self._replay, ip, empty_until=time.time() + 10)
 

@@ -12,7 +12,7 @@ PERIOD = 10
 ACTORS_A_NODE = 20
 # Every node has the same ids for the workers of its tasks, so that one server can be every raylet.
 TASK_WORKERS = [bytes([number + 1]) * 28 for number in range(8)]
-# As many as the GCS keeps, from Ray 2.58.0. An older one keeps them all.
+# The most that the GCS keeps, from Ray 2.58.0. An older GCS keeps them all.
 DEAD_WORKERS = 100_000
 # Every node has an address of its own, so all can use the same ports.
 AGENT_PORT, RAYLET_PORT, WORKER_PORT, GCS_PORT = 19365, 19366, 19367, 19379
@@ -41,14 +41,14 @@ def balanced(text, leases):
 
 
 def _with_failovers(text, count):
-    """A raylet counts the calls in which a new GCS has announced itself."""
+    """Add the dump's count of the calls in which a new GCS has announced itself to the raylet."""
     line = f"\n\tNodeManagerService.grpc_server.NotifyGCSRestart - {count} total"
     text = re.sub(r"\n\t\S*\.NotifyGCSRestart - .*", "", text)
     return text.replace("\nEvent stats:\n\t", f"\nEvent stats:{line}\n\t", 1)
 
 
 async def serve_raylets(replay, gcs):
-    """The workers of their tasks are all at work."""
+    """Serve every raylet of a cluster. Each says that the workers of its tasks are all busy."""
     stats = replay.empty("GetNodeStats")
     for device, worker_id in enumerate(TASK_WORKERS, ACTORS_A_NODE):
         stats.core_workers_stats.append(replay.reply("GetCoreWorkerStats").core_worker_stats)
@@ -66,7 +66,7 @@ async def serve_raylets(replay, gcs):
 
 @functools.cache
 def dead_workers(replay, count):
-    """The GCS's table of them. All died before the simulated nodes started, in no order."""
+    """Build the GCS's table of dead workers, in no order. All died before the nodes started."""
     table = replay.empty("GetAllWorkerInfo")
     table.worker_table_data.append(replay.reply("GetWorkerInfo").worker_table_data)
     [row] = table.worker_table_data
@@ -133,7 +133,7 @@ class Node:
         self.usage = usage.SerializeToString()
 
     def dump(self):
-        """The bytes, and when they were written."""
+        """Return the bytes of the current dump, and the time at which it was written."""
         serial = (time.time() - self._first_dump) // PERIOD
         written = self._first_dump + serial * PERIOD
         orphan = self.orphan
@@ -155,13 +155,13 @@ class Node:
         return b"".join(pieces), written
 
     def run_only_tasks(self, pids):
-        """Their workers are these real processes, which a sidecar can see."""
+        """Replace the node's leases with tasks on these real processes, which a sidecar can see."""
         workers = zip(pids, TASK_WORKERS, strict=True)
         self._leases = "".join(_LEASE.format("train", pid, w.hex()) for pid, w in workers)
         self.actors, self.actor_count = b"", 0
 
     async def leak(self, delay):
-        """A stale request waits here, and is granted after that many seconds."""
+        """Queue a stale request, which is granted after `delay` seconds."""
         self.orphan = Orphan(random.randbytes(28), time.time() + delay)
         self.server = self.server or await self._replay.serve(
             f"{self.ip}:{WORKER_PORT}", GetCoreWorkerStats=self._stats
@@ -183,7 +183,7 @@ class Gcs:
         self._server = None
 
     async def start(self):
-        """Or restart, with a new head."""
+        """Start the GCS, or restart it with a new head."""
         if self._server:
             await self._server.stop(0)
             await self.remove(self._ip)
@@ -198,7 +198,7 @@ class Gcs:
             GetAllPlacementGroup=lambda _: recorded["GetAllPlacementGroup"],
             GetAllJobInfo=lambda _: recorded["GetAllJobInfo"],
             GetTaskEvents=lambda _: b"",
-            # With no setting, so Ray's defaults hold.
+            # The reply has no settings, so Ray's defaults apply.
             GetInternalConfig=lambda _: b"",
             InternalKVGet=lambda _: b"",
             GetAllNodeInfo=lambda _: self._joined("row") + b"".join(self._dead_rows),

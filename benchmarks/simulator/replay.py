@@ -22,7 +22,7 @@ class Replay:
         return self.empty(name).FromString(self.recording.replies[name])
 
     async def serve(self, *addresses, **answers):
-        """Each answer is a function from the request to a reply, or to its bytes."""
+        """Start a server. Each answer is a function from a request to a reply, or to its bytes."""
         server = grpc.aio.server()
         for name, answer in answers.items():
             method = self._methods[name]

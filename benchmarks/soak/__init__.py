@@ -1,1 +1,1 @@
-"""Healthy work, real leaks and faults, beside something that kills."""
+"""The chaos soak: healthy work, real leaks and faults, beside a reaper or another killer."""

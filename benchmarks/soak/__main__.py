@@ -33,7 +33,7 @@ def fail_over(killer, leaks, chance):
 
 
 def play_a_round(killer, fault, chance):
-    """Returns how many leaks it set up. It fails unless all is free again at its end."""
+    """Play one round, and return how many leaks it set up. It fails unless all ends up free."""
     stage = killer.stage
     stage.driver.run(f"begin_jobs({chance.random()})")
     leaks = [kind(stage) for kind in killer.cures]
@@ -54,7 +54,10 @@ def play_a_round(killer, fault, chance):
 
 
 def soak(killer, seed, failovers):
-    """Returns whether every round ended with all free. A next GCS might end a leak by itself."""
+    """Play the rounds, and return whether each ended with every resource free.
+
+    The soak stops at the first failure, because the next GCS might end a leak by itself.
+    """
     chance, stage, leaks = random.Random(seed), killer.stage, 0
     faults = chance.sample(FAULTS, len(FAULTS))
     for number in range(failovers):

@@ -1,4 +1,4 @@
-"""What goes wrong while the leaks are being proven. Most last that many seconds."""
+"""The faults that happen while the leaks are being proven. Most last for `seconds`."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from tests.support.local_ray import alive, freeze, process_named
 from tests.support.recipes import next_lease
 from tests.support.waiting import until
 
-# Longer than the longest grace, and a dump on each side of it.
+# Longer than the longest grace period plus a dump before it and a dump after it.
 LONG_CUT = 150
 # Longer than the wait for a reply of which the GCS's counters say nothing.
 ONE_WAY_CUT = 75
@@ -29,7 +29,7 @@ def frozen_agent(killer, ray, seconds):
 
 
 def _next_orphan(stage, ray):
-    """The actors of these two slots have given up, so each grant of them is stale."""
+    """Return the next stale lease's process. The slot's actors gave up, so its grants are stale."""
     slot = "slot0" if ray is stage.nodes[0] else "slot4"
     known = {lease.pid for lease in until(ray.dump, "a dump").leases}
     return psutil.Process(next_lease(ray, slot, known).pid)
@@ -41,7 +41,7 @@ def frozen_orphan(killer, ray, seconds):
 
 
 def hung_orphan(killer, ray, _):
-    """It never thaws, which makes it an `unresponsive-worker`."""
+    """Freeze a stale lease's worker for good, which makes it an `unresponsive-worker`."""
     with contextlib.suppress(psutil.NoSuchProcess):
         _next_orphan(killer.stage, ray).suspend()
 
@@ -60,7 +60,7 @@ def payload_cut(killer, *_):
 
 
 def large_packet_cut(killer, *_):
-    """The node's many resources make its replies to the GCS's polls large."""
+    """Drop large packets. The node's many resources make its replies to the GCS's polls large."""
     _grant_behind_a_cut(killer, links.LARGE_PACKETS, ONE_WAY_CUT)
 
 
@@ -71,7 +71,7 @@ def _grant_behind_a_cut(killer, packets, seconds):
     live = stage.ask_for("cut")
     until(lambda: "cut" in str(stage.loads()[1].queued), "the live request", interval=1)
     with links.cut_replies(ray.node, packets):
-        # A reply to a poll is then stuck in front of the grant's.
+        # A reply to a poll is then stuck in front of the grant's reply.
         time.sleep(2)
         os.kill(holder, signal.SIGKILL)
         granted = next_lease(ray, "cut", {holder}).pid
@@ -112,7 +112,7 @@ def draining_node(killer, ray, seconds):
     subprocess.run(command, env=cluster.env, check=True, capture_output=True)
     time.sleep(seconds)
     stage.end(guest, after_its_answer=True)
-    # It must leave by itself, since the patient GCS would not miss it.
+    # The raylet must leave by itself, because this GCS never marks a silent node dead.
     psutil.wait_procs([raylet], timeout=60)
     spare.kill()
 

@@ -1,6 +1,6 @@
 """Healthy jobs, each in a loop. This runs inside a Ray driver, beside the names of `job.py`.
 
-None has a retry that could hide a kill, except the actor whose job is to restart.
+No job has a retry that could hide a kill, except the actor whose purpose is to restart.
 """
 
 import contextlib
@@ -17,12 +17,12 @@ import ray
 from ray import serve
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-# Only the nodes that stay have this resource.
+# Only the permanent nodes have this resource.
 STEADY = {"num_cpus": 0.1, "resources": {"steady": 0.01}}
 finished, broken = Counter(), Counter()
 stopping = threading.Event()
 threads = []
-# It has a file for the pid of each worker that a job needs just now.
+# This folder has a file for the pid of each worker that a job needs at the moment.
 NEEDED = Path(tempfile.gettempdir()) / "needed"
 
 
@@ -41,7 +41,7 @@ def _unpickle(seconds):
 
 
 class SlowToUnpickle:
-    """Meanwhile the worker has a lease, and the title `ray::IDLE`."""
+    """A value that is slow to unpickle. Meanwhile its worker is leased and titled `ray::IDLE`."""
 
     def __init__(self, seconds):
         self.seconds = seconds
@@ -96,7 +96,7 @@ def actor(chance):
 
 
 def idle_actor(chance):
-    """It holds a GPU and does nothing, for the whole round."""
+    """An actor holds a GPU and does nothing for the whole round."""
     adder = Adder.options(num_gpus=1, **STEADY).remote()
     ray.get(adder.add.remote(1))
     stopping.wait()
@@ -155,7 +155,7 @@ def _deploy(replicas):
 
 
 def _of_the_controller(call, *arguments):
-    """Serve's controller dies with the head, and a call to it then has to be made again."""
+    """Call Serve's controller, and retry if it has died with the head."""
     while True:
         with contextlib.suppress(ray.exceptions.RayActorError):
             return call(*arguments)
@@ -163,7 +163,7 @@ def _of_the_controller(call, *arguments):
 
 
 def actors_as_the_head_dies():
-    """Their requests are on their way, or their workers are starting, when this returns."""
+    """Create actors whose requests are in flight, or whose workers are starting, on return."""
 
     def finish():
         for adder in adders:

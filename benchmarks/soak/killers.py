@@ -1,4 +1,4 @@
-"""The contestants. Each is a context manager, and knows the pids that it has killed."""
+"""The killers that the soak compares. Each is a context manager, and knows the pids it killed."""
 
 import contextlib
 import threading
@@ -14,13 +14,13 @@ from tests.support import kuberay
 from tests.support.local_ray import QUICK
 from tests.support.product import Service
 
-# The reaper runs in this group, so that a firewall rule can pick out its packets.
+# The reaper runs in this Unix group, so that a firewall rule can pick out its packets.
 GROUP = 4242
 IN_THE_GROUP = ("setpriv", f"--regid={GROUP}", "--clear-groups")
 
 
 class Killer(contextlib.ExitStack):
-    # The leaks that it is expected to cure.
+    # The leaks that this killer is expected to cure.
     cures = (StaleLeases,)
 
     def __init__(self, stage):
@@ -34,7 +34,7 @@ class Killer(contextlib.ExitStack):
 
     @property
     def reaps(self):
-        """By kind. A leak counts once, however many reapers say that it was theirs."""
+        """Count the reaps by kind. A leak counts once, however many reapers claim it."""
         lines = (line["finding"] for life in self._lives for line in life.logged("finding"))
         reaped = {(x["kind"], x["subject"]) for x in lines if x["outcome"] == "reaped"}
         return Counter(kind for kind, _ in reaped)
@@ -84,7 +84,7 @@ class Watch(Killer):
 
 
 class Operator(Killer):
-    """Two replicas and a sidecar for each worker node, on default graces and a real API server."""
+    """Two replicas, a sidecar per worker node and a real API server, on default grace periods."""
 
     cures = (*Watch.cures, Strays)
 
@@ -105,7 +105,7 @@ class Operator(Killer):
         return self
 
     def crash(self):
-        """The leader's."""
+        """Crash the leader, and start a new replica in its place."""
         for leader in [each for each in self._replicas if each.metric("leader")]:
             self._end(leader)
             self._replicas.remove(leader)

@@ -1,7 +1,7 @@
 """Causes leaks of each kind around one failover.
 
-Each class sets its scene as it is made, and `spring`s its leaks once the new head is up. `is_over`
-looks at Ray and at the processes, never at the product. `clear` ends whatever is still running.
+Each class prepares its leaks in its constructor, and `spring` causes them once the new head is up.
+`is_over` reads Ray and the processes, never the product. `clear` ends whatever is still running.
 """
 
 import os
@@ -74,7 +74,7 @@ class StaleLeases(Leaks):
 
 
 class OrphanedTasks(Leaks):
-    """Their owner dies in the failover, unheard. One task has ended by then, and one runs on."""
+    """Two tasks whose raylet misses their owner's death. One task then ends, and one runs on."""
 
     count = 2
 
@@ -109,7 +109,7 @@ class Zombie(Leaks):
 
 
 class LeakedBundle(Leaks):
-    """It shows in the resources, which the round checks."""
+    """A bundle that outlives its placement group. The round's check of resources sees it."""
 
     count = 1
 

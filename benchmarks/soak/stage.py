@@ -14,7 +14,7 @@ from tests.support.links import mark_connections_of_later_heads
 from tests.support.recipes import Tasks, load_strays
 from tests.support.waiting import until
 
-# Two long graces, a fault, and time to spare.
+# Seconds for two long grace periods and a fault, with time to spare.
 MISSED_AFTER = 480
 _STARTED = """
 def has_one_started(names):
@@ -24,7 +24,7 @@ def has_one_started(names):
 
 class BusyCluster(LocalCluster):
     def spawn(self, node, command, **options):
-        """A node that joins goes ahead of the jobs, since Ray gives up on a slow start."""
+        """Give a joining node a higher CPU priority than the jobs, or Ray gives up on its start."""
         if "--head" not in command and node not in self.nodes[3:]:
             return super().spawn(node, command, **options)
         process = super().spawn(node, ["nice", "--adjustment=-10", *command], **options)
@@ -35,7 +35,7 @@ class BusyCluster(LocalCluster):
 
 
 class Stage:
-    """The jobs' driver and the owners of tasks are on the second node."""
+    """The soak's nodes and driver. The driver and the owners of tasks are on the second node."""
 
     def __init__(self, cluster):
         self.cluster = cluster
