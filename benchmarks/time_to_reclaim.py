@@ -126,7 +126,7 @@ def measure(case):
             if case.busy:
                 ray.driver.run(CHURN)
             reaper.until_inspected(2)
-            # Wait until a dump has been written after the requests of the new GCS.
+            # Until a dump has come after the requests of the new GCS.
             time.sleep(Case.dump_period)
             for number, slot in enumerate(slots):
                 if case.waiter and not case.crowd:
