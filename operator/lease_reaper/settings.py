@@ -181,7 +181,7 @@ class Settings(BaseSettings):
         return Tuning(
             graces=Graces(
                 exposed=self.exposed_grace_seconds,
-                confirmed_live=self.exposed_grace_seconds if is_set else Graces.confirmed_live,
+                raylet_confirms=self.exposed_grace_seconds if is_set else Graces.raylet_confirms,
                 stale_lease=self.stale_lease_grace_seconds,
                 undelivered_reply=undelivered_reply,
                 zombie_actor=self.zombie_actor_grace_seconds,

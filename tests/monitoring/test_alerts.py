@@ -2,7 +2,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from lease_reaper.kinds.kind import Kind
+from lease_reaper.kinds.registry import KINDS
 from tests.support.chart import CHART
 from tests.support.tiers import ROOT, program
 
@@ -23,4 +23,4 @@ def test_each_alert_has_a_case_and_a_runbook_entry():
 def test_blocked_work_alerts_for_every_kind_of_leak_and_for_no_advice():
     rules = (CHART / "files/alerts.yaml").read_text()
     [kinds] = re.findall(r'blocked_requests\{kind=~"(.*?)"', rules)
-    assert set(kinds.split("|")) == {kind for kind in Kind if not kind.is_advice}
+    assert set(kinds.split("|")) == {kind.name for kind in KINDS if not kind.is_advice}

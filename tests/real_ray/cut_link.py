@@ -52,7 +52,7 @@ CUTS = (
     Cut("payload", _payload, stops_every_reply=True),
     Cut("polled", _payload, stops_every_reply=True, is_polled=True),
     # These two cuts end just as the short grace period ends, and just as the longest wait ends.
-    Cut("brief", _payload, seconds=Graces.confirmed_live),
+    Cut("brief", _payload, seconds=Graces.raylet_confirms),
     Cut("late", _grants, seconds=Graces.undelivered_reply - 1),
 )
 

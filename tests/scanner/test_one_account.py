@@ -168,3 +168,41 @@ async def test_gpus_names_an_actor_that_nobody_can_reach_as_a_leak(world, node):
     async with world.connect() as ray:
         [account] = (await AllocationReader(Session(ray, Tuning()), "GPU", 10).read()).nodes
     assert [(x.type, x.kind) for x in account.holders] == [(Type.LEAK, "unreachable-actor")]
+
+
+@pytest.mark.parametrize(("wants", "lost"), [(GPU, 3), ({"CPU": 1}, 4)])
+async def test_a_waiting_actor_explains_one_starting_worker_of_its_own_shape(
+    world, node, wants, lost
+):
+    node.starting += [Grant("Model.__init__", GPU)] * 4
+    world.waiting_actor(node, wants)
+    assert total((await world.run(300)).leaked)["GPU"] == lost
+
+
+@pytest.mark.parametrize("raylet_has_given_up", [False, True])
+async def test_a_silent_actor_does_not_keep_the_short_grace_period_in_force(
+    world, node, raylet_has_given_up
+):
+    actor = world.healthy_actor(node)
+    actor.answers, actor.given_up_on = False, raylet_has_given_up
+    await world.run(600)
+    world.orphan(node)
+    await world.run(300)
+    assert world.seconds_to_kill() > 600 + 120
+
+
+async def test_on_an_old_ray_no_call_makes_the_raylet_give_up_on_a_frozen_orphan(world, node):
+    world.is_old = True
+    world.healthy_actor(node)
+    world.orphan(node).answers = False
+    await world.run(100)
+    assert "node_stats" not in world.calls
+
+
+async def test_notices_that_end_no_lease_do_not_open_the_breaker(world, node):
+    world.die_unheard(world.owner(node))
+    owner = world.owner(node)
+    for _ in range(4):
+        world.task(node, owner, runs=False)
+        status = await world.run(200)
+    assert (len(world.notices), status.breaker_open) == (4, False)

@@ -26,7 +26,7 @@ def main():
         for count in ("leaks", "kills", "replicas", "chances_to_hide")
     )
     failed = sum(bool(result.violations) for result in results)
-    print(f"{leaks} leaks, {kills} kills, {replicas} replicas, {chances} overdue leaks on show")
+    print(f"{leaks} leaks, {kills} kills, {replicas} replicas, {chances} overdue leaks reported")
     print(f"{len(results) - failed} passed, {failed} failed")
     return bool(failed)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from lease_reaper.model.dump import Dump, Grant, Lease
-from lease_reaper.model.facts import Load, NodeStats
+from lease_reaper.model.facts import Load, NodeStats, Shape
 from lease_reaper.model.resources import (
     BUNDLE_MARKER,
     Name,
@@ -108,12 +108,30 @@ def grants_beyond(grants: Iterable[Grant], known: Iterable[tuple[bool, Resources
     return left
 
 
-def wanted_by_live_work(grants: Sequence[Grant], waiting_actors: int) -> list[Grant]:
+def wanted_by_live_work(
+    grants: Sequence[Grant], waiting_actors: Sequence[Resources]
+) -> list[Grant]:
     """The grants that may be for a worker that is starting for live work.
 
-    If no actor waits for the node, a constructor's grant is a stale request's, and is a leak.
+    Each waiting actor can have one constructor's grant of its own shape. Any other constructor's
+    grant is a stale request's, and is a leak.
     """
-    return [grant for grant in grants if waiting_actors or not grant.is_constructor]
+
+    def key(resources: Resources) -> Shape:
+        # An actor can need a CPU to be placed that it does not hold afterwards.
+        return shape({x: amount for x, amount in without_memory(resources).items() if x != "CPU"})
+
+    # An old Ray does not say what a waiting actor asks for, so such an actor fits any grant.
+    actors = Counter(key(each) if each else None for each in waiting_actors)
+    wanted = []
+    for grant in grants:
+        if grant.is_constructor:
+            actor = key(grant.resources) if actors[key(grant.resources)] else None
+            if not actors[actor]:
+                continue
+            actors[actor] -= 1
+        wanted.append(grant)
+    return wanted
 
 
 def left_after(in_use: Resources, grants: Sequence[Grant], most: int) -> Resources:

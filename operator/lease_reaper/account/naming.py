@@ -100,7 +100,7 @@ def _claims(node: Node, reading: Reading, tables: Tables) -> Claims:
     possible += listed.values()
 
     tasks = ((False, x.resources) for x in dump.leases if not x.class_name)
-    waiting_actors = len(tables.actors.waiting.get(node.id, ()))
+    waiting_actors = [each.resources for each in tables.actors.waiting.get(node.id, ())]
     grants = wanted_by_live_work(grants_beyond(dump.grants or (), tasks), waiting_actors)
     return Claims(actors, possible, reading.leaks, grants=grants[: dump.starting])
 

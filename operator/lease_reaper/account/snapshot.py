@@ -7,7 +7,7 @@ same answer.
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -151,8 +151,8 @@ class NodeSnapshot:
 
     # What a worker says
 
-    async def can_call(self, lease: Lease) -> bool:
-        """A worker is called only by its id, and never once dead: its port may be reused."""
+    async def has_a_live_worker(self, lease: Lease) -> bool:
+        """Whether the GCS has the lease's worker as alive. A dead worker's port may be reused."""
         return lease.worker_id is not None and not (await self.worker_row(lease.worker_id)).dead
 
     async def worker_stats(self, worker_id: str) -> WorkerStats | None:
@@ -164,7 +164,9 @@ class NodeSnapshot:
         with contextlib.suppress(ReadError):
             if worker := (await self.node_stats()).workers.get(lease.subject):
                 return worker
-        return await self.worker_stats(lease.subject) if await self.can_call(lease) else None
+        return (
+            await self.worker_stats(lease.subject) if await self.has_a_live_worker(lease) else None
+        )
 
     # Making each read once
 
@@ -188,18 +190,18 @@ class NodeSnapshot:
         return await self.ray.node_stats(self.node)
 
     async def _account_for_unlisted_workers(self) -> UnlistedWorkers:
-        waiting = await self._count_waiting_actors()
+        waiting = await self._waiting_actors()
         if self.dump.unlisted_workers:
             return self.history.add(self.balance, await self.node_stats(), waiting)
         return account_for_unlisted(self.balance, NodeStats(), waiting, None)
 
-    async def _count_waiting_actors(self) -> int:
-        """The actors that a starting worker could be for. It costs a read only if there is one."""
+    async def _waiting_actors(self) -> Sequence[Resources]:
+        """What the node's waiting actors ask for. It is read only if an actor may be starting."""
         dump = self.dump
         if not (dump.starting and any(grant.is_constructor for grant in dump.grants or ())):
-            return 0
+            return ()
         waiting = await self.session.shared(read_waiting_actors).since(dump.written)
-        return len(waiting.get(self.node.id, ()))
+        return waiting.get(self.node.id, ())
 
     async def _get_live_pids(self) -> set[int] | None:
         return await self.ray.live_pids(self.node)

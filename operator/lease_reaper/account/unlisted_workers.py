@@ -88,7 +88,9 @@ class UnlistedHistory:
         self._earlier: UnlistedWorkers | None = None
         self._latest: UnlistedWorkers | None = None
 
-    def add(self, balance: Balance, answers: NodeStats, waiting_actors: int) -> UnlistedWorkers:
+    def add(
+        self, balance: Balance, answers: NodeStats, waiting_actors: Sequence[Resources]
+    ) -> UnlistedWorkers:
         if balance.dump.digest != self._digest:
             self._earlier, self._digest = self._latest, balance.dump.digest
         self._latest = account_for_unlisted(balance, answers, waiting_actors, self._earlier)
@@ -96,7 +98,10 @@ class UnlistedHistory:
 
 
 def account_for_unlisted(
-    balance: Balance, answers: NodeStats, waiting_actors: int, earlier: UnlistedWorkers | None
+    balance: Balance,
+    answers: NodeStats,
+    waiting_actors: Sequence[Resources],
+    earlier: UnlistedWorkers | None,
 ) -> UnlistedWorkers:
     """`earlier` is from before this dump was written. Without it, no worker is known to change."""
     listed = {lease.worker_id for lease in balance.dump.leases}
@@ -163,7 +168,10 @@ def _without_running_tasks(grants: Sequence[Grant], at_work: Iterable[WorkerStat
 
 
 def _least_and_most_unexplained(
-    balance: Balance, workers: _Workers, grants: Sequence[Grant], waiting_actors: int
+    balance: Balance,
+    workers: _Workers,
+    grants: Sequence[Grant],
+    waiting_actors: Sequence[Resources],
 ) -> tuple[Unexplained, Unexplained]:
     """With two limits, neither a healthy node nor a leak flickers while workers come and go."""
     dump = balance.dump

@@ -39,7 +39,7 @@ class GhostLease(LeakKind):
         lease = snapshot.leases.get(subject)
         if lease is None:
             return await judge_missing_lease(snapshot, subject, earlier)
-        if not await snapshot.can_call(lease):
+        if not await snapshot.has_a_live_worker(lease):
             if lease.may_be_for_an_actor and not earlier:
                 # Ray knows of the death. If the lease stays listed, `stale-lease` reports that.
                 return Healthy()

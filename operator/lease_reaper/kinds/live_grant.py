@@ -34,7 +34,7 @@ _KEEPALIVE_TIMEOUTS_TO_WAIT = 3
 
 
 @dataclass(frozen=True)
-class LiveGrant:
+class GrantCheck:
     """What is known of the pending actors that might own one lease."""
 
     actors: LiveActors
@@ -47,13 +47,13 @@ class LiveGrant:
         return replace(evidence, pending_actors=self.pending, not_before=self.not_before)
 
 
-async def examine(snapshot: NodeSnapshot, lease: Lease, earlier: Earlier | None) -> LiveGrant:
-    """Apply the three rules. The caller must still check that no actor is bound to the worker."""
+async def examine(snapshot: NodeSnapshot, lease: Lease, earlier: Earlier | None) -> GrantCheck:
+    """Test the three cases. The caller must still check that no actor is bound to the worker."""
     before = earlier.evidence if earlier else None
     actors = await live_actors(snapshot, earlier)
     pending = _possible_owners(snapshot, lease, actors.waiting.get(snapshot.node.id, []), before)
     if not pending.ids or lease.subject in actors.bound:
-        return LiveGrant(actors, pending)
+        return GrantCheck(actors, pending)
 
     timeouts = _KEEPALIVE_TIMEOUTS_TO_WAIT * snapshot.ray.gcs.keepalive_timeout
     wait = max(snapshot.graces.undelivered_reply, timeouts)
@@ -63,23 +63,26 @@ async def examine(snapshot: NodeSnapshot, lease: Lease, earlier: Earlier | None)
             # The actors are read after the counters, so they show every reply that was counted.
             actors = await snapshot.session.actors.fresh()
     if pending.ruled_out is not None:
-        return LiveGrant(actors, pending, not_before=pending.ruled_out + _SECONDS_TO_HANDLE_A_REPLY)
+        return GrantCheck(
+            actors, pending, not_before=pending.ruled_out + _SECONDS_TO_HANDLE_A_REPLY
+        )
 
     watch = pending.watch
     # Once the link has failed, only a proof ends the hold.
     was_held = before is not None and before.hold is Hold.GRANT_IN_DOUBT
     if was_held or watch is None or watch.is_stalled(clock.now()):
-        return LiveGrant(actors, pending, hold=Hold.GRANT_IN_DOUBT)
-    return LiveGrant(actors, pending, not_before=watch.started + wait)
+        return GrantCheck(actors, pending, hold=Hold.GRANT_IN_DOUBT)
+    return GrantCheck(actors, pending, not_before=watch.started + wait)
 
 
 def _possible_owners(
     snapshot: NodeSnapshot, lease: Lease, waiting: Sequence[Actor], before: Evidence | None
 ) -> PendingActors:
-    """Rule 1: actors of the lease's class and shape that have waited since it was first seen."""
+    """Case 1: actors of the lease's class and shape that have waited since it was first seen."""
     # The class and shape of a lease are known only if the dump lists it.
     is_listed = lease.listing is Listing.LISTED
     ids = frozenset(x.id for x in waiting if not is_listed or could_be_for(lease, x))
+    # Tentative evidence may be from before the worker had its lease, so it narrows nothing down.
     known = before.pending_actors if before and not before.tentative else None
     if known and is_listed:
         ids &= known.ids
@@ -90,7 +93,7 @@ def _possible_owners(
 
 
 def _with_reading(pending: PendingActors, link: Link, wait: float, now: float) -> PendingActors:
-    """Rules 2 and 3, after one more reading of the GCS's counters."""
+    """Cases 2 and 3, after one more reading of the GCS's counters."""
     watch = pending.watch.updated(link, now) if pending.watch else ReplyWatch.start(link, now)
     if watch and (watch.earlier_replies_have_arrived or watch.has_lasted(wait, now)):
         return replace(pending, watch=watch, ruled_out=pending.ruled_out or now)
@@ -102,4 +105,5 @@ def could_be_for(lease: Lease, actor: Actor) -> bool:
     # A dump has only what follows the last dot of a class's name.
     names = {name.rpartition(".")[2] for name in (lease.class_name, actor.class_name) if name}
     held, wanted = without_memory(lease.resources), without_memory(actor.resources)
-    return len(names) < 2 and (not wanted or (fits(held, wanted) and fits(wanted, held)))
+    classes_agree = len(names) < 2
+    return classes_agree and (not wanted or (fits(held, wanted) and fits(wanted, held)))

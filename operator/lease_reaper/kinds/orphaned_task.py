@@ -99,7 +99,7 @@ async def _owner_may_have_died(snapshot: NodeSnapshot, worker: WorkerStats) -> b
 
 
 async def _judge_silent_worker(snapshot: NodeSnapshot, lease: Lease) -> Verdict:
-    if await snapshot.can_call(lease) and await _stays_alive(snapshot, lease):
+    if await snapshot.has_a_live_worker(lease) and await _stays_alive(snapshot, lease):
         return Unknown(_no_answer_from(lease))
     return lease_of_a_dead_worker(lease, snapshot.graces)
 

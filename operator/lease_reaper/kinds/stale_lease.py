@@ -5,7 +5,8 @@ must agree: the raylet lists a lease for a constructor, the worker says that it 
 anything, and the GCS has no live actor on that worker.
 
 A live grant, whose reply is only slow to reach the GCS, looks the same. `live_grant.py` rules that
-out.
+out. As a last guard, the kill itself is conditional: Ray ends the worker only if it is still no
+actor at that instant.
 """
 
 from dataclasses import replace
@@ -20,7 +21,7 @@ from lease_reaper.kinds.leases import (
     lease_of_a_dead_worker,
     leases_without_a_known_actor,
 )
-from lease_reaper.kinds.live_grant import LiveGrant
+from lease_reaper.kinds.live_grant import GrantCheck
 from lease_reaper.kinds.verdicts import Evidence, Healthy, Leak, Verdict
 from lease_reaper.model.dump import Lease, Listing
 from lease_reaper.model.errors import ReadError
@@ -42,7 +43,7 @@ class StaleLease(LeakKind):
         lease = await snapshot.find_lease(subject)
         if lease is None:
             return await judge_missing_lease(snapshot, subject, earlier)
-        if not await snapshot.can_call(lease):
+        if not await snapshot.has_a_live_worker(lease):
             return lease_of_a_dead_worker(lease, snapshot.graces)
 
         worker = await snapshot.worker_stats(subject)
@@ -53,8 +54,8 @@ class StaleLease(LeakKind):
             # It is a driver or an I/O worker, or it is busy, as when a constructor is unpickling.
             return Healthy()
 
-        # The short grace periods apply only after a failover. Skip their extra reads once the long
-        # period is over.
+        # The short grace periods apply only on an exposed node: one that may still have a dead
+        # GCS's requests. Skip their extra reads for a finding that has outlasted the long period.
         may_hurry = snapshot.exposed and not (earlier and earlier.is_old)
         is_confirmed = may_hurry and await _raylet_confirms(snapshot, lease, earlier)
         # The GCS is read after the worker, so that an actor which was just placed shows in it.
@@ -70,13 +71,13 @@ class StaleLease(LeakKind):
             return Leak(evidence)
         if is_confirmed:
             return Leak(
-                replace(evidence, grace=snapshot.graces.confirmed_live, confirmed_live=True)
+                replace(evidence, grace=snapshot.graces.raylet_confirms, raylet_confirms=True)
             )
         return Leak(replace(evidence, grace=snapshot.graces.exposed))
 
 
 async def _raylet_confirms(snapshot: NodeSnapshot, lease: Lease, earlier: Earlier | None) -> bool:
-    """Whether the raylet's live figures confirm a dump that was written under this GCS (rule 3)."""
+    """Whether the raylet's live figures confirm a dump that was written under this GCS."""
     if lease.listing is not Listing.LISTED or snapshot.dump.written <= snapshot.session.started:
         return False
     try:
@@ -87,7 +88,7 @@ async def _raylet_confirms(snapshot: NodeSnapshot, lease: Lease, earlier: Earlie
         return False
 
 
-def _evidence(lease: Lease, worker: WorkerStats, grant: LiveGrant, grace: float) -> Evidence:
+def _evidence(lease: Lease, worker: WorkerStats, grant: GrantCheck, grace: float) -> Evidence:
     says = "has run nothing and owns nothing" if worker.is_unused else "is no actor"
     evidence = lease_evidence(
         lease,

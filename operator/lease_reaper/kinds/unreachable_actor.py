@@ -11,11 +11,12 @@ from dataclasses import replace
 
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds.kind import Earlier, LeakKind
-from lease_reaper.kinds.leases import lease_evidence
+from lease_reaper.kinds.leases import lease_evidence, leases_without_a_known_actor
 from lease_reaper.kinds.verdicts import Gone, Healthy, Leak, Unknown, Verdict
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.resources import accelerators, plain
+from lease_reaper.remedies.drop_worker import DROP_WORKER_CALL
 from lease_reaper.remedies.remedy import NoRemedy
 
 
@@ -30,7 +31,7 @@ class UnreachableActor(LeakKind):
         bound = snapshot.session.known_actors.bound
         leases = snapshot.leases.items()
         holders = [key for key, x in leases if key in bound and accelerators(plain(x.resources))]
-        if not holders:
+        if not holders or await _asking_could_spoil_a_kill(snapshot):
             return []
         try:
             stats = await snapshot.node_stats()
@@ -41,7 +42,7 @@ class UnreachableActor(LeakKind):
 
     async def judge(self, snapshot: NodeSnapshot, subject: str, earlier: Earlier | None) -> Verdict:
         lease = snapshot.leases.get(subject)
-        if lease is None or not await snapshot.can_call(lease):
+        if lease is None or not await snapshot.has_a_live_worker(lease):
             return Gone()
         if await snapshot.worker_stats(subject):
             return Healthy()
@@ -70,3 +71,10 @@ class UnreachableActor(LeakKind):
         )
         # Tentative, because the worker may have exited a moment ago, and the GCS not know yet.
         return Leak(replace(evidence, tentative=True))
+
+
+async def _asking_could_spoil_a_kill(snapshot: NodeSnapshot) -> bool:
+    """Asking makes a raylet give up on a frozen worker, which an old Ray can then never end."""
+    if not await leases_without_a_known_actor(snapshot):
+        return False
+    return not await snapshot.ray.raylet(snapshot.node).first_offered(DROP_WORKER_CALL)

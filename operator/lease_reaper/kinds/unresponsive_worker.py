@@ -36,7 +36,7 @@ class UnresponsiveWorker(LeakKind):
         lease = await snapshot.find_lease(subject)
         if lease is None:
             return await judge_missing_lease(snapshot, subject, earlier)
-        if not await snapshot.can_call(lease) or await snapshot.worker_stats(subject):
+        if not await snapshot.has_a_live_worker(lease) or await snapshot.worker_stats(subject):
             return Healthy()
         can_kill = await snapshot.ray.supports_kill_local_actor(snapshot.node)
         # The compare-and-kill ends a silent worker only while the raylet's own call to it hangs.

@@ -57,7 +57,7 @@ class Evidence:
     # The dump's age alone could explain it, so it is reported only if a later dump shows it too.
     tentative: bool = False
     # The raylet's live figures confirm the dump, so no second dump is needed.
-    confirmed_live: bool = False
+    raylet_confirms: bool = False
     # The grace period does not end before this time, however long it has run.
     not_before: float = 0
     # No line of the dump shows the leak, so it may have had another subject, or may get one.

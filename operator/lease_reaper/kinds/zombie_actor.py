@@ -31,7 +31,11 @@ class ZombieActor(LeakKind):
         lease = await snapshot.find_lease(subject)
         if lease is None:
             return await judge_missing_lease(snapshot, subject, earlier)
-        worker = await snapshot.worker_stats(subject) if await snapshot.can_call(lease) else None
+        worker = (
+            await snapshot.worker_stats(subject)
+            if await snapshot.has_a_live_worker(lease)
+            else None
+        )
         if worker is None or not worker.actor_id or not worker.runs_tasks:
             return Healthy()
 

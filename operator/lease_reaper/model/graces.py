@@ -15,12 +15,12 @@ _SECONDS_AFTER_SHUTDOWN = 15
 
 @dataclass(frozen=True)
 class Graces:
-    """In seconds. All but `confirmed_live` and `undelivered_reply` are settings."""
+    """In seconds. All but `raylet_confirms` and `undelivered_reply` are settings."""
 
     # A stale lease on an exposed node, once a live grant is ruled out: one dump to the next.
     exposed: float = 10
     # The same, if the raylet's live figures confirm the lease without that next dump.
-    confirmed_live: float = 0.5
+    raylet_confirms: float = 0.5
     # A stale lease that no failover explains, or one that may be a live grant.
     stale_lease: float = 120
     # Where the GCS's counters cannot rule out a live grant, Ray has dropped its reply by then.

@@ -47,6 +47,8 @@ class PublishDeaths(Remedy[Servers]):
     tasks_run: int | None = field(default=None, compare=False)
 
     hold_after_failure = Hold.NO_RECORDED_DEATH
+    # A lease that survives true notices has a live owner, and nothing was harmed.
+    failure_counts_for_breaker = False
 
     def prepare(
         self, ray: RayControl, snapshot: NodeSnapshot

@@ -49,6 +49,8 @@ class Remedy(ABC, Generic[Connection]):
     timeout_seconds: ClassVar[float] = SECONDS_FOR_RAY_TO_KILL
     # Set if a remedy that arrived and failed is not worth sending again: the hold to report.
     hold_after_failure: ClassVar[Hold | None] = None
+    # Whether a remedy that arrived and had no effect is a sign of a wrong proof (safety rule 8).
+    failure_counts_for_breaker: ClassVar[bool] = True
 
     @abstractmethod
     def prepare(

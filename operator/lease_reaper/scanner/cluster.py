@@ -313,7 +313,10 @@ class ClusterScanner:
         tracked = self._tracked(event.finding)
         # One call that fails is one failure, however many findings it was to cure.
         is_shared = tracked is not None and tracked.shares_kill_of is not None
-        if event.finding.outcome in (Outcome.REAPED, Outcome.FAILED) and not is_shared:
+        has_arrived = tracked is not None and not tracked.kill_error
+        is_harmless = has_arrived and not event.finding.evidence.remedy.failure_counts_for_breaker
+        has_failed = event.finding.outcome is Outcome.FAILED and not is_harmless
+        if (event.finding.outcome is Outcome.REAPED or has_failed) and not is_shared:
             was_open = self.breaker.is_open
             self.breaker.record(freed=event.finding.outcome is Outcome.REAPED)
             if self.breaker.is_open and not was_open:

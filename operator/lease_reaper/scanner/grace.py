@@ -19,10 +19,12 @@ class _Timer:
     started: float
     first_dump: Dump
 
-    def seconds_left(self, dump: Dump, now: float, *, confirmed_live: bool = False) -> float | None:
+    def seconds_left(
+        self, dump: Dump, now: float, *, raylet_confirms: bool = False
+    ) -> float | None:
         first = self.first_dump
         is_later = dump.written - first.written >= self.grace - _FILE_TIME_SLACK_SECONDS
-        if not (confirmed_live or (is_later and dump.digest != first.digest)):
+        if not (raylet_confirms or (is_later and dump.digest != first.digest)):
             return None
         # A dump's time comes from another machine, whose clock may jump. Ours must agree with it.
         return max(0, self.started + self.grace - now)
@@ -56,9 +58,9 @@ class GracePeriod:
             timers.append(_Timer(grace, now, dump))
         self._timers = timers
 
-    def seconds_left(self, dump: Dump, now: float, *, confirmed_live: bool) -> float | None:
+    def seconds_left(self, dump: Dump, now: float, *, raylet_confirms: bool) -> float | None:
         """None if the period cannot end without a later dump than this one."""
-        waits = (x.seconds_left(dump, now, confirmed_live=confirmed_live) for x in self._timers)
+        waits = (x.seconds_left(dump, now, raylet_confirms=raylet_confirms) for x in self._timers)
         return min((wait for wait in waits if wait is not None), default=None)
 
     def has_lasted(self, seconds: float, dump: Dump, now: float) -> bool:

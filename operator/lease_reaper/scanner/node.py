@@ -232,7 +232,11 @@ class NodeScanner:
     def _notice_an_empty_queue(self, snapshot: NodeSnapshot) -> None:
         """With no queued request and no suspect, nothing from a dead GCS is left on the node."""
         dump, session = snapshot.dump, snapshot.session
-        is_clear = not (self.coverage.error or dump.queued or self.findings.of(advice=False))
+        bound = session.known_actors.bound
+        # A failed read can hide a stale lease only if some lease has no known actor.
+        may_hide_one = dump.unlisted_workers or any(x.subject not in bound for x in dump.leases)
+        has_suspects = any(x.subject not in bound for x in self.findings.of(advice=False))
+        is_clear = not (dump.queued or has_suspects or (self.coverage.error and may_hide_one))
         if is_clear and dump.written > session.started:
             self._queue_emptied_under, self.exposed = _which_gcs(session, dump), False
             self._restarts_when_empty = dump.gcs_restarts

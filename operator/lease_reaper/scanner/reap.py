@@ -123,11 +123,13 @@ class Reaper:
     @contextlib.asynccontextmanager
     async def _recording(self, finding: TrackedFinding, *, may_kill: bool) -> AsyncIterator[bool]:
         """Write a possible kill to the journal first. Yields whether a kill may be sent."""
-        if self._journal and may_kill:
+        if self._journal is None:
+            yield True
+        elif may_kill:
             with finding.about_to_be_killed(self.name) as pending:
                 yield await self._journal(pending)
         else:
-            yield self._journal is None
+            yield False
 
     def _decide(
         self, finding: TrackedFinding, *, draining: bool, is_recorded: bool = True
@@ -135,8 +137,9 @@ class Reaper:
         limit = self._limit() or (None if is_recorded else Hold.NOT_RECORDED)
         kind, evidence, policy = finding.kind, finding.evidence, self.source.policy
         if finding.has_waited_for_a_silent_owner(clock.now()):
-            # True death notices cannot end a lease whose owner is alive, so they may be sent now.
-            # If they are not sent, the hold stays: nobody may be told that this leak is proven.
+            # One hold times out: that of an `orphaned-task` whose possible owner does not answer.
+            # Its remedy only repeats notices of real deaths, which cannot end a live owner's lease.
+            # If the remedy is not sent, the hold stays, because the leak is not proven.
             unheld = replace(evidence, hold=None)
             if decide(kind, unheld, policy, draining=draining, limit=limit) == Kill():
                 return Kill()
@@ -162,6 +165,6 @@ class Reaper:
             finding.kill_error = str(refusal)
             self._emit(events.KillRefused(killed, str(refusal)))
         except asyncio.CancelledError:
-            # The GCS may have gone away. A call that may not have arrived is worth another try.
+            # The GCS may have gone away. With an error on record, the leak may be proven again.
             finding.kill_error = "The call was interrupted."
             raise

@@ -170,7 +170,7 @@ class TrackedFinding:
 
     def seconds_left(self, dump: Dump, now: float) -> float | None:
         """Seconds until the grace period is over, or None if that takes a later dump."""
-        wait = self._grace.seconds_left(dump, now, confirmed_live=self.evidence.confirmed_live)
+        wait = self._grace.seconds_left(dump, now, raylet_confirms=self.evidence.raylet_confirms)
         return None if wait is None else max(wait, self.evidence.not_before - now)
 
     def is_due(self, dump: Dump, now: float) -> bool:

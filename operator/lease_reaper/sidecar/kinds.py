@@ -37,6 +37,6 @@ class _GhostsBesideTheOperator(GhostLease):
         lease, session = snapshot.leases.get(subject), snapshot.session
         if UnresponsiveWorker.name not in self._source.policy.delegated:
             return False
-        if not (lease and lease.class_name and await snapshot.can_call(lease)):
+        if not (lease and lease.class_name and await snapshot.has_a_live_worker(lease)):
             return False
         return subject not in (await session.actors.recent(session.tuning.scan_interval)).bound

@@ -57,7 +57,7 @@ def _lines(allocation: Allocation, now: float) -> Iterator[Text]:
         yield Text(f"\n{_LEGEND}", "dim")
     if any(each.unaccounted or _has_a_leak(each) for each in nodes):
         yield Text(
-            "These leaks are not proven yet. `scan` proves them; `--enforce` frees them.", "dim"
+            "No leak here is proven yet. `scan` proves one, and `scan --enforce` reaps it.", "dim"
         )
 
 

@@ -57,7 +57,7 @@ def _sentence(event: events.Event) -> str:
         case events.FindingChanged(finding):
             return _change(finding)
         case events.FindingCleared(finding):
-            return f"Cleared {_subject(finding)}: it no longer shows."
+            return f"Cleared {_subject(finding)}: it has ended, or was no leak."
         case events.FindingUnwatched(finding, handed_over):
             why = "Another reaper has taken it over." if handed_over else "It may still be there."
             return f"No longer watching {_subject(finding)}. {why}"
@@ -81,7 +81,8 @@ def _sentence(event: events.Event) -> str:
             )
         case events.BreakerOpened():
             return (
-                "The breaker is open: reaps in a row freed nothing. Kills are held until a reset."
+                "The breaker is open: reaps in a row freed nothing. Nothing more is killed "
+                "until a person resets the breaker."
             )
         case events.NotInspected(node, error):
             return not_inspected(node, error)
@@ -93,7 +94,7 @@ def _change(finding: Finding) -> str:
     evidence, subject, why = finding.evidence, _subject(finding), explanation(finding)
     match finding.outcome:
         case Outcome.SUSPECT:
-            return f"Suspect {subject}: waiting out its grace of {number(evidence.grace)} s."
+            return f"Suspect {subject}: waiting out its grace period of {number(evidence.grace)} s."
         case Outcome.WOULD_REAP:
             return f"Would reap {subject}. {why}"
         case Outcome.REAPED:
@@ -102,7 +103,7 @@ def _change(finding: Finding) -> str:
             assert finding.hold
             return f"Held {subject} ({finding.hold}). {finding.hold.explanation} {why}"
         case Outcome.FAILED:
-            return f"Failed to reap {subject}: it is still there after the kill. {why}"
+            return f"Failed to reap {subject}: it is still there. {why}"
         case Outcome.ADVICE:
             return f"Advice on {subject}. {why}"
 
