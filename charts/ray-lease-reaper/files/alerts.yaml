@@ -12,7 +12,7 @@ groups:
         # These are the kinds of leak. The other kinds are only advice.
         expr: >-
           sum by (namespace, ray_io_cluster) (
-            lease_reaper_blocked_requests{kind=~"stale-lease|zombie-actor|unresponsive-worker|orphaned-task|leaked-bundle|unaccounted-resources|ghost-lease|lingering-worker|orphan-child"}
+            lease_reaper_blocked_requests{kind=~"stale-lease|zombie-actor|unresponsive-worker|unreachable-actor|orphaned-task|leaked-bundle|unaccounted-resources|ghost-lease|lingering-worker|orphan-child"}
           ) > 0
         for: 15s
         labels: {severity: critical}
