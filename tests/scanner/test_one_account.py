@@ -142,6 +142,8 @@ async def test_an_actor_that_nobody_can_reach_is_reported_and_never_killed(world
     actor = dead_actor_with_a_forked_child(world, node)
     [finding] = (await world.run(1000)).findings
     assert (finding.subject, finding.hold, world.kills) == (actor.id, Hold.NEEDS_SIDECAR, [])
+    node.cap = 0
+    assert actor.id in [each.subject for each in (await world.run(100)).findings]
     world.end(actor)
     assert (await world.run(20)).findings == []
 

@@ -42,10 +42,14 @@ class UnreachableActor(LeakKind):
 
     async def judge(self, snapshot: NodeSnapshot, subject: str, earlier: Earlier | None) -> Verdict:
         lease = snapshot.leases.get(subject)
-        if lease is None or not await snapshot.has_a_live_worker(lease):
+        is_released = lease is None and not snapshot.dump.unlisted_workers
+        if is_released or await snapshot.is_dead_in_gcs(subject):
             return Gone()
         if await snapshot.worker_stats(subject):
             return Healthy()
+        if lease is None:
+            # A large node's dump has left the lease out, and nothing else has changed.
+            return Leak(earlier.evidence) if earlier else Healthy()
         actor = (await snapshot.session.actors.recent()).bound.get(subject)
         if actor is None:
             # `unresponsive-worker` judges a silent worker that has no live actor.

@@ -93,9 +93,10 @@ _EXPLANATIONS = {
     Hold.UNSUPPORTED_CALL: "This version of Ray lacks the call that cures the leak. "
     "Only a new raylet frees the resources, and that ends the node's work.",
     Hold.HOLDER_UNKNOWN: "Nobody can tell who holds these resources, so nothing is killed.",
-    Hold.NEEDS_SIDECAR: "Only a sidecar can see whether the worker's process exists. Look for "
-    "the pid in the node's pod. If it is gone, ending the child processes that it left frees the "
-    "lease. If it is there, the actor is frozen, and may still be healthy.",
+    Hold.NEEDS_SIDECAR: "The actor is either dead or frozen, and only a sidecar can tell which. A "
+    "sidecar reaps a dead one. Without one, ask the job's team: if the pid is gone from the pod, "
+    "the lease ends with the child processes that this actor forked. Other workers' children look "
+    "the same, and a frozen actor may be healthy.",
     Hold.NO_REMEDY: "This kind of leak has no automatic cure. A person has to end it.",
     Hold.NODE_DRAINING: "The node is draining or shutting down, and the leak ends with it.",
     Hold.UNBOUNDED_SHUTDOWN: "The cluster lets a dead actor take for ever to shut down. "

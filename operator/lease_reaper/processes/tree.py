@@ -82,6 +82,7 @@ class WorkerProcessTree:
                 if log and (process := unknown.get(int(log["pid"]))):
                     started = booted + process.start / os.sysconf("SC_CLK_TCK")
                     # Ignore the log of an earlier worker with the same pid. That log was last
-                    # written before this process started.
-                    if entry.stat().st_mtime > started + 0.1:
-                        self.workers[process] = log["id"]
+                    # written before this process started. A log that vanishes is skipped.
+                    with contextlib.suppress(OSError):
+                        if entry.stat().st_mtime > started + 0.1:
+                            self.workers[process] = log["id"]
