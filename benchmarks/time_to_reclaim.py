@@ -144,6 +144,9 @@ def measure(case):
                 if case.gcs_pause:
                     freeze(process_named(cluster.head, "gcs_server"), case.gcs_pause)
                 yield seconds_to_reclaim(ray, reaper, slot, holders[slot], case.requests)
+                if case.leaks_per_failover:
+                    # Otherwise the next failover would make this replica's request stale too.
+                    ray.until_started(f"wants {slot} 0")
             assert len(reaper.killed_pids()) == len(slots) * case.requests
 
 

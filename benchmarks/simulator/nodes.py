@@ -66,11 +66,11 @@ async def serve_raylets(replay, gcs):
 
 @functools.cache
 def dead_workers(replay, count):
-    """Build the GCS's table of dead workers, in no order. All died before the nodes started."""
+    """Build the GCS's table of dead workers, in no order. All are of a job that has ended."""
     table = replay.empty("GetAllWorkerInfo")
     table.worker_table_data.append(replay.reply("GetWorkerInfo").worker_table_data)
     [row] = table.worker_table_data
-    row.is_alive, row.exit_detail = False, "x" * 100
+    row.is_alive, row.exit_detail, row.job_id = False, "x" * 100, b"past"
 
     def another():
         row.worker_address.worker_id = random.randbytes(28)
