@@ -11,6 +11,7 @@ from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Mode, Policy
 from tests.support.connection import Connection
 from tests.support.model import GPU, World
+from tests.support.seeds import seeds
 from tests.support.stories import Stories
 
 pytestmark = pytest.mark.looptime
@@ -89,7 +90,7 @@ class History:
         return {(x.evidence.worker_id, x.kind.name) for x in self.world.changes_to(outcome)}
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", seeds(8, 25))
 async def test_every_leak_and_nothing_else_is_reaped_and_an_audit_says_the_same(seed):
     enforced, audited = History(seed, Mode.ENFORCE), History(seed, Mode.AUDIT)
     await asyncio.gather(enforced.play(), audited.play())

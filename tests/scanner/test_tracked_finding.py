@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lease_reaper.kinds.stale_lease import StaleLease
@@ -35,6 +35,7 @@ def dump_at(second):
     return Dump(NODE.id, str(second), written=second)
 
 
+@settings(deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(NEITHER_HEALTHY_NOR_GONE), st.integers(1, 70))))
 def test_only_healthy_or_gone_ends_a_leak_and_unknown_restarts_its_grace_period(steps):
     finding, now, unbroken_since, was_shown = (

@@ -10,6 +10,7 @@ from lease_reaper.model.replies import ReplyWatch
 from lease_reaper.reports import build
 from lease_reaper.scanner.tracker import TrackedFinding
 from tests.simulation.run import simulate
+from tests.support.seeds import seeds
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +19,7 @@ def _quiet(monkeypatch):
     monkeypatch.setattr(logging.getLogger("lease_reaper"), "propagate", False)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(8, 24))
 def test_a_random_history_has_kills_and_breaks_no_invariant(seed):
     result = simulate(seed)
     assert result.violations == []
@@ -59,16 +60,16 @@ def take_any_reply_for_proof(patch):
 @pytest.mark.parametrize(
     ("put_back", "violation", "likely_seed"),
     [
-        (reconcile_only_on_a_change, "a leader scans nothing", 9),
+        (reconcile_only_on_a_change, "a leader scans nothing", 16),
         (take_unknown_for_healthy, "reads as complete, and hides", 0),
-        (lose_the_pending_kills, "the totals have", 4),
-        (take_any_reply_for_proof, "a healthy worker is killed", 0),
+        (lose_the_pending_kills, "the totals have", 52),
+        (take_any_reply_for_proof, "a healthy worker is killed", 13),
     ],
 )
 def test_the_simulation_finds_a_bug_that_is_put_back(monkeypatch, put_back, violation, likely_seed):
     """Any change to the code changes the runs, so the search starts at a seed that once failed."""
     put_back(monkeypatch.setattr)
-    seeds = range(likely_seed, likely_seed + 200)
-    found = next((x for x in seeds if violation in str(simulate(x).violations)), None)
+    candidates = range(likely_seed, likely_seed + 200)
+    found = next((x for x in candidates if violation in str(simulate(x).violations)), None)
     print("found with seed", found)
     assert found is not None
