@@ -208,3 +208,18 @@ async def test_notices_that_end_no_lease_do_not_open_the_breaker(world, node):
         world.task(node, owner, runs=False)
         status = await world.run(200)
     assert (len(world.notices), status.breaker_open) == (4, False)
+
+
+async def test_actors_that_start_after_each_dump_do_not_clear_a_lease_that_was_listed(world, node):
+    world.policy, orphan = Policy(), world.orphan(node)
+    world.idle_worker(node)
+    await world.run(30)
+    node.cap, actors = 0, [world.healthy_actor(node)]
+
+    def replace_the_actor():
+        world.end(actors.pop())
+        actors.append(world.healthy_actor(node))
+
+    world.before["node_stats"] += [replace_the_actor] * 1000
+    status = await world.run(300)
+    assert orphan.id in [each.subject for each in status.findings]
