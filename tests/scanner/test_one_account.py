@@ -15,6 +15,7 @@ from lease_reaper.model.policy import Policy
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.model.waiting import Type
 from lease_reaper.reads.session import Session
+from lease_reaper.scanner import events
 from lease_reaper.scanner.allocation import AllocationReader
 from lease_reaper.views.documents import total
 from tests.support.model import GPU
@@ -210,16 +211,20 @@ async def test_notices_that_end_no_lease_do_not_open_the_breaker(world, node):
     assert (len(world.notices), status.breaker_open) == (4, False)
 
 
-async def test_actors_that_start_after_each_dump_do_not_clear_a_lease_that_was_listed(world, node):
-    world.policy, orphan = Policy(), world.orphan(node)
-    world.idle_worker(node)
+async def test_an_actor_that_starts_just_after_a_dump_does_not_clear_a_lease_that_was_listed(
+    world, node
+):
+    """The actor has the same resources as the leak, and takes the worker that was counted idle."""
+    world.policy, orphan, idle = Policy(), world.orphan(node), world.idle_worker(node)
+    await world.run(35)
+    node.cap = 0
     await world.run(30)
-    node.cap, actors = 0, [world.healthy_actor(node)]
 
-    def replace_the_actor():
-        world.end(actors.pop())
-        actors.append(world.healthy_actor(node))
+    def start_an_actor():
+        idle.pooled = False
+        world.start_actor_on(idle)
 
-    world.before["node_stats"] += [replace_the_actor] * 1000
-    status = await world.run(300)
-    assert orphan.id in [each.subject for each in status.findings]
+    world.before["node_stats"].append(start_an_actor)
+    status = await world.run(100)
+    assert [each.subject for each in status.findings] == [orphan.id]
+    assert world.heard(events.FindingCleared) == []
