@@ -47,3 +47,10 @@ async def test_a_node_stays_with_its_pod_when_its_name_or_its_address_moves_on()
     hosts.update([cached_pod("three", "10.0.0.1")])
     await hosts.refresh([NODE])
     assert hosts.host_of(NODE) is None
+
+
+@pytest.mark.parametrize("has_sidecar", [False, True])
+def test_a_node_has_a_sidecar_if_its_pod_does(has_sidecar):
+    hosts = PodHosts()
+    hosts.update([replace(cached_pod("one", "10.0.0.1"), has_sidecar=has_sidecar)])
+    assert hosts.describe(Node("a", "10.0.0.1")).has_sidecar == has_sidecar

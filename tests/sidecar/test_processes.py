@@ -28,7 +28,7 @@ from tests.support.waiting import until
 PID_REUSE = """
 import asyncio, os, subprocess
 from pathlib import Path
-from lease_reaper.processes.signals import terminate
+from lease_reaper.remedies.signal_process import terminate
 from lease_reaper.processes.table import Table, read_row
 
 async def main():

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from dataclasses import replace
 
 import pytest
 from prometheus_client import generate_latest
@@ -356,6 +357,8 @@ class TestSidecars(Scenario):
     @scenario("audit")
     async def test_a_silent_sidecar_is_named_and_its_findings_stay(self):
         sidecar = self.sidecar()
+        # The real client adds this from the pod's label.
+        self.node.node = replace(self.node.node, has_sidecar=True)
         self.platform.start_replica()
         ghost = self.ray.healthy_actor(self.node)
         ghost.answers = ghost.exists = False
