@@ -13,10 +13,10 @@ demo: .venv/installed ## Cause the leak on a real local Ray cluster, then find a
 test: .venv/installed ## Every check and every tier, without the tests marked `long`
 	@scripts/check test
 
-test-all: .venv/installed ## Every check and every test
+test-all: .venv/installed .tools/ray-2.40.0/installed ## Every check and every test
 	@scripts/check test-all
 
-test-long: .venv/installed ## Only the tests that `make test` leaves out
+test-long: .venv/installed .tools/ray-2.40.0/installed ## Only the tests that `make test` leaves out
 	@scripts/check test-long
 
 lint: .venv/installed
