@@ -65,6 +65,7 @@ class Settings(BaseSettings):
     dashboard_address: str | None = None
     listen: str | None = None
     output: str = "table"
+    user_key: str = Tuning.user_key
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)
     ] = "info"
@@ -197,4 +198,5 @@ class Settings(BaseSettings):
             reaps_per_minute=self.reaps_per_minute,
             breaker_threshold=self.breaker_threshold,
             scan_interval=self.sweep_interval_seconds,
+            user_key=self.user_key,
         )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from lease_reaper.account.holders import Allocation
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Task
+from lease_reaper.model.jobs import Job
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.reads.session import Session
 from lease_reaper.scanner.allocation import AllocationReader
@@ -23,7 +24,8 @@ async def gpus_documents():
 
     def describe(actor_id, **fields):
         world.actors[actor_id] = replace(world.actors[actor_id], **fields)
-        world.finished_jobs[world.actors[actor_id].job_id] = False
+        job_id = world.actors[actor_id].job_id
+        world.jobs[job_id] = Job(job_id)
 
     details = {"started": 1000, "pid": 7, "devices": {"GPU": [0]}, **REPLICA}
     describe(world.healthy_actor(node).says.actor_id, resources=GPU, **details)

@@ -35,7 +35,7 @@ def until_task_events(ray, running=(), waiting=()):
 
 
 async def has_a_finished_job(client, _):
-    return any((await client.finished_jobs()).values())
+    return any(job.finished for job in (await client.jobs("user")).values())
 
 
 def gpus(ray, *flags):

@@ -129,11 +129,12 @@ def set_the_scene(ray):
 
 async def has_settled(client, node, facts):
     """Whether the GCS has caught up. It learns of loads, task events and deaths seconds late."""
-    loads, jobs = await client.loads(), await client.finished_jobs()
+    loads, jobs = await client.loads(), await client.jobs("user")
     victim = await client.worker_row(facts["workers"]["victim"]["worker_id"])
     load = await client.load(node)
     in_step = loads[node.id].available == load.available and loads[node.id].queued == load.queued
-    return in_step and loads.waiting_groups and jobs[facts["finished_job"]] and victim.dead
+    has_finished = jobs[facts["finished_job"]].finished
+    return in_step and loads.waiting_groups and has_finished and victim.dead
 
 
 async def read_everything(client, node, facts):
@@ -146,7 +147,7 @@ async def read_everything(client, node, facts):
     await client.placement_groups()
     await client.loads()
     await client.links()
-    await client.finished_jobs()
+    await client.jobs("user")
     await client.autoscaler()
     await client.node_state(node)
     await client.live_pids(node)

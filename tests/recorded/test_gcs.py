@@ -123,7 +123,7 @@ async def test_the_loads_have_what_is_free_what_is_queued_and_the_waiting_group(
 
 async def test_a_job_has_finished_only_once_its_driver_has_left(client, facts, workers):
     expected = {workers["driver"]["job_id"]: False, facts["finished_job"]: True}
-    assert await client.finished_jobs() == expected
+    assert {key: job.finished for key, job in (await client.jobs("user")).items()} == expected
 
 
 async def test_task_events_name_the_running_task_where_ray_can_filter_them(replay, client, facts):

@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 from prometheus_client import generate_latest
 
+from lease_reaper.model.autoscaler import Autoscaler
 from lease_reaper.model.dump import Grant
 from lease_reaper.model.errors import Cause, GcsError
-from lease_reaper.model.facts import Autoscaler, Bundle, PlacementGroup, Task
+from lease_reaper.model.facts import Bundle, PlacementGroup, Task
+from lease_reaper.model.jobs import Job
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Policy
 from lease_reaper.model.resources import shape
@@ -164,14 +166,14 @@ class TestForgottenActor:
         process = world.healthy_actor(raylet)
         actor = world.actors[process.says.actor_id]
         world.actors[actor.id] = replace(actor, detached=True, **row)
-        world.finished_jobs[actor.job_id] = finished
+        world.jobs[actor.job_id] = Job(actor.job_id, finished)
         return actor
 
     async def test_two_detached_actors_get_advice_once_they_block_a_request(self, world, new_node):
         self.detached(world, new_node, name="notebook", namespace="team")
         self.detached(world, new_node)
         assert await advice(world) == [], "nobody waits"
-        assert "finished_jobs" not in world.calls
+        assert "jobs" not in world.calls
         wait(world, new_node, "urgent", {"GPU": 2})
         findings = await advice(world)
         assert named(findings) == [("forgotten-actor", ["urgent"])] * 2

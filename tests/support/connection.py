@@ -76,8 +76,8 @@ class Connection:
     async def tasks(self, state):
         return await self._call("tasks", lambda: list(self.cluster.task_events.get(state, ())))
 
-    async def finished_jobs(self):
-        return await self._call("finished_jobs", lambda: dict(self.cluster.finished_jobs))
+    async def jobs(self, user_key):
+        return await self._call("jobs", lambda: dict(self.cluster.jobs))
 
     async def autoscaler(self):
         return await self._call("autoscaler", lambda: self.cluster.autoscaler)

@@ -10,11 +10,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from lease_reaper.kinds.registry import remote_kinds
+from lease_reaper.model.autoscaler import Autoscaler
 from lease_reaper.model.dump import Dump, Grant, Lease
 from lease_reaper.model.facts import (
     Actor,
     ActorState,
-    Autoscaler,
     Bundle,
     Gcs,
     Load,
@@ -197,7 +197,7 @@ class Cluster:
         self.actors = {}
         self.groups = []
         # Ray's task events by state, and whether each job has finished.
-        self.task_events, self.finished_jobs = {}, {}
+        self.task_events, self.jobs = {}, {}
         self.autoscaler = Autoscaler()
         # The ids of nodes that the GCS has as dead, though their raylets run.
         self.unlisted = set()

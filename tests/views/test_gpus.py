@@ -104,7 +104,7 @@ async def test_gpus_names_each_kind_of_leak_and_counts_what_nobody_holds(world, 
     assert account(await read(world)) == (kinds, 2)
 
 
-@pytest.mark.parametrize("call", ["dump", "node_stats", "placement_groups", "finished_jobs"])
+@pytest.mark.parametrize("call", ["dump", "node_stats", "placement_groups", "jobs"])
 async def test_a_failed_read_makes_the_answer_incomplete_and_the_rest_is_still_shown(
     world, node, call
 ):

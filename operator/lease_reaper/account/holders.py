@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from lease_reaper.model.errors import ReadError
 from lease_reaper.model.facts import Node
+from lease_reaper.model.use import Use
 from lease_reaper.model.waiting import Type, Waiting
 
 
@@ -23,9 +24,15 @@ class Holder:
     pid: int | None = None
     job_id: str | None = None
     job_finished: bool | None = None
+    # The job's id in the Jobs API, and the user that the job's metadata names.
+    submission_id: str | None = None
+    user: str | None = None
     detached: bool = False
     since: float | None = None
+    # For a Serve replica.
     deployment: str | None = None
+    application: str | None = None
+    use: Use = field(default_factory=Use)
     # It has been given the resources, and its worker has not started yet.
     starting: bool = False
     # For a leak: the kind of finding that it becomes if `scan` proves it.
@@ -46,6 +53,22 @@ class Holder:
 
 
 @dataclass(frozen=True, slots=True)
+class Keeper:
+    """Something that keeps a node from scaling down, although the node uses no GPU."""
+
+    # A short fixed code, and a sentence for people.
+    cause: str
+    reason: str
+    # The actor or placement group, if it is one, and whose it is.
+    name: str | None = None
+    id: str | None = None
+    job_id: str | None = None
+    submission_id: str | None = None
+    user: str | None = None
+    since: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class NodeAllocation:
     """One node's account. `total` is the sum of `free`, `unaccounted` and the holders' amounts."""
 
@@ -58,6 +81,10 @@ class NodeAllocation:
     # By device: how much is in use by holders that do not say which devices they have.
     unclaimed: Mapping[int, float] = field(default_factory=dict)
     error: ReadError | None = None
+    # The devices that are working although no holder has them.
+    busy_without_a_holder: Sequence[int] = ()
+    # Empty for a node that uses some of the resource.
+    kept_by: Sequence[Keeper] = ()
 
 
 @dataclass(frozen=True)
@@ -71,6 +98,10 @@ class Allocation:
     other_resources: Sequence[str] = ()
     # The reads from the GCS that have failed.
     errors: Sequence[ReadError] = ()
+    # How many requests wait besides those in `waiting`, whose list is cut if it is very long.
+    waiting_not_listed: int = 0
+    # Sentences about the cluster as a whole, such as a pod with GPUs that Ray does not use.
+    notices: Sequence[str] = ()
 
     @property
     def complete(self) -> bool:

@@ -25,6 +25,7 @@ from lease_reaper.model.facts import (
     Task,
     WorkerStats,
 )
+from lease_reaper.model.jobs import Job
 from lease_reaper.model.resources import number
 from lease_reaper.model.text import short
 from lease_reaper.model.waiting import Type
@@ -42,7 +43,7 @@ class Tables:
     actors_by_node: Mapping[str, Sequence[Actor]]
     # None if the table could not be read.
     groups: Mapping[str, PlacementGroup] | None = None
-    finished_jobs: Mapping[str, bool] = field(default_factory=dict)
+    jobs: Mapping[str, Job] = field(default_factory=dict)
     # By the id of the worker.
     running_tasks: Mapping[str, Task] = field(default_factory=dict)
 
@@ -119,6 +120,7 @@ def _holder(share: Share, resource: str, reading: Reading, tables: Tables) -> Ho
                 detached=actor.detached,
                 since=actor.started or None,
                 deployment=actor.deployment,
+                application=actor.application,
             )
         case Lease() as lease:
             is_listed = lease.listing is Listing.LISTED
@@ -138,8 +140,11 @@ def _holder(share: Share, resource: str, reading: Reading, tables: Tables) -> Ho
             if group := (tables.groups or {}).get(group_id):
                 holder = replace(holder, name=group.name or holder.name, job_id=group.job_id)
                 holder = replace(holder, detached=group.detached, since=group.created or None)
-    has_finished = tables.finished_jobs.get(holder.job_id or "")
-    return holder if has_finished is None else replace(holder, job_finished=has_finished)
+    if job := tables.jobs.get(holder.job_id or ""):
+        return replace(
+            holder, job_finished=job.finished, submission_id=job.submission_id, user=job.user
+        )
+    return holder
 
 
 def _place_on_devices(

@@ -3,6 +3,8 @@
 A detached actor is meant to outlive its job, and another job may be using it. So this is advice.
 """
 
+from collections.abc import Mapping
+
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.account.waiting import waiting_work
 from lease_reaper.kinds.kind import Advice, AdviceKind, Earlier
@@ -10,6 +12,7 @@ from lease_reaper.kinds.loads import read_for_advice, shared_loads
 from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.model.dump import Lease
 from lease_reaper.model.facts import Actor
+from lease_reaper.model.jobs import Job
 from lease_reaper.model.resources import accelerators, added, describe, plain
 from lease_reaper.model.text import printable
 from lease_reaper.model.waiting import Waiting, WaitingWork
@@ -40,8 +43,8 @@ class ForgottenActor(AdviceKind):
         actor = (await snapshot.session.actors.recent()).bound.get(subject)
         if not (lease and actor and accelerators(plain(lease.resources))):
             return None
-        has_finished = await read_for_advice(snapshot, earlier, _read_finished_jobs)
-        if not has_finished.get(actor.job_id):
+        job = (await read_for_advice(snapshot, earlier, _read_jobs)).get(actor.job_id)
+        if not (job and job.finished):
             return None
         if not _blocked_by(lease, snapshot, await waiting_work(snapshot)):
             return None
@@ -75,8 +78,8 @@ async def _is_an_accelerator_wanted(session: Session) -> bool:
     return any(accelerators(plain(want)) for want in (await shared_loads(session)).wanted)
 
 
-async def _read_finished_jobs(session: Session) -> dict[str, bool]:
-    return await session.ray.finished_jobs()
+async def _read_jobs(session: Session) -> Mapping[str, Job]:
+    return await session.jobs.fresh()
 
 
 def _blocked_by(lease: Lease, snapshot: NodeSnapshot, waiting: WaitingWork) -> tuple[Waiting, ...]:

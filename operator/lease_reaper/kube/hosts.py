@@ -72,7 +72,8 @@ class PodHosts(Hosts):
         draining = node.draining or any(pod.terminating for pod in pods)
         own = next((pod for pod in pods if len(pods) == 1 or pod.name == node.pod), None)
         if own:
-            node = replace(node, pod=own.name, has_sidecar=own.has_sidecar)
+            group = own.group or node.worker_group
+            node = replace(node, pod=own.name, has_sidecar=own.has_sidecar, worker_group=group)
         return replace(node, draining=draining)
 
     async def look_up(self, name: str) -> Sequence[str]:

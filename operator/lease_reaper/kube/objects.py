@@ -4,7 +4,7 @@ The operator caches these instead of the whole objects, which keeps its memory l
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from lease_reaper.kube.annotations import (
@@ -42,6 +42,7 @@ class Owner:
     annotations: Mapping[str, str]
     # The RayCronJob that created this RayJob. KubeRay does not copy its annotations to the job.
     cron_job: str | None
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, body: Body) -> Self:
@@ -49,6 +50,7 @@ class Owner:
         return cls(
             reaper_annotations(body["metadata"]),
             maker.name if maker and maker.kind == "RayCronJob" else None,
+            body["metadata"].get("labels") or {},
         )
 
 
@@ -66,6 +68,7 @@ class Cluster:
     suspended: bool
     # Whether KubeRay's copy of its owner's annotations says `audit` or `off`.
     has_copied_stop: bool = False
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def place(self) -> Place:
@@ -87,6 +90,7 @@ class Cluster:
             name=metadata["name"],
             annotations=own,
             has_copied_stop=copied.mode in (Mode.AUDIT, Mode.OFF),
+            labels=metadata.get("labels") or {},
             owner=owner,
             gcs_port=str(parameters.get("port", 6379)),
             suspended=bool(spec.get("suspend") or spec.get("idleSuspend")),

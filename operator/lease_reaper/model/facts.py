@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from lease_reaper.model.resources import Resources, added, fits, shape
+from lease_reaper.model.resources import ACCELERATOR_TYPE, Resources, added, fits, shape
 
 Shape = frozenset[tuple[str, float]]
 # Of the tasks that wait for the same resources, only this many are kept by name. That is still
@@ -58,6 +58,15 @@ class Node:
     draining: bool = False
     pod: str | None = None
     has_sidecar: bool = False
+    labels: Mapping[str, str] = _NOTHING
+    # The name of its worker group in the RayCluster, or of its node type in Ray's autoscaler.
+    worker_group: str | None = None
+
+    @property
+    def gpu_model(self) -> str | None:
+        """The model as Ray names it, such as H100. Ray gives a node a resource with that name."""
+        models = (x for x in self.resources if x.startswith(ACCELERATOR_TYPE))
+        return next(models, "").removeprefix(ACCELERATOR_TYPE) or None
 
     @property
     def raylet_address(self) -> str:
@@ -112,6 +121,11 @@ class Actor:
         """The deployment of a Serve replica, whose class is `ServeReplica:APP:DEPLOYMENT`."""
         is_a_replica = self.belongs_to_serve and self.class_name.startswith("ServeReplica:")
         return self.class_name.rpartition(":")[2] if is_a_replica else None
+
+    @property
+    def application(self) -> str | None:
+        """The application of a Serve replica. Two applications may name a deployment alike."""
+        return ":".join(self.class_name.split(":")[1:-1]) or None if self.deployment else None
 
 
 class LiveActors:
@@ -205,15 +219,6 @@ class Loads(dict[str, Load]):
 
     def has_room_for(self, want: Resources) -> bool:
         return any(fits(want, load.available) for load in self.values())
-
-
-@dataclass(frozen=True, slots=True)
-class Autoscaler:
-    """What Ray's autoscaler last told the GCS. The defaults stand for no autoscaler."""
-
-    is_adding_nodes: bool = False
-    # The shapes that fit none of the nodes that it could add. Only autoscaler v2 reports these.
-    infeasible: frozenset[Shape] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

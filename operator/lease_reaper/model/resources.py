@@ -11,6 +11,8 @@ Resources = Mapping[str, float]
 _GROUPED = re.compile(r"(?P<name>.+?)_group_(?:(?P<index>\d+)_)?(?P<id>[0-9a-f]{36})", re.DOTALL)
 # Each task or actor in a group takes a little of this resource, whatever else it uses.
 BUNDLE_MARKER = "bundle"
+# A node with GPUs has one unit of the resource `accelerator_type:MODEL`.
+ACCELERATOR_TYPE = "accelerator_type:"
 # These are in bytes, and the object store's free amount does not follow from leases.
 _MEMORY = ("memory", "object_store_memory")
 # Ray gives these out device by device: GPU, and its default `custom_unit_instance_resources`.

@@ -14,6 +14,8 @@ class Tuning:
     breaker_threshold: int = 3
     # Seconds between two checks of a quiet node. An exposed or suspect one is checked at each dump.
     scan_interval: float = 60
+    # The key of a job's metadata that names its user.
+    user_key: str = "user"
     # How many nodes get the expensive reads in each scan, in turn, unless they are exposed. None
     # means every node.
     nodes_in_turn: int | None = 64

@@ -40,6 +40,18 @@ class Type(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class NodeVerdict:
+    """Why a request does not start on some nodes that are alike."""
+
+    count: int
+    # The names of the first few: their pods, or else their addresses.
+    nodes: Sequence[str]
+    # A short fixed code, and a sentence for people.
+    cause: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Waiting:
     """An actor, a task or a placement group that has asked for resources and has none yet."""
 
@@ -54,6 +66,14 @@ class Waiting:
     reason: str = ""
     job_id: str | None = None
     deployment: str | None = None
+    application: str | None = None
+    submission_id: str | None = None
+    user: str | None = None
+    # A short fixed code for `reason`.
+    cause: str = "unknown"
+    # True if Ray has lost the time of the request, so that `since` is only when it was first seen.
+    since_is_first_seen: bool = False
+    verdicts: Sequence[NodeVerdict] = field(default=(), compare=False)
 
     @property
     def resources(self) -> Resources:

@@ -12,12 +12,12 @@ from typing import NoReturn, Self
 
 import aiohttp
 
+from lease_reaper.model.autoscaler import Autoscaler
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.errors import Cause, GcsError, ReadError
 from lease_reaper.model.facts import (
     Actor,
     ActorState,
-    Autoscaler,
     Gcs,
     Load,
     Loads,
@@ -29,14 +29,17 @@ from lease_reaper.model.facts import (
     WorkerRow,
     WorkerTasks,
 )
+from lease_reaper.model.jobs import Job
 from lease_reaper.model.replies import Link
 from lease_reaper.raycluster.address import Address, is_host
 from lease_reaper.raycluster.agent import DumpReader, FetchedDump, Route, download
+from lease_reaper.raycluster.autoscaler import read_autoscaler
 from lease_reaper.raycluster.channelz import read_links
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.dump_timing import DumpTiming
 from lease_reaper.raycluster.forwarded_port import refuse_a_forwarded_port
 from lease_reaper.raycluster.gcs import LIVE_STATES, GcsClient
+from lease_reaper.raycluster.jobs import read_jobs
 from lease_reaper.raycluster.raylet import RayletClient
 from lease_reaper.raycluster.rpc import Caller, SizeLimits
 from lease_reaper.raycluster.worker import WorkerClient
@@ -162,11 +165,11 @@ class RayClient:
     async def tasks(self, state: str) -> Sequence[Task]:
         return await self._gcs.tasks(state)
 
-    async def finished_jobs(self) -> dict[str, bool]:
-        return await self._gcs.finished_jobs()
+    async def jobs(self, user_key: str) -> dict[str, Job]:
+        return await read_jobs(self._gcs, user_key)
 
     async def autoscaler(self) -> Autoscaler:
-        return await self._gcs.autoscaler()
+        return await read_autoscaler(self._gcs)
 
     async def actor(self, actor_id: str) -> Actor | None:
         return await self._gcs.actor(actor_id)

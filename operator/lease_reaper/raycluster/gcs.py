@@ -1,4 +1,4 @@
-"""Reads the GCS's tables of nodes, actors, workers, placement groups, tasks and jobs.
+"""Reads the GCS's tables of nodes, actors, workers, placement groups and tasks.
 
 Nothing in this module changes a table. A table that seems to lack rows is an error, because a
 missing row could make a healthy worker look leaked.
@@ -16,7 +16,6 @@ from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.facts import (
     Actor,
     ActorState,
-    Autoscaler,
     Gcs,
     Loads,
     Node,
@@ -25,7 +24,6 @@ from lease_reaper.model.facts import (
     Task,
     WorkerRow,
 )
-from lease_reaper.model.resources import shape
 from lease_reaper.raycluster import rows
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.raylet import read_load
@@ -42,10 +40,10 @@ _NODES = "NodeInfoGcsService/GetAllNodeInfo"
 _ACTORS = "ActorInfoGcsService/GetAllActorInfo"
 _GROUPS = "PlacementGroupInfoGcsService/GetAllPlacementGroup"
 _TASKS = "TaskInfoGcsService/GetTaskEvents"
-_JOBS = "JobInfoGcsService/GetAllJobInfo"
+JOBS = "JobInfoGcsService/GetAllJobInfo"
 _PROBE_INTERVAL_SECONDS = 2
 # The timeout for reading a whole table is this many times the timeout for one row.
-_TABLE_TIMEOUT_FACTOR = 6
+TABLE_TIMEOUT_FACTOR = 6
 # Ray's own status codes, which the GCS puts inside its replies.
 _OK, _NOT_FOUND = 0, 17
 _MAX_TASK_EVENTS = 10_000
@@ -66,7 +64,7 @@ class GcsClient(RpcClient):
     role = "The GCS"
     cure = "Check that the head is up, and that this is its GCS port, usually 6379."
     error = GcsError
-    tables = (_NODES, _ACTORS, _WORKERS, _GROUPS, _TASKS, _JOBS)
+    tables = (_NODES, _ACTORS, _WORKERS, _GROUPS, _TASKS, JOBS)
 
     async def introduce(self) -> Gcs:
         """Read the GCS's cluster id, pid and system config.
@@ -120,7 +118,7 @@ class GcsClient(RpcClient):
             fields = {
                 key: selectors[key] for key in selectors.keys() & await self.request_fields(_NODES)
             }
-        nodes = await self._read_table(_NODES, read, **fields)
+        nodes = await self.read_table(_NODES, read, **fields)
         return [node for node in nodes if only in (None, node.id)]
 
     async def node_table(self) -> NodeTable:
@@ -130,7 +128,7 @@ class GcsClient(RpcClient):
             known = ((row, name_of(row, "state") == "ALIVE") for row in reply.node_info_list)
             return [(rows.node(row), alive) for row, alive in known if alive or row.is_head_node]
 
-        nodes = await self._read_table(_NODES, read)
+        nodes = await self.read_table(_NODES, read)
         head_starts = [node.started for node, _ in nodes if node.is_head]
         return NodeTable({node.id: node for node, alive in nodes if alive}, head_starts)
 
@@ -152,7 +150,7 @@ class GcsClient(RpcClient):
         # Leave `show_dead_jobs` false. If it is true, the GCS answers from its persistent store,
         # which lags behind the GCS's memory.
         for state in states:
-            if sum(await self._read_table(_ACTORS, read, filters={"state": state.value})) != 0:
+            if sum(await self.read_table(_ACTORS, read, filters={"state": state.value})) != 0:
                 fault = "miscounted the actors that it listed, so some may be missing"
                 raise GcsError(Cause.PARTIAL, f"{self._name} {fault}.")
         return actors
@@ -183,7 +181,7 @@ class GcsClient(RpcClient):
         # An old Ray has no such filter, and sends the dead workers as well.
         can_filter = "is_alive" in await self.request_fields(_WORKERS, "filters")
         fields = {"filters": {"is_alive": True}} if can_filter else {}
-        return await self._read_table(_WORKERS, read, **fields)
+        return await self.read_table(_WORKERS, read, **fields)
 
     async def dead_workers(self, near: Sequence[float], most: int) -> list[WorkerRow]:
         """Return up to `most` dead workers: those that died closest to any of the times in `near`.
@@ -214,7 +212,7 @@ class GcsClient(RpcClient):
                 )
             return ()
 
-        await self._read_table(_WORKERS, read)
+        await self.read_table(_WORKERS, read)
         return nearest(kept, near, most)
 
     async def loads(self) -> Loads:
@@ -225,7 +223,7 @@ class GcsClient(RpcClient):
             return Loads(nodes, [group for group in groups if group.unplaced])
 
         return await self._read(
-            "NodeResourceInfoGcsService/GetAllResourceUsage", read, _TABLE_TIMEOUT_FACTOR
+            "NodeResourceInfoGcsService/GetAllResourceUsage", read, TABLE_TIMEOUT_FACTOR
         )
 
     async def placement_groups(self) -> list[PlacementGroup]:
@@ -233,7 +231,7 @@ class GcsClient(RpcClient):
             table = reply.placement_group_table_data
             return [rows.group(row) for row in table if name_of(row, "state") != "REMOVED"]
 
-        return await self._read_table(_GROUPS, read)
+        return await self.read_table(_GROUPS, read)
 
     async def placement_group(self, group_id: str) -> PlacementGroup | None:
         def read(reply: Any) -> PlacementGroup | None:
@@ -252,43 +250,7 @@ class GcsClient(RpcClient):
         if "state_filters" not in await self.request_fields(_TASKS, "filters"):
             return []
         filters = {"state_filters": [{"predicate": "EQUAL", "state": state}]}
-        return await self._read_table(_TASKS, read, limit=_MAX_TASK_EVENTS, filters=filters)
-
-    async def finished_jobs(self) -> dict[str, bool]:
-        """Return, for the id of every job, whether the job has finished."""
-
-        def read(reply: Any) -> list[tuple[str, bool]]:
-            return [(row.job_id.hex(), row.is_dead) for row in reply.job_info_list]
-
-        # Skip the optional fields, for which the GCS would have to call every driver.
-        skips = {x: True for x in await self.request_fields(_JOBS) if x.startswith("skip_")}
-        return dict(await self._read_table(_JOBS, read, **skips))
-
-    async def autoscaler(self) -> Autoscaler:
-        """Return whether the autoscaler is adding nodes, and which requests it calls infeasible.
-
-        Autoscaler v1 reports to the GCS's key-value store, and v2 reports to a gRPC service.
-        """
-        match _json(await self.value("", "__autoscaling_status")):
-            case {"autoscaler_report": {"pending_nodes": nodes, "pending_launches": launches}}:
-                if nodes or launches:
-                    return Autoscaler(is_adding_nodes=True)
-
-        def read(reply: Any) -> Autoscaler:
-            state = reply.autoscaling_state
-            gangs = (x for each in state.infeasible_gang_resource_requests for x in each.requests)
-            requests = [*state.infeasible_resource_requests, *gangs]
-            is_adding_nodes = bool(state.pending_instance_requests or state.pending_instances)
-            return Autoscaler(
-                is_adding_nodes, frozenset(shape(x.resources_bundle) for x in requests)
-            )
-
-        name = "autoscaler.AutoscalerStateService/GetClusterStatus"
-        return (
-            await self.call(name, read, _TABLE_TIMEOUT_FACTOR)
-            if await self.offers(name)
-            else Autoscaler()
-        )
+        return await self.read_table(_TASKS, read, limit=_MAX_TASK_EVENTS, filters=filters)
 
     async def agent_port(self, node: Node) -> int | None:
         """Return the HTTP port of a node's dashboard agent, from the GCS's key-value store.
@@ -297,7 +259,7 @@ class GcsClient(RpcClient):
         grpc port]` or `[http port, grpc port]`.
         """
         for prefix in ("DASHBOARD_AGENT_ADDR_NODE_ID_PREFIX", "DASHBOARD_AGENT_PORT_PREFIX"):
-            match _json(await self.value("dashboard", f"{prefix}:{node.id}")):
+            match await self.json_value("dashboard", f"{prefix}:{node.id}"):
                 case [*_, int(port), int()] if 0 < port < 65536:
                     return port
         return None
@@ -312,6 +274,13 @@ class GcsClient(RpcClient):
         fields = {"namespace": namespace.encode(), "key": key.encode()}
         return await self._read(name, lambda reply: reply.value or None, 1, **fields)
 
+    async def json_value(self, namespace: str, key: str) -> object:
+        """Like `value`, for a value that is JSON. Returns None if it is not."""
+        try:
+            return json.loads(await self.value(namespace, key) or b"")
+        except ValueError:
+            return None
+
     async def _pid(self) -> str:
         return (await self.value("", "gcs_pid") or b"").decode(errors="replace")
 
@@ -321,11 +290,11 @@ class GcsClient(RpcClient):
         checked = self._with_status_check(name, read, _OK, _NOT_FOUND)
         return await self.call(name, checked, timeout_factor, **fields)
 
-    async def _read_table(
+    async def read_table(
         self, name: str, read: Callable[[Any], Iterable[T]], **fields: object
     ) -> list[T]:
         return await self.call_for_table(
-            name, self._with_status_check(name, read, _OK), _TABLE_TIMEOUT_FACTOR, **fields
+            name, self._with_status_check(name, read, _OK), TABLE_TIMEOUT_FACTOR, **fields
         )
 
     def _with_status_check(
@@ -367,13 +336,6 @@ def shutdown_seconds(milliseconds: str) -> float:
     except ValueError:
         return 0
     return seconds if seconds >= 0 else math.inf
-
-
-def _json(stored: bytes | None) -> object:
-    try:
-        return json.loads(stored or b"")
-    except ValueError:
-        return None
 
 
 def _draining(reply: Any) -> set[bytes]:

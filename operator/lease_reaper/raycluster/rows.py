@@ -36,6 +36,8 @@ def node(row: Any, *, draining: bool = False) -> Node:
         draining=draining,
         # KubeRay sets each node's instance id to the name of its pod.
         pod=row.instance_id or None,
+        labels={sys.intern(key): sys.intern(value) for key, value in row.labels.items()},
+        worker_group=row.node_type_name or None,
     )
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn, Protocol, TypeVar
 
+from lease_reaper.model.autoscaler import Autoscaler
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.facts import (
     Actor,
-    Autoscaler,
     Gcs,
     Load,
     Loads,
@@ -24,6 +24,7 @@ from lease_reaper.model.facts import (
     WorkerStats,
     WorkerTasks,
 )
+from lease_reaper.model.jobs import Job
 from lease_reaper.model.replies import Link
 
 T = TypeVar("T")
@@ -79,8 +80,8 @@ class Ray(Protocol):
     async def tasks(self, state: str) -> Sequence[Task]:
         """The tasks in a state, from Ray's lossy task events. Empty if Ray cannot filter those."""
 
-    async def finished_jobs(self) -> dict[str, bool]:
-        """Whether each job has finished, by the job's id."""
+    async def jobs(self, user_key: str) -> Mapping[str, Job]:
+        """Every job by its id. `user_key` is the key of a job's metadata that names its user."""
 
     async def autoscaler(self) -> Autoscaler: ...
 

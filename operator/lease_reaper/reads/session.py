@@ -46,6 +46,7 @@ class Session:
         self.actors = SharedRead(self._read_actors)
         self.loads = SharedRead(ray.loads)
         self.links = SharedRead(ray.links)
+        self.jobs = SharedRead(partial(ray.jobs, tuning.user_key))
         # The live actors as of this scan. They show which workers need no call, but prove nothing.
         self.known_actors = LiveActors()
         self._shared: dict[object, SharedRead[Any]] = {}
@@ -72,7 +73,7 @@ class Session:
         """Free the tables now, because reference cycles can keep a session in memory for long."""
         self._shared.clear()
         self._raylet_loads.clear()
-        for read in (self.nodes, self.actors, self.loads, self.links):
+        for read in (self.nodes, self.actors, self.loads, self.links, self.jobs):
             read.forget()
         self.known_actors = LiveActors()
 

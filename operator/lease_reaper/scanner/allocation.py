@@ -97,7 +97,7 @@ class AllocationReader:
         for actor in actors.bound.values():
             by_node[actor.node_id or ""].append(actor)
         groups = await self._optional(self._ray.placement_groups(), None)
-        jobs = await self._optional(self._ray.finished_jobs(), {})
+        jobs = await self._optional(self._session.jobs.fresh(), {})
         return Tables(actors, by_node, None if groups is None else {x.id: x for x in groups}, jobs)
 
     async def _on_node(self, node: Node, read: Callable[[Node], Awaitable[T]]) -> T | None:

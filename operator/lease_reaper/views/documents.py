@@ -51,9 +51,14 @@ def waiting_document(waiting: Waiting) -> Document:
         "id": waiting.id,
         "resources": amounts(waiting.resources),
         "since": timestamp(waiting.since) if waiting.since else None,
+        "since_is_first_seen": waiting.since_is_first_seen,
+        "cause": waiting.cause,
         "reason": waiting.reason,
         "job_id": waiting.job_id,
+        "submission_id": waiting.submission_id,
+        "user": waiting.user,
         "deployment": waiting.deployment,
+        "application": waiting.application,
     }
 
 

@@ -1,0 +1,23 @@
+"""Reads the GCS's table of jobs."""
+
+from typing import Any
+
+from lease_reaper.model.jobs import Job
+from lease_reaper.raycluster.gcs import JOBS, GcsClient
+
+
+async def read_jobs(gcs: GcsClient, user_key: str) -> dict[str, Job]:
+    """Return every job by its id. `user_key` is the key of a job's metadata that names its user."""
+
+    def read(reply: Any) -> list[Job]:
+        return [_job(row, user_key) for row in reply.job_info_list]
+
+    # Skip the optional fields, for which the GCS would have to call every driver.
+    skips = {x: True for x in await gcs.request_fields(JOBS) if x.startswith("skip_")}
+    return {job.id: job for job in await gcs.read_table(JOBS, read, **skips)}
+
+
+def _job(row: Any, user_key: str) -> Job:
+    metadata = row.config.metadata
+    submission_id, user = metadata.get("job_submission_id"), metadata.get(user_key)
+    return Job(row.job_id.hex(), row.is_dead, submission_id or None, user or None)
