@@ -1,11 +1,12 @@
 """Helpers for the kinds that judge leases: which leases to judge, and how to word the evidence."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from lease_reaper.account.snapshot import NodeSnapshot
-from lease_reaper.kinds.kind import Earlier
+from lease_reaper.kinds.kind import Earlier, LeakKind
 from lease_reaper.kinds.verdicts import Evidence, Gone, Healthy, Leak, Unknown, Verdict
 from lease_reaper.model.dump import Lease, Listing
 from lease_reaper.model.errors import Cause, ReadError
@@ -15,6 +16,26 @@ from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.resources import describe, plain
 from lease_reaper.model.text import short
 from lease_reaper.remedies.remedy import NoRemedy, Remedy
+
+
+class ActorLeaseKind(LeakKind):
+    """A kind of leak in which a worker is leased for an actor, and no live actor has that worker."""
+
+    follows_a_failover = True
+
+    async def subjects(self, snapshot: NodeSnapshot) -> list[str]:
+        return await leases_without_a_known_actor(snapshot)
+
+    async def judge(self, snapshot: NodeSnapshot, subject: str, earlier: Earlier | None) -> Verdict:
+        if lease := await snapshot.find_lease(subject):
+            return await self.judge_lease(snapshot, lease, earlier)
+        return await judge_missing_lease(snapshot, subject, earlier)
+
+    @abstractmethod
+    async def judge_lease(
+        self, snapshot: NodeSnapshot, lease: Lease, earlier: Earlier | None
+    ) -> Verdict:
+        """Give a verdict on a lease that the node still has."""
 
 
 async def leases_without_a_known_actor(snapshot: NodeSnapshot) -> list[str]:

@@ -14,12 +14,11 @@ from dataclasses import replace
 from lease_reaper.account.balance import is_held_by_no_work
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds import live_grant
-from lease_reaper.kinds.kind import Earlier, LeakKind
+from lease_reaper.kinds.kind import Earlier
 from lease_reaper.kinds.leases import (
-    judge_missing_lease,
+    ActorLeaseKind,
     lease_evidence,
     lease_of_a_dead_worker,
-    leases_without_a_known_actor,
 )
 from lease_reaper.kinds.live_grant import GrantCheck
 from lease_reaper.kinds.verdicts import Evidence, Healthy, Leak, Verdict
@@ -30,23 +29,18 @@ from lease_reaper.model.outcomes import Hold
 from lease_reaper.remedies.kill_worker import KillWorker
 
 
-class StaleLease(LeakKind):
+class StaleLease(ActorLeaseKind):
     """Finds workers that are leased for an actor that will never start on them."""
 
     name = "stale-lease"
-    follows_a_failover = True
 
-    async def subjects(self, snapshot: NodeSnapshot) -> list[str]:
-        return await leases_without_a_known_actor(snapshot)
-
-    async def judge(self, snapshot: NodeSnapshot, subject: str, earlier: Earlier | None) -> Verdict:
-        lease = await snapshot.find_lease(subject)
-        if lease is None:
-            return await judge_missing_lease(snapshot, subject, earlier)
+    async def judge_lease(
+        self, snapshot: NodeSnapshot, lease: Lease, earlier: Earlier | None
+    ) -> Verdict:
         if not await snapshot.has_a_live_worker(lease):
             return lease_of_a_dead_worker(lease, snapshot.graces)
 
-        worker = await snapshot.worker_stats(subject)
+        worker = await snapshot.worker_stats(lease.subject)
         if worker is None or worker.actor_id:
             # `unresponsive-worker` judges a silent worker, and `zombie-actor` judges an actor.
             return Healthy()
@@ -60,7 +54,7 @@ class StaleLease(LeakKind):
         is_confirmed = may_hurry and await _raylet_confirms(snapshot, lease, earlier)
         # The GCS is read after the worker, so that an actor which was just placed shows in it.
         grant = await live_grant.examine(snapshot, lease, earlier)
-        if subject in grant.actors.bound:
+        if lease.subject in grant.actors.bound:
             return Healthy()
         if not worker.is_unused and lease.class_name is None:
             # A Java or C++ worker between two tasks. A dump does not tell that from a constructor.

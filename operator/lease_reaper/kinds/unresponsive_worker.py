@@ -6,13 +6,13 @@ reaped only for users who opt in, and only through the raylet, which can end a f
 
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds import live_grant
-from lease_reaper.kinds.kind import Earlier, LeakKind
+from lease_reaper.kinds.kind import Earlier
 from lease_reaper.kinds.leases import (
-    judge_missing_lease,
+    ActorLeaseKind,
     lease_evidence,
-    leases_without_a_known_actor,
 )
 from lease_reaper.kinds.verdicts import Healthy, Leak, Unknown, Verdict
+from lease_reaper.model.dump import Lease
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.policy import Policy
@@ -20,29 +20,26 @@ from lease_reaper.remedies.drop_worker import DROP_WORKER_CALL, DropWorker
 from lease_reaper.remedies.kill_worker import KillWorker
 
 
-class UnresponsiveWorker(LeakKind):
+class UnresponsiveWorker(ActorLeaseKind):
     """Finds silent workers with a lease and no live actor, so silence never passes as health."""
 
     name = "unresponsive-worker"
-    follows_a_failover = True
 
     def is_enabled(self, policy: Policy) -> bool:
         return policy.reap_unresponsive_workers
 
-    async def subjects(self, snapshot: NodeSnapshot) -> list[str]:
-        return await leases_without_a_known_actor(snapshot)
-
-    async def judge(self, snapshot: NodeSnapshot, subject: str, earlier: Earlier | None) -> Verdict:
-        lease = await snapshot.find_lease(subject)
-        if lease is None:
-            return await judge_missing_lease(snapshot, subject, earlier)
-        if not await snapshot.has_a_live_worker(lease) or await snapshot.worker_stats(subject):
+    async def judge_lease(
+        self, snapshot: NodeSnapshot, lease: Lease, earlier: Earlier | None
+    ) -> Verdict:
+        if not await snapshot.has_a_live_worker(lease) or await snapshot.worker_stats(
+            lease.subject
+        ):
             return Healthy()
         can_kill = await snapshot.ray.supports_kill_local_actor(snapshot.node)
         # The compare-and-kill ends a silent worker only while the raylet's own call to it hangs.
-        is_cut_off = can_kill and await _raylet_cannot_connect(snapshot, subject, earlier)
+        is_cut_off = can_kill and await _raylet_cannot_connect(snapshot, lease.subject, earlier)
         grant = await live_grant.examine(snapshot, lease, earlier)
-        if subject in grant.actors.bound:
+        if lease.subject in grant.actors.bound:
             return Healthy()
         if lease.class_name is None:
             message = f"Its {lease.language} worker, pid {lease.pid}, does not say what it runs."
@@ -56,7 +53,7 @@ class UnresponsiveWorker(LeakKind):
             None,
             "the GCS has no live actor on that worker, and the worker does not answer",
             grace=grace,
-            remedy=DropWorker(subject) if is_cut_off else KillWorker(subject),
+            remedy=DropWorker(lease.subject) if is_cut_off else KillWorker(lease.subject),
             hold=(hold or grant.hold) if can_kill else Hold.NO_RAYLET_KILL,
             details={"gcs": {"bound_actor": None}},
         )

@@ -5,37 +5,30 @@ After a failover, the new GCS can fail to deliver `ray.kill`. An actor that is o
 """
 
 from lease_reaper.account.snapshot import NodeSnapshot
-from lease_reaper.kinds.kind import Earlier, LeakKind
+from lease_reaper.kinds.kind import Earlier
 from lease_reaper.kinds.leases import (
-    judge_missing_lease,
+    ActorLeaseKind,
     lease_evidence,
-    leases_without_a_known_actor,
 )
 from lease_reaper.kinds.verdicts import Healthy, Leak, Verdict
+from lease_reaper.model.dump import Lease
 from lease_reaper.model.facts import Actor, ActorState
 from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.text import short
 from lease_reaper.remedies.kill_worker import KillWorker
 
 
-class ZombieActor(LeakKind):
+class ZombieActor(ActorLeaseKind):
     """Finds zombie actors: it asks a worker which actor it is, and then asks the GCS about that."""
 
     name = "zombie-actor"
-    follows_a_failover = True
 
-    async def subjects(self, snapshot: NodeSnapshot) -> list[str]:
-        return await leases_without_a_known_actor(snapshot)
-
-    async def judge(self, snapshot: NodeSnapshot, subject: str, earlier: Earlier | None) -> Verdict:
-        lease = await snapshot.find_lease(subject)
-        if lease is None:
-            return await judge_missing_lease(snapshot, subject, earlier)
-        worker = (
-            await snapshot.worker_stats(subject)
-            if await snapshot.has_a_live_worker(lease)
-            else None
-        )
+    async def judge_lease(
+        self, snapshot: NodeSnapshot, lease: Lease, earlier: Earlier | None
+    ) -> Verdict:
+        if not await snapshot.has_a_live_worker(lease):
+            return Healthy()
+        worker = await snapshot.worker_stats(lease.subject)
         if worker is None or not worker.actor_id or not worker.runs_tasks:
             return Healthy()
 
