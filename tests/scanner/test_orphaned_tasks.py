@@ -14,8 +14,8 @@ from lease_reaper.model.errors import Cause, GcsError, ReadError
 from lease_reaper.model.facts import ActorState, Task, WorkerRow
 from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.policy import Mode, Policy
+from lease_reaper.remedies.remedy import HOLD_TIMEOUT_SECONDS
 from lease_reaper.scanner import events
-from lease_reaper.scanner.tracker import SILENT_OWNER_TIMEOUT_SECONDS
 from tests.support.model import GPU
 
 pytestmark = pytest.mark.looptime
@@ -112,7 +112,7 @@ class TestEachFormOfOrphanedTask:
         orphan = make(world, node, owner, form)
         world.owner(home).answers = False
         world.die_unheard(owner)
-        await world.run(SILENT_OWNER_TIMEOUT_SECONDS + 100)
+        await world.run(HOLD_TIMEOUT_SECONDS + 100)
         assert (orphan.alive, world.reclaimed_gpus, world.notices) == (False, 1, [[owner.id]])
 
     async def test_a_raylet_that_never_subscribed_is_told_to_subscribe_before_the_notices(

@@ -44,6 +44,8 @@ class Kind(ABC):
     scope: ClassVar[Scope] = Scope.NODE
     # Whether a failover of the GCS causes it. Its findings then name that failover.
     follows_a_failover: ClassVar[bool] = False
+    # Whether its findings are leases of tasks, and not of actors.
+    leaks_a_tasks_lease: ClassVar[bool] = False
     # Whether work can be waiting for what its findings hold.
     can_block: ClassVar[bool] = True
     # The reason of its Kubernetes Events. By default that follows from the finding's outcome.

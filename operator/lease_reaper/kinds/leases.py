@@ -19,7 +19,7 @@ from lease_reaper.remedies.remedy import NoRemedy, Remedy
 
 
 class ActorLeaseKind(LeakKind):
-    """A kind of leak in which a worker is leased for an actor, and no live actor has that worker."""
+    """A kind of leak in which a worker is leased for an actor, but no live actor has it."""
 
     follows_a_failover = True
 

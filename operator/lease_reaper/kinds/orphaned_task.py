@@ -56,6 +56,7 @@ class OrphanedTask(LeakKind):
 
     name = "orphaned-task"
     follows_a_failover = True
+    leaks_a_tasks_lease = True
 
     async def subjects(self, snapshot: NodeSnapshot) -> list[str]:
         subjects = [UNLISTED_TASKS] if snapshot.dump.unlisted_workers else []

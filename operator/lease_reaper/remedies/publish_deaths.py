@@ -50,6 +50,10 @@ class PublishDeaths(Remedy[Servers]):
     # A lease that survives true notices has a live owner, and nothing was harmed.
     failure_counts_for_breaker = False
 
+    def is_harmless_despite(self, hold: Hold | None) -> bool:
+        """A silent worker may be the lease's owner, and alive. Then the raylet keeps the lease."""
+        return hold is Hold.OWNER_SILENT and bool(self.worker_ids)
+
     def prepare(
         self, ray: RayControl, snapshot: NodeSnapshot
     ) -> AbstractAsyncContextManager[Servers]:

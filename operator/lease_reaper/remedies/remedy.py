@@ -15,6 +15,8 @@ Connection = TypeVar("Connection")
 
 # A raylet gives a silent worker 5 s before it sends SIGKILL, and a dump's time is accurate to 2 s.
 SECONDS_FOR_RAY_TO_KILL = 8
+# See `Remedy.is_harmless_despite`.
+HOLD_TIMEOUT_SECONDS = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,13 @@ class Remedy(ABC, Generic[Connection]):
     hold_after_failure: ClassVar[Hold | None] = None
     # Whether a remedy that arrived and had no effect is a sign of a wrong proof (safety rule 8).
     failure_counts_for_breaker: ClassVar[bool] = True
+
+    def is_harmless_despite(self, hold: Hold | None) -> bool:
+        """Whether the remedy can do no harm even if the doubt behind this hold is justified.
+
+        Such a hold does not last for ever. After `HOLD_TIMEOUT_SECONDS`, the remedy is sent once.
+        """
+        return False
 
     @abstractmethod
     def prepare(

@@ -5,7 +5,6 @@ Nothing here decides anything. It only follows what the kinds and the reaper hav
 
 from lease_reaper.account.snapshot import KnownLeak
 from lease_reaper.kinds.kind import Kind
-from lease_reaper.kinds.orphaned_task import OrphanedTask
 from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.facts import Node
@@ -44,7 +43,7 @@ class OpenFindings:
             finding.subject: KnownLeak(
                 finding.kind.name,
                 finding.evidence.resources,
-                is_a_task=finding.kind.name == OrphanedTask.name,
+                is_a_task=finding.kind.leaks_a_tasks_lease,
                 is_unlisted=finding.evidence.unlisted,
                 is_reported=finding.reported is not None,
             )

@@ -136,10 +136,9 @@ class Reaper:
     ) -> Kill | Spare:
         limit = self._limit() or (None if is_recorded else Hold.NOT_RECORDED)
         kind, evidence, policy = finding.kind, finding.evidence, self.source.policy
-        if finding.has_waited_for_a_silent_owner(clock.now()):
-            # One hold times out: that of an `orphaned-task` whose possible owner does not answer.
-            # Its remedy only repeats notices of real deaths, which cannot end a live owner's lease.
-            # If the remedy is not sent, the hold stays, because the leak is not proven.
+        if finding.has_outlasted_its_hold(clock.now()):
+            # Only a remedy that can do no harm gets here: see `Remedy.is_harmless_despite`. If it
+            # is not sent, the hold stays, because the leak is not proven.
             unheld = replace(evidence, hold=None)
             if decide(kind, unheld, policy, draining=draining, limit=limit) == Kill():
                 return Kill()

@@ -28,16 +28,13 @@ from lease_reaper.model.dump import Dump
 from lease_reaper.model.facts import Node
 from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.waiting import Waiting
-from lease_reaper.remedies.publish_deaths import PublishDeaths
-from lease_reaper.remedies.remedy import SECONDS_FOR_RAY_TO_KILL, Remedy
+from lease_reaper.remedies.remedy import HOLD_TIMEOUT_SECONDS, SECONDS_FOR_RAY_TO_KILL, Remedy
 from lease_reaper.runtime import clock
 from lease_reaper.scanner.finding import AmountsByKind, Finding, PendingKill
 from lease_reaper.scanner.grace import GracePeriod
 
 # A failed kill is not repeated. After this long, the leak may be proven again from the start.
 COOL_OFF_SECONDS = 300
-# A possible owner that is silent for this long may stay silent, so death notices stop waiting.
-SILENT_OWNER_TIMEOUT_SECONDS = 300
 
 
 class State(Enum):
@@ -72,7 +69,7 @@ TRANSITIONS = {
     State.PROVEN: {State.KILLED, State.UNCONFIRMED, *_CLOSED},
     # A result can follow here if an earlier leader sent the kill: see `restored`.
     State.UNCONFIRMED: {State.PROVEN, State.KILLED, *_RESULTS, *_CLOSED},
-    # PROVEN follows death notices that were sent although a silent worker may own the lease.
+    # PROVEN follows a remedy that was sent despite a hold, and had no effect.
     State.KILLED: {State.FAILED, State.PROVEN, *_RESULTS, State.CLEARED},
     State.FAILED: {State.UNCONFIRMED, *_CLOSED},
 }
@@ -120,8 +117,8 @@ class TrackedFinding:
         self._failed_at = 0.0
         # Set once a failure has shown that the same remedy is not worth another try.
         self._hold_after_failure: Hold | None = None
-        # The lease has survived death notices, so a silent worker may really be its owner.
-        self._has_survived_notices = False
+        # The remedy was sent despite a hold and had no effect, so the hold may be justified.
+        self._has_survived_despite_hold = False
 
     @classmethod
     def restored(cls, stored: Finding, killed_by: str | None, now: float) -> Self:
@@ -180,19 +177,17 @@ class TrackedFinding:
     def is_cured_by(self, sent: Remedy[Any]) -> bool:
         """Whether a remedy that was sent for another finding counts as this finding's too."""
         is_waiting = self.state in _WAITING and bool(self.reported)
-        is_held = self.evidence.hold not in (None, Hold.OWNER_SILENT)
+        is_held = self.evidence.hold and not self._hold_can_time_out
         return is_waiting and not is_held and sent.also_does(self.evidence.remedy)
 
-    def has_waited_for_a_silent_owner(self, now: float) -> bool:
-        """Whether it is time to send the death notices once anyway, and let the raylet decide."""
-        remedy = self.evidence.remedy
-        return (
-            self.evidence.hold is Hold.OWNER_SILENT
-            and isinstance(remedy, PublishDeaths)
-            and bool(remedy.worker_ids)
-            and not self._has_survived_notices
-            and now - self.first_seen >= SILENT_OWNER_TIMEOUT_SECONDS
-        )
+    def has_outlasted_its_hold(self, now: float) -> bool:
+        """Whether it is time to send a harmless remedy once, although the evidence has a hold."""
+        is_untried = self._hold_can_time_out and not self._has_survived_despite_hold
+        return is_untried and now - self.first_seen >= HOLD_TIMEOUT_SECONDS
+
+    @property
+    def _hold_can_time_out(self) -> bool:
+        return self.evidence.remedy.is_harmless_despite(self.evidence.hold)
 
     # Changes that a check of the node makes
 
@@ -221,7 +216,7 @@ class TrackedFinding:
         if self._hold_after_failure is Hold.NO_RECORDED_DEATH:
             # The raylet may have been cut off, and have missed our death notices too.
             self._hold_after_failure = None
-        self._has_survived_notices = False
+        self._has_survived_despite_hold = False
         if self.state is State.PROVEN:
             self._unconfirm(now)
 
@@ -332,10 +327,10 @@ class TrackedFinding:
 
     def _fail(self, now: float) -> None:
         error = (self.shares_kill_of or self).kill_error
-        if self.evidence.hold is Hold.OWNER_SILENT and not error:
+        if self._hold_can_time_out and not error:
             # The lease may well be healthy, so this is no failure, and must not open the breaker.
-            self._has_survived_notices = True
-            self.spare(Outcome.HELD, Hold.OWNER_SILENT, now)
+            self._has_survived_despite_hold = True
+            self.spare(Outcome.HELD, self.evidence.hold, now)
             return
         self._move(State.FAILED)
         self._grace.stop()
