@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from lease_reaper.model.labels import Selectors
 from lease_reaper.model.resources import ACCELERATOR_TYPE, Resources, added, fits, shape
 
 Shape = frozenset[tuple[str, float]]
@@ -104,8 +105,9 @@ class Actor:
     started: float = 0
     devices: Mapping[str, Sequence[int]] = _NOTHING
     restarts: int = 0
-    # For a detached actor: the worker or driver that made it.
+    # For an actor that is detached or has no worker yet: the worker or driver that made it.
     creator: str | None = None
+    selectors: Selectors = ()
 
     @property
     def job_id(self) -> str:
@@ -156,6 +158,7 @@ class Bundle:
     index: int
     node_id: str | None
     resources: Resources
+    selectors: Selectors = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,7 +172,11 @@ class PlacementGroup:
     bundles: Sequence[Bundle]
     state: str = "CREATED"
     detached: bool = False
-    on_one_node: bool = False
+    strategy: str = "PACK"
+    # A label in which all its nodes must agree, from its `topology_strategy`.
+    same_label: str | None = None
+    # The id of the actor that made it. None if a driver or a task did.
+    creator: str | None = None
 
     @property
     def job_id(self) -> str:
@@ -181,9 +188,8 @@ class PlacementGroup:
 
     @property
     def unplaced(self) -> list[Resources]:
-        """The resources that the group still waits for, in parts that must each fit on one node."""
-        parts = [bundle.resources for bundle in self.bundles if not bundle.node_id]
-        return [added(parts)] if parts and self.on_one_node else parts
+        """The resources of each bundle that has no node yet."""
+        return [bundle.resources for bundle in self.bundles if not bundle.node_id]
 
     @property
     def reserved(self) -> Mapping[str, Resources]:
@@ -193,12 +199,27 @@ class PlacementGroup:
 
 
 @dataclass(frozen=True, slots=True)
+class Demand:
+    """The alike requests in one raylet's queue. All counts are 0 while their workers start."""
+
+    shape: Shape
+    selectors: Selectors = ()
+    ready: int = 0
+    # The requests that the raylet knows no possible node for.
+    infeasible: int = 0
+    # The tasks that their owners have not asked a raylet for yet.
+    backlog: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     """A raylet's resources, and how many requests of each shape it has queued."""
 
     queued: Mapping[Shape, int] = field(default_factory=dict)
     available: Resources = field(default_factory=dict)
     total: Resources = field(default_factory=dict)
+    # The queue in more detail. A raylet leaves out the requests that have a node affinity.
+    demands: Sequence[Demand] = ()
 
 
 class Loads(dict[str, Load]):
@@ -234,6 +255,10 @@ class Task:
     job_id: str | None = None
     # Set for a constructor.
     actor_id: str | None = None
+    selectors: Selectors = ()
+    # The id of the task that submitted it, and the node that it runs on.
+    parent_id: str | None = None
+    node_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,8 @@ _GROUPED = re.compile(r"(?P<name>.+?)_group_(?:(?P<index>\d+)_)?(?P<id>[0-9a-f]{
 BUNDLE_MARKER = "bundle"
 # A node with GPUs has one unit of the resource `accelerator_type:MODEL`.
 ACCELERATOR_TYPE = "accelerator_type:"
+# Serve's `max_replicas_per_node` is a share of the resource with this prefix and APP:DEPLOYMENT.
+REPLICA_LIMIT = "node:__internal_implicit_resource_"
 # These are in bytes, and the object store's free amount does not follow from leases.
 _MEMORY = ("memory", "object_store_memory")
 # Ray gives these out device by device: GPU, and its default `custom_unit_instance_resources`.
@@ -43,6 +45,11 @@ class Name(NamedTuple):
     def is_counted(self) -> bool:
         """Whether a node's balance includes this resource."""
         return not self.is_bookkeeping and self.plain not in _MEMORY
+
+
+def is_a_node_address(name: str) -> bool:
+    """Whether a resource is one that only one node has: `node:ADDRESS`, or that of the head."""
+    return name.startswith("node:") and not name.startswith(REPLICA_LIMIT)
 
 
 def plain(resources: Resources) -> dict[str, float]:
@@ -101,5 +108,20 @@ def number(amount: float) -> float:
 
 
 def describe(resources: Resources) -> str:
-    listed = ", ".join(f"{number(amount)} {name}" for name, amount in plain(resources).items())
-    return listed or "no resources"
+    """The amounts in words, such as "1 GPU (H100), 2 CPU, 1.5 GiB of memory"."""
+    named = plain(resources)
+    types = [x.removeprefix(ACCELERATOR_TYPE) for x in named if x.startswith(ACCELERATOR_TYPE)]
+    words = {x: amount_of(x, named[x]) for x in named if not x.startswith(ACCELERATOR_TYPE)}
+    if types:
+        device = next(iter(accelerators(named)), ACCELERATOR_TYPE)
+        models = " and ".join(types)
+        words[device] = f"{words[device]} ({models})" if device in words else f"a node with {models}"
+    return ", ".join(words.values()) or "no resources"
+
+
+def amount_of(name: str, amount: float) -> str:
+    """One amount in words. Ray counts memory in bytes."""
+    if name not in _MEMORY:
+        return f"{number(amount)} {name}"
+    size, unit = (amount / 2**30, "GiB") if amount >= 2**30 else (amount / 2**20, "MiB")
+    return f"{number(round(size, 1 if size >= 1 else 4))} {unit} of {name.replace('_', ' ')}"

@@ -7,8 +7,10 @@ from collections import Counter
 from typing import Any
 
 from lease_reaper.model.errors import Cause, ReadError
-from lease_reaper.model.facts import Load, NodeStats, Shape
+from lease_reaper.model.facts import Demand, Load, NodeStats, Shape
+from lease_reaper.model.labels import any_of
 from lease_reaper.model.resources import shape
+from lease_reaper.raycluster import rows
 from lease_reaper.raycluster.rpc import RpcClient
 from lease_reaper.raycluster.worker import read_stats
 
@@ -32,9 +34,9 @@ class RayletClient(RpcClient):
 
         def read(reply: Any) -> NodeStats:
             # A worker that the raylet could not reach leaves an empty entry.
-            rows = reply.core_workers_stats
-            workers = [read_stats(row) for row in rows if row.worker_id]
-            return NodeStats({each.id: each for each in workers}, len(rows) - len(workers))
+            entries = reply.core_workers_stats
+            workers = [read_stats(entry) for entry in entries if entry.worker_id]
+            return NodeStats({each.id: each for each in workers}, len(entries) - len(workers))
 
         try:
             return await self.call("NodeManagerService/GetNodeStats", read)
@@ -63,7 +65,17 @@ class RayletClient(RpcClient):
 def read_load(row: Any) -> Load:
     """Convert one node's resource report, from its raylet or from the GCS, to a Load."""
     queued: Counter[Shape] = Counter()
-    for demand in row.resource_load_by_shape.resource_demands:
-        count = demand.num_ready_requests_queued + demand.num_infeasible_requests_queued
-        queued[shape(demand.shape)] += count
-    return Load(+queued, dict(row.resources_available), dict(row.resources_total))
+    demands = [_demand(each) for each in row.resource_load_by_shape.resource_demands]
+    for demand in demands:
+        queued[demand.shape] += demand.ready + demand.infeasible
+    return Load(+queued, dict(row.resources_available), dict(row.resources_total), demands)
+
+
+def _demand(row: Any) -> Demand:
+    return Demand(
+        shape(row.shape),
+        any_of(*map(rows.selector, getattr(row, "label_selectors", ()))),
+        row.num_ready_requests_queued,
+        row.num_infeasible_requests_queued,
+        row.backlog_size,
+    )

@@ -17,6 +17,7 @@ from lease_reaper.model.facts import (
     Task,
     WorkerRow,
 )
+from lease_reaper.model.labels import LabelRule, Selector, Selectors, any_of, parse_selector
 from lease_reaper.model.resources import ACCELERATORS, Name, Resources
 from lease_reaper.raycluster.death_cause import reaper_named_in
 from lease_reaper.raycluster.rpc import id_of, name_of
@@ -65,8 +66,26 @@ def actor(row: Any, *, whole: bool = False) -> Actor:
             Name.parse(x.name).plain: sorted(y.index for y in x.resource_ids) for x in mapping
         },
         restarts=row.num_restarts,
-        creator=id_of(row.owner_address.worker_id) if row.is_detached else None,
+        creator=id_of(row.owner_address.worker_id) if row.is_detached or not worker_id else None,
+        selectors=() if worker_id else _selectors(row),
     )
+
+
+def _selectors(row: Any) -> Selectors:
+    """Return a row's label selector and its fallbacks. Ray has selectors from 2.49."""
+    if not (rules := getattr(row, "label_selector", None)):
+        return ()
+    fallbacks = row.fallback_strategy.options if hasattr(row, "fallback_strategy") else ()
+    return any_of(parse_selector(rules), *(selector(x.label_selector) for x in fallbacks))
+
+
+def selector(message: Any) -> Selector:
+    """Convert a `LabelSelector` message."""
+    rules = (
+        LabelRule(x.label_key, tuple(sorted(x.label_values)), "NOT_IN" in name_of(x, "operator"))
+        for x in message.label_constraints
+    )
+    return tuple(sorted(rules))
 
 
 def devices(used: Mapping[str, Any]) -> dict[str, list[int]]:
@@ -105,8 +124,8 @@ def owners(table: Iterable[Any]) -> list[WorkerRow]:
 
 def group(row: Any) -> PlacementGroup:
     bundles = [
-        Bundle(each.bundle_id.bundle_index, id_of(each.node_id), dict(each.unit_resources))
-        for each in row.bundles
+        Bundle(x.bundle_id.bundle_index, id_of(x.node_id), dict(x.unit_resources), _selectors(x))
+        for x in row.bundles
     ]
     return PlacementGroup(
         row.placement_group_id.hex(),
@@ -115,11 +134,20 @@ def group(row: Any) -> PlacementGroup:
         bundles,
         name_of(row, "state"),
         detached=row.is_detached,
-        on_one_node=name_of(row, "strategy") == "STRICT_PACK",
+        strategy=name_of(row, "strategy"),
+        same_label=next(iter(getattr(row, "topology_strategy", ())), None),
+        creator=_actor_in(row.creator_actor_id.hex()),
     )
 
 
-def task(info: Any, since: float | None = None, worker_id: str | None = None) -> Task:
+def _actor_in(ray_id: str) -> str | None:
+    """Return the actor's id with which an id ends. In place of no actor, Ray puts only `f`s."""
+    return ray_id[-32:] if ray_id[-32:-8].strip("f") else None
+
+
+def task(
+    info: Any, since: float | None = None, worker_id: str | None = None, node_id: str | None = None
+) -> Task:
     """Convert a task from its owner's list of tasks, or from the GCS's task events."""
     task_id, is_constructor = info.task_id.hex(), name_of(info, "type") == "ACTOR_CREATION_TASK"
     return Task(
@@ -131,6 +159,9 @@ def task(info: Any, since: float | None = None, worker_id: str | None = None) ->
         job_id=id_of(info.job_id),
         # The id of an actor's creation task ends with the id of the actor.
         actor_id=task_id[-32:] if is_constructor else None,
+        selectors=_selectors(info),
+        parent_id=sys.intern(info.parent_task_id.hex()) or None,
+        node_id=node_id,
     )
 
 
@@ -138,7 +169,7 @@ def task_event(row: Any) -> Task:
     updates = row.state_updates
     # The events were filtered by state, so the latest change is the change into that state.
     since = max(updates.state_ts_ns.values(), default=0) / 1e9
-    return task(row.task_info, since or None, id_of(updates.worker_id))
+    return task(row.task_info, since or None, id_of(updates.worker_id), id_of(updates.node_id))
 
 
 def _interned_resources(resources: Mapping[str, float]) -> Resources:
