@@ -24,6 +24,7 @@ from lease_reaper.model.facts import Load, Node, NodeStats, WorkerRow, WorkerSta
 from lease_reaper.model.graces import Graces
 from lease_reaper.model.replies import Link
 from lease_reaper.model.resources import Resources
+from lease_reaper.model.rooms import Room
 from lease_reaper.model.text import short
 from lease_reaper.reads.ports import Ray
 from lease_reaper.reads.session import Session, read_waiting_actors
@@ -85,6 +86,10 @@ class NodeSnapshot:
     @cached_property
     def balance(self) -> Balance:
         return Balance.of(self.dump)
+
+    @cached_property
+    def room(self) -> Room:
+        return Room.of(self.node, self.dump)
 
     # Leases
 

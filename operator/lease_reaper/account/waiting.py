@@ -13,6 +13,7 @@ from functools import cache
 from lease_reaper.account import owners
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.model.facts import Actor, Loads, PlacementGroup, Shape, Task
+from lease_reaper.model.fit import Part, Request, Strategy
 from lease_reaper.model.resources import shape
 from lease_reaper.model.text import short
 from lease_reaper.model.waiting import Type, Waiting, WaitingWork, queued_beyond, why_it_waits
@@ -57,7 +58,12 @@ async def read_waiting(session: Session, loads: Loads) -> WaitingWork:
 
 def _group(group: PlacementGroup) -> Waiting:
     name, since = group.name or short(group.id), group.created or None
-    return Waiting(Type.PLACEMENT_GROUP, group.id, name, group.unplaced, since, "", group.job_id)
+    parts = tuple(Part.of(x.resources, x.selectors) for x in group.bundles if not x.node_id)
+    strategy = Strategy(group.strategy)
+    taken = frozenset(group.reserved if strategy is Strategy.STRICT_SPREAD else ())
+    asked = Request(parts, strategy, None, taken, group.same_label)
+    known = Type.PLACEMENT_GROUP, group.id, name, group.unplaced, since
+    return Waiting(*known, job_id=group.job_id, asked=asked)
 
 
 def _actors(actors: Iterable[Actor], events: Iterable[Task]) -> Iterator[Waiting]:
@@ -66,7 +72,9 @@ def _actors(actors: Iterable[Actor], events: Iterable[Task]) -> Iterator[Waiting
         name, since = actor.name or actor.class_name, asked.get(actor.id)
         # One that asks for nothing still needs a CPU to be placed.
         parts = [actor.resources or {"CPU": 1}]
-        yield Waiting(Type.ACTOR, actor.id, name, parts, since, "", actor.job_id, actor.deployment)
+        request = Request((Part.of(parts[0], actor.selectors),))
+        whose = actor.job_id, actor.deployment, actor.application
+        yield Waiting(Type.ACTOR, actor.id, name, parts, since, "", *whose, asked=request)
 
 
 async def _tasks(

@@ -81,7 +81,7 @@ class Kind(ABC):
 
         leaks = snapshot.known_leaks.items()
         others = added(held(key, leak.resources) for key, leak in leaks if key != subject)
-        return waiting.blocked_by(held(subject, evidence.resources), snapshot.dump.free, others)
+        return waiting.blocked_by(held(subject, evidence.resources), snapshot.room, others)
 
 
 class LeakKind(Kind):

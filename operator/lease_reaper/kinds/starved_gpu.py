@@ -58,7 +58,7 @@ class StarvedGpu(AdviceKind):
         self, snapshot: NodeSnapshot, subject: str, evidence: Evidence, waiting: WaitingWork
     ) -> tuple[Waiting, ...]:
         taken = {"CPU": _cpus_of(_cpu_only_leases(snapshot.dump))}
-        blocked = waiting.blocked_by(taken, snapshot.dump.free, {})
+        blocked = waiting.blocked_by(taken, snapshot.room, {})
         return tuple(each for each in blocked if "GPU" in each.resources)
 
 

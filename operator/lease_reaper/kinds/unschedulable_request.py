@@ -5,7 +5,7 @@ cluster is not simply full. This is advice, and it is not given while the autosc
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lease_reaper.account.snapshot import NodeSnapshot
@@ -15,6 +15,7 @@ from lease_reaper.kinds.loads import read_for_advice, shared_loads
 from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.facts import Load
+from lease_reaper.model.fit import Request
 from lease_reaper.model.resources import (
     Resources,
     accelerators,
@@ -72,7 +73,7 @@ class UnschedulableRequest(AdviceKind):
         misfit = misfits.by_subject.get(subject)
         if not (misfit and misfits.node_id == snapshot.node.id):
             return None
-        waiting = (await waiting_work(snapshot)).wanting([misfit.want])
+        waiting = (await waiting_work(snapshot)).matching(_asks_for(subject))
         if not waiting:
             # A request that no actor or task waits for is a `stale-request`.
             return None
@@ -88,7 +89,11 @@ class UnschedulableRequest(AdviceKind):
     def blocks(
         self, snapshot: NodeSnapshot, subject: str, evidence: Evidence, waiting: WaitingWork
     ) -> tuple[Waiting, ...]:
-        return waiting.wanting(part for part in waiting.parts if _subject(part) == subject)
+        return waiting.matching(_asks_for(subject))
+
+
+def _asks_for(subject: str) -> Callable[[Request], bool]:
+    return lambda request: any(_subject(part.resources) == subject for part in request.parts)
 
 
 async def _read_misfits(session: Session) -> _Misfits:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
-from lease_reaper.model.labels import NODE_ID_LABEL, Selectors, matches
+from lease_reaper.model.labels import NODE_ID_LABEL, Selectors, any_of, matches
 from lease_reaper.model.resources import ACCELERATORS, Name, Resources, added, is_a_node_address
 from lease_reaper.model.rooms import Room, Rooms
 
@@ -64,6 +64,15 @@ class Request:
     def whole(self) -> Part:
         """The sum of the parts."""
         return Part.of(added(part.resources for part in self.parts))
+
+    @property
+    def units(self) -> Sequence[Part]:
+        """The different things that must each fit on one node."""
+        if self.strategy is not Strategy.STRICT_PACK:
+            return list(dict.fromkeys(self.parts))
+        # The node must match every bundle's selector. A bundle has no fallbacks.
+        rules = {rule for part in self.parts for each in part.selectors for rule in each}
+        return [Part(self.whole.amounts, any_of(tuple(sorted(rules))))]
 
 
 class Obstacle(Enum):
@@ -260,8 +269,7 @@ def _place_group(request: Request, sets: Sequence[Sequence[Room]]) -> Misfit | N
     in_order = sorted(counts, key=lambda x: [-x.resources.get(name, 0) for name in order])
     left = {part: counts[part] for part in in_order}
     if request.strategy is Strategy.STRICT_PACK:
-        sets = [x for x in sets if all(matches(part.selectors, x[0].labels) for part in counts)]
-        left = {request.whole: 1}
+        left = {request.units[0]: 1}
 
     placing = _Placing(sets)
     if request.strategy in (Strategy.PACK, Strategy.STRICT_PACK):

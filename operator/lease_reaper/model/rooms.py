@@ -52,7 +52,12 @@ class Room:
     def with_freed(self, resources: Resources) -> "Room":
         """The room after `resources` are given back. Nobody says on which devices they were."""
         free = added([{name: self.has_free(name) for name in resources}, resources])
-        devices = {name: x for name, x in self.devices.items() if name not in resources}
+        devices = dict(self.devices)
+        for name in resources.keys() & devices.keys():
+            # A fraction was on one device: at best on the emptiest that has so much in use.
+            each, share = sorted(devices.pop(name)), resources[name]
+            if at := sum(x + share < 1 + _ROUNDING_ERROR for x in each):
+                devices[name] = (*each[: at - 1], each[at - 1] + share, *each[at:])
         return replace(self, free={**self.free, **free}, devices=devices)
 
 

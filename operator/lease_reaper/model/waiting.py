@@ -5,25 +5,25 @@ None of this is evidence. It is for people, and no kill depends on it.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from heapq import nsmallest
-from itertools import chain
 
 from lease_reaper.model.facts import Load, Shape
+from lease_reaper.model.fit import Part, Request, Strategy, fits_on, lacking, obstacle
 from lease_reaper.model.resources import (
     Name,
     Resources,
     accelerators,
     added,
     beyond,
-    common,
     describe,
     fits,
     plain,
     shape,
 )
+from lease_reaper.model.rooms import Room, Rooms
 
 # A finding names at most this many waiting requests: those that have waited longest.
 MOST_BLOCKED = 100
@@ -74,43 +74,84 @@ class Waiting:
     # True if Ray has lost the time of the request, so that `since` is only when it was first seen.
     since_is_first_seen: bool = False
     verdicts: Sequence[NodeVerdict] = field(default=(), compare=False)
+    # The parts with their labels, node and strategy. A stored report does not keep this.
+    asked: Request | None = field(default=None, compare=False)
+    # False if free resources would not start it: it has its own already, or it can fit nowhere.
+    needs_room: bool = True
 
     @property
     def resources(self) -> Resources:
         return added(map(plain, self.parts))
 
+    @property
+    def request(self) -> Request:
+        strategy = Strategy.PACK if self.type is Type.PLACEMENT_GROUP else None
+        return self.asked or Request(tuple(map(Part.of, self.parts)), strategy)
+
+    def fits_on_new_nodes(
+        self, count: int, resources: Resources, labels: Mapping[str, str], beside: Iterable[Room] = ()
+    ) -> bool:
+        """Whether it could start if so many empty nodes joined the nodes that are `beside` them.
+
+        Work that is tied to a node's address, to a node's id or to a placement group fits on none.
+        """
+        useful = range(min(count, len(self.parts)))
+        new = (Room(f"new {n}", resources, resources, labels) for n in useful)
+        return fits_on(self.request, Rooms([*beside, *new]))
+
 
 class WaitingWork:
-    """All the waiting work of a cluster, indexed by shape, since a long queue has few shapes."""
+    """All the waiting work of a cluster, indexed by request, since a long queue has few of them."""
 
-    def __init__(self, waiting: Iterable[Waiting] = ()) -> None:
-        self.all = sorted(waiting, key=_longest_first)
-        self._by_part: dict[Shape, dict[str, Waiting]] = {}
+    def __init__(
+        self,
+        waiting: Iterable[Waiting] = (),
+        rooms: Rooms | None = None,
+        not_listed: Mapping[Shape, int] | None = None,
+    ) -> None:
+        self.all = sorted(waiting, key=longest_first)
+        self.rooms = rooms or Rooms()
+        # The tasks that wait besides those in `all`, because Ray names only so many.
+        self.not_listed = not_listed or {}
+        self.by_request: dict[Request, list[Waiting]] = {}
         for each in self.all:
-            for part in each.parts:
-                self._by_part.setdefault(shape(part), {})[each.id] = each
+            self.by_request.setdefault(each.request, []).append(each)
 
-    @property
-    def parts(self) -> list[Resources]:
-        return [dict(part) for part in self._by_part]
-
-    def wanting(self, parts: Iterable[Resources]) -> tuple[Waiting, ...]:
-        found = chain.from_iterable(self._by_part.get(shape(x), {}).values() for x in parts)
-        return tuple(nsmallest(MOST_BLOCKED, dict.fromkeys(found), key=_longest_first))
+    def matching(self, is_wanted: Callable[[Request], bool]) -> tuple[Waiting, ...]:
+        """The work whose request passes a test, as far as a finding names it."""
+        found = (x for request, each in self.by_request.items() if is_wanted(request) for x in each)
+        return tuple(nsmallest(MOST_BLOCKED, found, key=longest_first))
 
     def blocked_by(
-        self, held: Resources, free: Resources, held_by_others: Resources
+        self, held: Resources, room: Room, held_by_others: Resources
     ) -> tuple[Waiting, ...]:
         """The work that lacks part of `held`, and would fit if that and `held_by_others` were free.
 
-        Any of these requests could be the one to start. Labels and affinities are ignored.
+        Any of these requests could be the one to start. A group may need other nodes as well.
         """
-        regained = added([held, held_by_others])
-        lacks = ((part, beyond(part, free)) for part in self.parts)
-        return self.wanting(x for x, lack in lacks if common(lack, held) and fits(lack, regained))
+        freed = room.with_freed(held).with_freed(held_by_others)
+
+        def is_blocked(part: Part) -> bool:
+            if obstacle(part, room) is None or obstacle(part, freed) is not None:
+                return False
+            # If no amount is lacking, the devices are in the way.
+            names = lacking(part, room) or [x for x, _ in part.amounts if x in room.devices]
+            return any(held.get(name) for name in names)
+
+        def is_wanted(request: Request) -> bool:
+            if request.node_id not in (None, room.id) or room.id in request.taken_nodes:
+                return False
+            return any(map(is_blocked, request.units))
+
+        return tuple(each for each in self.matching(is_wanted) if each.needs_room)
+
+    def with_room_on(self, room: Room) -> tuple[Waiting, ...]:
+        """The actors and tasks that a node has the resources for, and that wait all the same."""
+        alone = Rooms([room])
+        return self.matching(lambda request: not request.strategy and fits_on(request, alone))
 
 
-def _longest_first(waiting: Waiting) -> tuple[float, str]:
+def longest_first(waiting: Waiting) -> tuple[float, str]:
     # A request with no time on record is most likely from before a failover.
     return waiting.since or -math.inf, waiting.id
 
