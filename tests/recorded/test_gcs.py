@@ -118,7 +118,9 @@ async def test_the_loads_have_what_is_free_what_is_queued_and_the_waiting_group(
     queued = {shape({"GPU": 1, "CPU": 1, "slot": 1}): 1, shape({"slot": 1}): 1}
     for load in (loads[node.id], await client.load(node)):
         assert (load.available["GPU"], load.total["GPU"], load.queued) == (1, 5, queued)
-    assert [(x.name, x.unplaced) for x in loads.waiting_groups] == [("waiting", [{"GPU": 4}])]
+    [group] = loads.waiting_groups
+    assert (group.name, group.strategy) == ("waiting", "STRICT_PACK")
+    assert (group.unplaced, group.creator) == ([{"GPU": 2}] * 2, None)
 
 
 async def test_a_job_has_finished_only_once_its_driver_has_left(client, facts, workers):

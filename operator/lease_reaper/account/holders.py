@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from lease_reaper.model.errors import ReadError
 from lease_reaper.model.facts import Node
+from lease_reaper.model.rooms import Room
 from lease_reaper.model.use import Use
 from lease_reaper.model.waiting import Type, Waiting
 
@@ -102,6 +103,11 @@ class Allocation:
     waiting_not_listed: int = 0
     # Sentences about the cluster as a whole, such as a pod with GPUs that Ray does not use.
     notices: Sequence[str] = ()
+    # The work that waits and does not want `resource`. Only `why` shows it.
+    other_waiting: Sequence[Waiting] = ()
+    other_waiting_not_listed: int = 0
+    # What every node has free, those without `resource` too. Empty if nothing waits.
+    rooms: Sequence[Room] = ()
 
     @property
     def complete(self) -> bool:

@@ -15,6 +15,7 @@ from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.model.facts import Actor, Loads, PlacementGroup, Shape, Task
 from lease_reaper.model.fit import Part, Request, Strategy
 from lease_reaper.model.resources import shape
+from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import short
 from lease_reaper.model.waiting import Type, Waiting, WaitingWork, queued_beyond, why_it_waits
 from lease_reaper.reads.session import Session
@@ -33,7 +34,7 @@ async def _read(session: Session) -> WaitingWork:
     return await read_waiting(session, await session.loads.recent(age=0.5))
 
 
-async def read_waiting(session: Session, loads: Loads) -> WaitingWork:
+async def read_waiting(session: Session, loads: Loads, *, fetch_dumps: bool = False) -> WaitingWork:
     queued = sum((Counter(load.queued) for load in loads.values()), Counter[Shape]())
     waiting = [_group(each) for each in loads.waiting_groups]
     if queued:
@@ -53,7 +54,9 @@ async def read_waiting(session: Session, loads: Loads) -> WaitingWork:
         part = next(stuck, None)
         return replace(each, reason=why(shape(part)) if part else "its bundles do not all fit")
 
-    return WaitingWork(map(with_reason, waiting))
+    nodes = (await session.nodes.recent()).values() if waiting else ()
+    rooms = Rooms(Room.of(x, session.known_dumps.get(x.id), loads.get(x.id)) for x in nodes)
+    return WaitingWork(map(with_reason, waiting), rooms)
 
 
 def _group(group: PlacementGroup) -> Waiting:

@@ -87,5 +87,5 @@ def _blocked_by(lease: Lease, snapshot: NodeSnapshot, waiting: WaitingWork) -> t
     bound = snapshot.session.known_actors.bound
     others = (x for x in snapshot.dump.leases if x.subject != lease.subject)
     also_forgotten = added(x.resources for x in others if _may_be_forgotten(bound.get(x.subject)))
-    blocked = waiting.blocked_by(lease.resources, snapshot.dump.free, also_forgotten)
+    blocked = waiting.blocked_by(lease.resources, snapshot.room, also_forgotten)
     return tuple(each for each in blocked if accelerators(each.resources))

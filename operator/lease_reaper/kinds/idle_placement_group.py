@@ -60,7 +60,7 @@ class IdlePlacementGroup(AdviceKind):
         self, snapshot: NodeSnapshot, subject: str, evidence: Evidence, waiting: WaitingWork
     ) -> tuple[Waiting, ...]:
         here = snapshot.balance.reservations.get(subject)
-        return waiting.blocked_by(here.resources, snapshot.dump.free, {}) if here else ()
+        return waiting.blocked_by(here.resources, snapshot.room, {}) if here else ()
 
 
 async def _read_groups(session: Session) -> _Groups:

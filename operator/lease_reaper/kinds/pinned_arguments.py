@@ -9,9 +9,9 @@ from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds import losses
 from lease_reaper.kinds.kind import THE_NODE, Advice, AdviceKind, Earlier
 from lease_reaper.kinds.verdicts import Evidence
-from lease_reaper.model.resources import accelerators, fits
+from lease_reaper.model.resources import accelerators
 from lease_reaper.model.text import counted
-from lease_reaper.model.waiting import Type, Waiting, WaitingWork
+from lease_reaper.model.waiting import Waiting, WaitingWork
 
 
 class PinnedArguments(AdviceKind):
@@ -44,5 +44,4 @@ class PinnedArguments(AdviceKind):
     def blocks(
         self, snapshot: NodeSnapshot, subject: str, evidence: Evidence, waiting: WaitingWork
     ) -> tuple[Waiting, ...]:
-        would_fit = waiting.wanting(x for x in waiting.parts if fits(x, snapshot.dump.free))
-        return tuple(each for each in would_fit if each.type is not Type.PLACEMENT_GROUP)
+        return waiting.with_room_on(snapshot.room)

@@ -115,7 +115,9 @@ def describe(resources: Resources) -> str:
     if types:
         device = next(iter(accelerators(named)), ACCELERATOR_TYPE)
         models = " and ".join(types)
-        words[device] = f"{words[device]} ({models})" if device in words else f"a node with {models}"
+        words[device] = (
+            f"{words[device]} ({models})" if device in words else f"a node with {models}"
+        )
     return ", ".join(words.values()) or "no resources"
 
 

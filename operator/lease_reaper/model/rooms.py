@@ -93,7 +93,9 @@ class Rooms:
         if key not in self._alike:
             sets = defaultdict(list)
             for room in self.by_id.values():
-                amounts = [(room.total.get(x), room.free.get(x), room.devices.get(x)) for x in names]
+                amounts = [
+                    (room.total.get(x), room.free.get(x), room.devices.get(x)) for x in names
+                ]
                 sets[room.draining, *amounts, *map(room.labels.get, label_keys)].append(room)
             self._alike[key] = list(sets.values())
             self.effort += len(self)

@@ -6,8 +6,9 @@ None of this is evidence. It is for people, and no kill depends on it.
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 from heapq import nsmallest
 
 from lease_reaper.model.facts import Load, Shape
@@ -37,6 +38,38 @@ class Type(StrEnum):
     PLACEMENT_GROUP = "placement-group"
     LEAK = "leak"
     UNACCOUNTED = "unaccounted"
+
+
+class WaitCause(StrEnum):
+    """Why work waits. The codes appear in JSON and in stored reports, so they never change."""
+
+    # It would fit on the present nodes if other work ended.
+    FULL = "full"
+    FRAGMENTED = "fragmented"
+    DEVICES_SHARED = "devices-shared"
+    STARVED = "starved"
+    PINNED = "pinned"
+    NOT_MOVED = "not-moved"
+    REPLICA_LIMIT = "replica-limit"
+    BUNDLE_FULL = "bundle-full"
+    DEADLOCK = "deadlock"
+    LEAK = "leak"
+    # It would not fit even if the present nodes were empty.
+    TOO_LARGE = "too-large"
+    TOO_FEW_NODES = "too-few-nodes"
+    NO_SUCH_RESOURCE = "no-such-resource"
+    NO_SUCH_ACCELERATOR = "no-such-accelerator"
+    NO_SUCH_LABEL = "no-such-label"
+    NO_SUCH_NODE = "no-such-node"
+    DRAINING = "draining"
+    BUNDLE_TOO_SMALL = "bundle-too-small"
+    # It waits for something other than free resources.
+    GROUP_NOT_PLACED = "group-not-placed"
+    GROUP_REMOVED = "group-removed"
+    ARGUMENTS = "arguments"
+    STARTING = "starting"
+    WORKER_NOT_REGISTERED = "worker-not-registered"
+    UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +103,7 @@ class Waiting:
     submission_id: str | None = None
     user: str | None = None
     # A short fixed code for `reason`.
-    cause: str = "unknown"
+    cause: str = WaitCause.UNKNOWN
     # True if Ray has lost the time of the request, so that `since` is only when it was first seen.
     since_is_first_seen: bool = False
     verdicts: Sequence[NodeVerdict] = field(default=(), compare=False)
@@ -88,8 +121,16 @@ class Waiting:
         strategy = Strategy.PACK if self.type is Type.PLACEMENT_GROUP else None
         return self.asked or Request(tuple(map(Part.of, self.parts)), strategy)
 
+    def behind_a_leak(self) -> "Waiting":
+        reason = "a leak holds what it needs"
+        return replace(self, cause=WaitCause.LEAK, reason=reason) if self.needs_room else self
+
     def fits_on_new_nodes(
-        self, count: int, resources: Resources, labels: Mapping[str, str], beside: Iterable[Room] = ()
+        self,
+        count: int,
+        resources: Resources,
+        labels: Mapping[str, str],
+        beside: Iterable[Room] = (),
     ) -> bool:
         """Whether it could start if so many empty nodes joined the nodes that are `beside` them.
 
@@ -113,9 +154,22 @@ class WaitingWork:
         self.rooms = rooms or Rooms()
         # The tasks that wait besides those in `all`, because Ray names only so many.
         self.not_listed = not_listed or {}
-        self.by_request: dict[Request, list[Waiting]] = {}
+
+    @cached_property
+    def by_request(self) -> Mapping[Request, Sequence[Waiting]]:
+        index: dict[Request, list[Waiting]] = {}
         for each in self.all:
-            self.by_request.setdefault(each.request, []).append(each)
+            index.setdefault(each.request, []).append(each)
+        return index
+
+    def split_by(self, resource: str) -> tuple["WaitingWork", "WaitingWork"]:
+        """The work that wants a resource, and the rest."""
+        listed: tuple[list[Waiting], list[Waiting]] = [], []
+        for alike in self.by_request.values():
+            listed[resource not in alike[0].resources].extend(alike)
+        more = {key: n for key, n in self.not_listed.items() if resource in plain(dict(key))}
+        rest = {key: n for key, n in self.not_listed.items() if key not in more}
+        return WaitingWork(listed[0], self.rooms, more), WaitingWork(listed[1], self.rooms, rest)
 
     def matching(self, is_wanted: Callable[[Request], bool]) -> tuple[Waiting, ...]:
         """The work whose request passes a test, as far as a finding names it."""

@@ -49,6 +49,8 @@ class Session:
         self.jobs = SharedRead(partial(ray.jobs, tuning.user_key))
         # The live actors as of this scan. They show which workers need no call, but prove nothing.
         self.known_actors = LiveActors()
+        # The last dump that was read of each node. It helps to say why work waits.
+        self.known_dumps: dict[str, Dump] = {}
         self._shared: dict[object, SharedRead[Any]] = {}
         self._raylet_loads: dict[str, SharedRead[Load]] = {}
         self.lanes = Lanes(tuning.slow_node)
@@ -73,6 +75,7 @@ class Session:
         """Free the tables now, because reference cycles can keep a session in memory for long."""
         self._shared.clear()
         self._raylet_loads.clear()
+        self.known_dumps.clear()
         for read in (self.nodes, self.actors, self.loads, self.links, self.jobs):
             read.forget()
         self.known_actors = LiveActors()
@@ -86,6 +89,7 @@ class Session:
         if (age := clock.now() - dump.written) > oldest_dump(dump.period):
             fault = f"The raylet's dump is {age:.0f} s old."
             raise ReadError(Cause.OUTDATED, f"{fault} Check that the raylet is running.")
+        self.known_dumps[node.id] = dump
         return dump
 
     async def load_of(self, node: Node, *, fresh: bool) -> Load:
@@ -110,6 +114,8 @@ class Session:
         by_id = {node.id: node for node in nodes}
         for gone in self._raylet_loads.keys() - by_id.keys():
             del self._raylet_loads[gone]
+        for gone in self.known_dumps.keys() - by_id.keys():
+            del self.known_dumps[gone]
         return by_id
 
     async def _read_actors(self) -> LiveActors:

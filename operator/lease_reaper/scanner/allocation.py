@@ -21,6 +21,7 @@ from lease_reaper.model.dump import Dump
 from lease_reaper.model.errors import GcsError, ReadError
 from lease_reaper.model.facts import Actor, LiveActors, Load, Loads, Node
 from lease_reaper.model.resources import added, plain
+from lease_reaper.model.rooms import Room
 from lease_reaper.model.waiting import Type, Waiting, WaitingWork
 from lease_reaper.reads.session import Session
 from lease_reaper.scanner.coverage import FailedReads
@@ -62,7 +63,7 @@ class AllocationReader:
         )
         first = (self._read_node(*x, loads, tables) for x in zip(self.nodes, dumps, strict=True))
         waiting, found = await asyncio.gather(
-            self._optional(read_waiting(self._session, loads), WaitingWork()),
+            self._optional(read_waiting(self._session, loads, fetch_dumps=True), WaitingWork()),
             asyncio.gather(*first),
         )
         readings = {node.id: reading for node, reading in zip(self.nodes, found, strict=True)}
@@ -79,9 +80,18 @@ class AllocationReader:
             for node, reading in zip(doubtful, judged, strict=True):
                 readings[node.id], accounts[node.id] = reading, self._account(node, reading, tables)
 
-        wanting = [each for each in waiting.all if self._resource in each.resources]
-        wanting = self._blame_leaks(wanting, accounts, readings)
-        return Allocation(self._resource, list(accounts.values()), wanting, names, self._errors)
+        wanting, others = waiting.split_by(self._resource)
+        return Allocation(
+            self._resource,
+            list(accounts.values()),
+            self._blame_leaks(wanting.all, accounts, readings),
+            names,
+            self._errors,
+            waiting_not_listed=sum(wanting.not_listed.values()),
+            other_waiting=others.all,
+            other_waiting_not_listed=sum(others.not_listed.values()),
+            rooms=list(waiting.rooms.by_id.values()),
+        )
 
     async def _optional(self, read: Awaitable[T], fallback: T) -> T:
         """Make a read that the rest of the answer can do without. A failure is still reported."""
@@ -215,9 +225,9 @@ class AllocationReader:
             leases = {lease.worker_id: lease.resources for lease in reading.dump.leases}
             leaks = (x for x in holders if x.type is Type.LEAK)
             if held := added(leases.get(x.id, {self._resource: x.amount}) for x in leaks):
-                blocked |= {x.id for x in work.blocked_by(held, reading.load.available, {})}
-        reason = "a leak holds what it needs"
-        return [replace(x, reason=reason) if x.id in blocked else x for x in waiting]
+                room = Room.of(account.node, reading.dump, reading.load)
+                blocked |= {x.request for x in work.blocked_by(held, room, {})}
+        return [x.behind_a_leak() if x.request in blocked else x for x in waiting]
 
 
 def _in_order(node: Node) -> tuple[str, str, str]:
