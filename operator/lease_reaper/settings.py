@@ -87,6 +87,9 @@ class Settings(BaseSettings):
     process_grace_seconds: Seconds = Graces.process
     idle_placement_group_seconds: Seconds = Graces.idle_placement_group
 
+    use_window_seconds: Seconds = Tuning.use_window
+    idle_gpu_seconds: Seconds = Tuning.idle_gpu
+
     reaps_per_minute: int = Field(default=Tuning.reaps_per_minute, ge=1)
     breaker_threshold: int = Field(default=Tuning.breaker_threshold, ge=1)
     sweep_interval_seconds: Seconds = Tuning.scan_interval
@@ -199,4 +202,6 @@ class Settings(BaseSettings):
             breaker_threshold=self.breaker_threshold,
             scan_interval=self.sweep_interval_seconds,
             user_key=self.user_key,
+            use_window=self.use_window_seconds,
+            idle_gpu=self.idle_gpu_seconds,
         )

@@ -17,6 +17,7 @@ from lease_reaper.model.facts import (
 )
 from lease_reaper.raycluster.rpc import id_of
 from lease_reaper.runtime import clock
+from tests.support.samples import Subscription
 
 
 class Connection:
@@ -173,6 +174,9 @@ class Connection:
             }
 
         return await self._call("links", read)
+
+    def samples(self):
+        return contextlib.nullcontext(Subscription(self))
 
     async def load(self, node):
         return await self._call("load", lambda: self.cluster.raylets[node.id].load, node)

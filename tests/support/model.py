@@ -198,6 +198,8 @@ class Cluster:
         self.groups = []
         # Ray's task events by state, and whether each job has finished.
         self.task_events, self.jobs = {}, {}
+        # What each node's agent reads from its GPUs, by node id.
+        self.cards = {}
         self.autoscaler = Autoscaler()
         # The ids of nodes that the GCS has as dead, though their raylets run.
         self.unlisted = set()

@@ -218,7 +218,9 @@ class LocalCluster:
         self.head = self._start("127.0.0.2", flags, {} if uses_redis else store)
         return self.head
 
-    def add_node(self, cpus: int = 2, gpus: int = 1, **resources: float) -> LocalNode:
+    def add_node(
+        self, cpus: int = 2, gpus: int = 1, env: Mapping[str, str] | None = None, **resources: float
+    ) -> LocalNode:
         # Join through another loopback address than the head's own. Otherwise the next head would
         # think that Ray is already running at its address.
         flags = [
@@ -227,7 +229,7 @@ class LocalCluster:
             f"--num-gpus={gpus}",
             f"--resources={json.dumps(resources)}",
         ]
-        return self._start(f"127.0.0.{len(self.nodes) + 2}", flags, {})
+        return self._start(f"127.0.0.{len(self.nodes) + 2}", flags, env or {})
 
     def fail_over(self) -> None:
         self.head.kill()

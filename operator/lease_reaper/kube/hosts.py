@@ -74,7 +74,8 @@ class PodHosts(Hosts):
         if own:
             group = own.group or node.worker_group
             node = replace(node, pod=own.name, has_sidecar=own.has_sidecar, worker_group=group)
-        return replace(node, draining=draining)
+        renumbers_gpus = any(pod.renumbers_gpus for pod in ([own] if own else pods))
+        return replace(node, draining=draining, renumbers_gpus=renumbers_gpus)
 
     async def look_up(self, name: str) -> Sequence[str]:
         loop = asyncio.get_running_loop()

@@ -14,7 +14,7 @@ from lease_reaper.kube.annotations import (
 )
 from lease_reaper.kube.api import OWNERS, Body
 from lease_reaper.model.policy import Mode
-from lease_reaper.model.ray_container import ray_container
+from lease_reaper.model.ray_container import ray_container, renumbers_gpus
 from lease_reaper.raycluster.address import ip_of
 from lease_reaper.raycluster.gcs import SHUTDOWN_VARIABLE, shutdown_seconds
 from lease_reaper.sidecar_contract import SIDECAR_LABEL, SIDECAR_NAME, SKIPPED_ANNOTATION
@@ -122,6 +122,8 @@ class Pod:
     # Ray's graceful shutdown timeout in seconds, or 0 if the spec does not give it literally. Only
     # the head pod's value takes effect.
     graceful_shutdown: float
+    # Whether Ray's container sets CUDA_VISIBLE_DEVICES, in its environment or its command.
+    renumbers_gpus: bool
 
     @classmethod
     def read(cls, body: Body) -> Self:
@@ -149,6 +151,7 @@ class Pod:
             waits_for_sidecar_image="Image" in waiting.get("reason", ""),
             sidecar_skipped=skipped and skipped[:400],
             graceful_shutdown=shutdown_seconds(env.get(SHUTDOWN_VARIABLE, "")),
+            renumbers_gpus=renumbers_gpus(ray),
         )
 
 

@@ -62,6 +62,8 @@ class Node:
     labels: Mapping[str, str] = _NOTHING
     # The name of its worker group in the RayCluster, or of its node type in Ray's autoscaler.
     worker_group: str | None = None
+    # Whether its pod sets CUDA_VISIBLE_DEVICES, so that Ray's slots are not the cards' numbers.
+    renumbers_gpus: bool = False
 
     @property
     def gpu_model(self) -> str | None:

@@ -16,6 +16,10 @@ class Tuning:
     scan_interval: float = 60
     # The key of a job's metadata that names its user.
     user_key: str = "user"
+    # Seconds over which the operator judges whether a holder's GPUs are busy or idle.
+    use_window: float = 300
+    # Seconds for which a holder must have been idle before the advice `idle-gpu` is given.
+    idle_gpu: float = 1800
     # How many nodes get the expensive reads in each scan, in turn, unless they are exposed. None
     # means every node.
     nodes_in_turn: int | None = 64

@@ -42,6 +42,7 @@ from lease_reaper.raycluster.gcs import LIVE_STATES, GcsClient
 from lease_reaper.raycluster.jobs import read_jobs
 from lease_reaper.raycluster.raylet import RayletClient
 from lease_reaper.raycluster.rpc import Caller, SizeLimits
+from lease_reaper.raycluster.samples import Subscription
 from lease_reaper.raycluster.worker import WorkerClient
 
 
@@ -194,6 +195,9 @@ class RayClient:
 
     async def links(self) -> dict[str, Link]:
         return await read_links(self._gcs)
+
+    def samples(self) -> Subscription:
+        return Subscription(self._gcs)
 
     async def load(self, node: Node) -> Load:
         return await self.raylet(node).load()

@@ -4,7 +4,7 @@
 cluster, and only a remedy gets it. A read that fails raises `ReadError`, and never returns a guess.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -26,6 +26,7 @@ from lease_reaper.model.facts import (
 )
 from lease_reaper.model.jobs import Job
 from lease_reaper.model.replies import Link
+from lease_reaper.model.use import Sample
 
 T = TypeVar("T")
 
@@ -56,6 +57,13 @@ class Rpc(Server, Protocol):
 
 class WorkerControl(Worker, Rpc, Protocol):
     """A connection to one worker, with the means to make any call to it."""
+
+
+class Samples(Protocol):
+    """A subscription to the samples of GPU use that the nodes' agents publish."""
+
+    async def next(self, node_ids: Collection[str]) -> Sequence[Sample]:
+        """Wait for the next samples of these nodes. Empty if none has come for some time."""
 
 
 class Ray(Protocol):
@@ -105,6 +113,8 @@ class Ray(Protocol):
 
     async def links(self) -> Mapping[str, Link]:
         """The GCS's counters of its calls to each raylet, by `Node.raylet_address`."""
+
+    def samples(self) -> AbstractAsyncContextManager[Samples]: ...
 
     async def load(self, node: Node) -> Load:
         """A node's load, from its raylet."""

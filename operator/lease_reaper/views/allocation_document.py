@@ -80,4 +80,5 @@ def _use(use: Use) -> Document:
         "utilization": use.utilization,
         "memory_mib": use.memory_mib,
         "idle_seconds": use.idle_seconds,
+        "reason": use.reason,
     }
