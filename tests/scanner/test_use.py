@@ -195,6 +195,16 @@ async def test_a_raylet_is_not_asked_for_calls_while_its_holders_are_busy(stage)
     assert "node_stats" not in stage.world.calls
 
 
+async def test_tasks_get_their_cards_from_their_workers(stage):
+    for slot in (1, 0):
+        worker = stage.world.task(stage.node, stage.world.owner(stage.world.head))
+        worker.become(devices={"GPU": [slot]})
+        stage.holders[stage.node].append(Holder(Type.TASK, "train", 1, id=worker.id))
+    stage.show(0, 30)
+    assert await stage.states(LONG) == [BUSY, IDLE]
+    assert [each.devices for each in stage.last.nodes[0].holders] == [[1], [0]]
+
+
 async def test_fractions_share_their_cards_state(stage):
     stage.actor(0, 0.5), stage.actor(0, 0.5), stage.actor(1, 0.5), stage.actor(1, 0.5)
     stage.show(0, 30)

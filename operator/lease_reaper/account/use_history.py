@@ -96,9 +96,9 @@ class NodeHistory:
         self.free_since = {x: self.free_since.get(x, now) for x in free}
 
     def note_calls(self, holders: Sequence[Holder], stats: NodeStats, now: float) -> None:
-        """Compare the counters of these holders with the last ones, and forget other holders."""
+        """Compare the counters of each holder whose cards read 0% with its last ones."""
         earlier, self.calls, self.has_current_calls = self.calls, {}, True
-        for holder in holders:
+        for holder in filter(self.reads_zero, holders):
             workers = list(_workers_of(holder, stats))
             # Only a placement group can have no worker. A silent worker may be one of its own.
             if not stats.silent if holder.type is Type.PLACEMENT_GROUP else workers:

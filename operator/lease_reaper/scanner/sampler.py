@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 from lease_reaper.account.holders import Allocation, NodeAllocation
@@ -11,6 +13,7 @@ from lease_reaper.account.use import MEASURED_RESOURCE, with_use
 from lease_reaper.account.use_history import LONGEST_GAP_SECONDS, History, NodeHistory
 from lease_reaper.model.errors import ReadError
 from lease_reaper.model.facts import NodeStats
+from lease_reaper.model.resources import number
 from lease_reaper.reads.ports import Ray
 from lease_reaper.runtime import clock, tasks
 
@@ -69,19 +72,39 @@ class Sampler:
         ids = (each.node.id for each in allocation.nodes)
         self.history.nodes = {key: known.get(key) or NodeHistory() for key in ids}
         (self._has_nodes.set if allocation.nodes else self._has_nodes.clear)()
-        await tasks.for_each(allocation.nodes, lambda x: self._update(ray, x), _RAYLETS_AT_ONCE)
-        return with_use(allocation, self.history, clock.now())
+        nodes = await tasks.for_each(allocation.nodes, partial(self._note, ray), _RAYLETS_AT_ONCE)
+        return with_use(replace(allocation, nodes=nodes), self.history, clock.now())
 
-    async def _update(self, ray: Ray, account: NodeAllocation) -> None:
-        """Note a node's holders. Its raylet is asked for their calls only if some may be idle."""
+    async def _note(self, ray: Ray, account: NodeAllocation) -> NodeAllocation:
+        """Note a node's holders and their calls, and return the account with their devices.
+
+        The raylet is asked only if a holder may be idle, or if its devices are not known yet.
+        """
         history = self.history.nodes[account.node.id]
-        history.note_free_cards(account, clock.now())
-        at_zero = [each for each in account.holders if history.reads_zero(each)]
         history.has_current_calls = False
-        if not account.error:
+        if history.cards and not account.error:
             with contextlib.suppress(ReadError):
-                stats = await ray.node_stats(account.node) if at_zero else NodeStats()
-                history.note_calls(at_zero, stats, clock.now())
+                asks = any(
+                    history.reads_zero(x) or (x.id and not x.devices) for x in account.holders
+                )
+                stats = await ray.node_stats(account.node) if asks else NodeStats()
+                account = _with_devices(account, stats)
+                history.note_calls(account.holders, stats, clock.now())
+        history.note_free_cards(account, clock.now())
+        return account
+
+
+def _with_devices(account: NodeAllocation, stats: NodeStats) -> NodeAllocation:
+    """Give each task its devices, which only its worker knows."""
+    holders, unclaimed = [], dict(account.unclaimed)
+    for holder in account.holders:
+        worker = None if holder.devices else stats.workers.get(holder.id or "")
+        devices = worker.devices.get(MEASURED_RESOURCE, ()) if worker else ()
+        holders.append(replace(holder, devices=devices) if devices else holder)
+        for index in unclaimed.keys() & devices:
+            unclaimed[index] -= holder.amount / len(devices)
+    unclaimed = {index: amount for index, amount in unclaimed.items() if number(amount) > 0}
+    return replace(account, holders=holders, unclaimed=unclaimed)
 
 
 async def sample(ray: Ray, read: Callable[[], Awaitable[Allocation]], seconds: float) -> Allocation:
