@@ -3,6 +3,7 @@
 Case and surrounding spaces do not matter.
 """
 
+import contextlib
 import difflib
 import re
 from collections.abc import Mapping
@@ -14,7 +15,8 @@ from lease_reaper.model.policy import Mode
 from lease_reaper.model.text import printable
 
 PREFIX = "leasereaper.dev/"
-_KNOWN = ("mode", "paused-until", "reset-breaker", "token-secret", "tls-secret")
+_EXEMPTION = ("idle-exempt-until", "idle-exempt-reason")
+_KNOWN = ("mode", "paused-until", "reset-breaker", "token-secret", "tls-secret", *_EXEMPTION)
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)")
 
 
@@ -29,6 +31,9 @@ class Annotations:
     tls_secret: str = ""
     # A description of each annotation that is unknown or has an invalid value.
     faults: tuple[str, ...] = ()
+    # Until when the advice `idle-gpu` is not given, and what is wrong if that could not be read.
+    idle_exempt_until: float = 0
+    exemption_fault: str | None = None
 
 
 def reaper_annotations(metadata: Mapping[str, Any]) -> dict[str, str]:
@@ -60,13 +65,16 @@ def read_annotations(annotations: Mapping[str, str]) -> Annotations:
     """Parse the annotations of one object.
 
     An invalid annotation may have been meant to stop kills, so it sets the mode to `audit`, unless
-    the mode is `off`.
+    the mode is `off`. But an invalid exemption from advice never changes the mode.
     """
     values: dict[str, str] = {}
+    exemption: dict[str, str] = {}
     faults = []
     for key, text in sorted(annotations.items()):
         name, value = key.lower().removeprefix(PREFIX), text.strip().lower()
-        if name not in _KNOWN:
+        if name.startswith("idle") or difflib.get_close_matches(name, _EXEMPTION, cutoff=0.8):
+            exemption[name] = text.strip()
+        elif name not in _KNOWN:
             close = difflib.get_close_matches(name, _KNOWN, n=1)
             faults.append(f"{key} is unknown" + (f"; use {PREFIX}{close[0]}" if close else ""))
         elif values.setdefault(name, text.strip()).lower() != value:
@@ -77,12 +85,15 @@ def read_annotations(annotations: Mapping[str, str]) -> Annotations:
         mode = Mode.parse(values["mode"]) if "mode" in values else None
     except ValueError as error:
         faults.append(f"{PREFIX}mode is {printable(values['mode'], 60)!r}, but {error}")
-    if "paused-until" in values:
-        try:
-            paused_until = _parse_time(values["paused-until"].upper())
-        except ValueError:
-            given = printable(values["paused-until"], 60)
-            faults.append(f"{PREFIX}paused-until is {given!r}, not like 2027-01-31T09:00:00Z")
+    try:
+        paused_until = _parse_time("paused-until", values) if "paused-until" in values else 0
+    except ValueError as error:
+        faults.append(str(error))
+    exempt_until, exemption_fault = 0.0, None
+    try:
+        exempt_until = _expiry_of(exemption) if exemption else 0
+    except ValueError as error:
+        exemption_fault = str(error)
 
     return Annotations(
         mode=Mode.AUDIT if faults and mode is not Mode.OFF else mode,
@@ -91,11 +102,25 @@ def read_annotations(annotations: Mapping[str, str]) -> Annotations:
         token_secret=values.get("token-secret", ""),
         tls_secret=values.get("tls-secret", ""),
         faults=tuple(faults),
+        idle_exempt_until=exempt_until,
+        exemption_fault=exemption_fault,
     )
 
 
-def _parse_time(text: str) -> float:
+def _expiry_of(exemption: Mapping[str, str]) -> float:
+    """Return when an exemption ends. Raises ValueError unless it has a reason and an expiry."""
+    if unknown := sorted(exemption.keys() - _EXEMPTION):
+        known = " and ".join(PREFIX + name for name in _EXEMPTION)
+        raise ValueError(f"{PREFIX}{unknown[0]} is unknown; use {known}")
+    if missing := [name for name in _EXEMPTION if not exemption.get(name)]:
+        raise ValueError(f"{PREFIX}{missing[0]} is missing")
+    return _parse_time("idle-exempt-until", exemption)
+
+
+def _parse_time(name: str, values: Mapping[str, str]) -> float:
     # `fromisoformat` would also accept a time with no zone, and assume the local one.
-    if not _RFC_3339.fullmatch(text):
-        raise ValueError(text)
-    return datetime.fromisoformat(text).timestamp()
+    if _RFC_3339.fullmatch(text := values[name].upper()):
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(text).timestamp()
+    given = printable(values[name], 60)
+    raise ValueError(f"{PREFIX}{name} is {given!r}, not like 2027-01-31T09:00:00Z")

@@ -5,6 +5,8 @@ the mode `audit` or `off` that a person has set on an owned RayCluster.
 
 Otherwise the nearest mode applies. First comes the cluster's RayService or RayJob, or the cluster
 itself if it has no owner. Then come its RayCronJob, its Namespace, and the Helm value.
+
+An exemption from the advice `idle-gpu` counts on any object, and the latest expiry applies.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,7 +40,7 @@ class Decision:
     paused_by: str | None = None
     # True if `mode_source` overrides the usual order, so `enforce` on `main` would have no effect.
     is_stopped: bool = False
-    # A warning for each annotation that is on an object where it has no effect.
+    # A warning for each annotation that has no effect where it is, or as it is written.
     ignored: tuple[str, ...] = ()
 
 
@@ -68,8 +70,15 @@ def decide(
     paused_by = max(everything, key=lambda name: everything[name].paused_until)
     paused_until = everything[paused_by].paused_until
     faults = tuple(f"{fault} (on {name})" for name, x in everything.items() for fault in x.faults)
+    annotations = replace(
+        ranked[main.name],
+        mode=mode,
+        paused_until=paused_until,
+        faults=faults,
+        idle_exempt_until=max(each.idle_exempt_until for each in everything.values()),
+    )
     return Decision(
-        replace(ranked[main.name], mode=mode, paused_until=paused_until, faults=faults),
+        annotations,
         source,
         main.name,
         paused_by if paused_until else None,
@@ -86,6 +95,8 @@ def _ignored(
     main: str, everything: Mapping[str, Annotations], stops: Mapping[str, Annotations], mode: Mode
 ) -> Iterator[str]:
     for name, each in everything.items():
+        if each.exemption_fault:
+            yield f"The exemption from idle-gpu on {name} is ignored: {each.exemption_fault}."
         keys = [field.replace("_", "-") for field in _PER_CLUSTER if getattr(each, field)]
         if name in stops and each.mode and _is_stricter(mode, each.mode):
             keys.append(f"mode={each.mode}")
