@@ -17,6 +17,7 @@ from lease_reaper.account.holders import Allocation, Holder, NodeAllocation
 from lease_reaper.model.resources import describe, number
 from lease_reaper.model.text import counted, duration, printable, short
 from lease_reaper.model.waiting import Type, Waiting
+from lease_reaper.views import allocation_use
 
 MOST_NODES = 12
 _MAX_HOLDERS, _MAX_INSIDE, _MAX_WAITING, _MAX_DEVICES = 8, 4, 8, 16
@@ -55,6 +56,7 @@ def _lines(allocation: Allocation, now: float) -> Iterator[Text]:
         yield from _waiting(allocation.waiting, now)
     if any(map(_device_map, nodes[:MOST_NODES])):
         yield Text(f"\n{_LEGEND}", "dim")
+    yield from allocation_use.sampling_hint(allocation)
     if any(each.unaccounted or _has_a_leak(each) for each in nodes):
         yield Text(
             "No leak here is proven yet. `scan` proves one, and `scan --enforce` reaps it.", "dim"
@@ -66,6 +68,7 @@ def _summary(allocation: Allocation, resource: str) -> str:
     parts = [f"{_in_use(nodes)} {resource} in use on {counted(len(nodes), 'node')}"]
     holders = (x for each in nodes for holder in each.holders for x in (holder, *holder.inside))
     figures = {
+        "idle": allocation_use.idle_amount(nodes),
         "leaked": sum(each.amount for each in holders if each.type is Type.LEAK),
         "unaccounted": sum(each.unaccounted for each in nodes),
         "waiting": len(allocation.waiting),
@@ -87,7 +90,8 @@ def _has_a_leak(each: NodeAllocation) -> bool:
 
 def _trouble_first(each: NodeAllocation) -> tuple[bool, ...]:
     forgotten = any(holder.may_be_forgotten for holder in each.holders)
-    signs = _has_a_leak(each), each.error, each.unaccounted, forgotten, each.holders
+    is_wasted = forgotten or each.busy_without_a_holder or allocation_use.idle_amount([each])
+    signs = _has_a_leak(each), each.error, each.unaccounted, is_wasted, each.holders
     return tuple(not sign for sign in signs)
 
 
@@ -96,12 +100,17 @@ def _node(each: NodeAllocation, now: float) -> Iterator[Text]:
     name = printable(node.pod or f"{node.address} ({short(node.id)})", 76)
     state = Text.assemble(devices, "  " if devices else "", f"{_in_use([each])} in use")
     separator = "  " if cell_len(name) + 2 + len(state) <= _WIDTH else "\n  "
-    yield Text.assemble((name, "bold"), separator, state)
+    title = Text.assemble((name, "bold"), separator, state)
+    if hardware := allocation_use.hardware(node):
+        fits = cell_len(title.plain.rpartition("\n")[2] + hardware) + 2 <= _WIDTH
+        title.append(("  " if fits else "\n  ") + hardware, "dim")
+    yield title
     if each.error:
         yield Text(f"  Not read in full: {each.error.cause}.", "yellow")
     if each.unaccounted:
         yield _row(Holder(Type.UNACCOUNTED, "", each.unaccounted), 1, now, inside=False)
     yield from _holders(each.holders, now, inside=False)
+    yield from allocation_use.use_lines(each)
 
 
 def _device_map(each: NodeAllocation) -> Text:
@@ -123,14 +132,14 @@ def _device_map(each: NodeAllocation) -> Text:
 
 
 def _holders(holders: Sequence[Holder], now: float, *, inside: bool) -> Iterator[Text]:
-    """Yield the rows for these holders. Holders of one type, name and job share a row.
+    """Yield the rows for these holders. Holders of one type, name, job and use share a row.
 
     A leak, or a holder with work inside it, always has its own row.
     """
 
     def row_key(x: Holder) -> tuple[object, ...]:
         own = x.id if x.inside or x.type is Type.LEAK else None
-        trouble = not x.has_a_leak, not x.may_be_forgotten
+        trouble = not x.has_a_leak, allocation_use.rank(x.use), not x.may_be_forgotten
         return *trouble, x.type, x.deployment or x.name, x.job_id or "", x.starting, own or ""
 
     rows = [list(alike) for _, alike in groupby(sorted(holders, key=row_key), row_key)]
@@ -141,8 +150,10 @@ def _holders(holders: Sequence[Holder], now: float, *, inside: bool) -> Iterator
             amount=sum(each.amount for each in alike),
             devices=sorted({index for each in alike for index in each.devices}),
             since=min((each.since for each in alike if each.since), default=None),
+            use=allocation_use.merged_use(alike),
         )
         yield _row(merged, len(alike), now, inside=inside)
+        yield from () if inside else allocation_use.owner_lines(merged)
         yield from _holders(merged.inside, now, inside=True)
     if rest := [each for alike in rows[most:] for each in alike]:
         amount = number(sum(each.amount for each in rest))
@@ -157,14 +168,17 @@ def _row(holder: Holder, count: int, now: float, *, inside: bool) -> Text:
     if holder.kind:
         about = f"{holder.kind} pid {holder.pid}" if holder.pid else str(holder.kind)
     else:
-        ended = " finished" if holder.job_finished else ""
-        about = f"job {holder.job_id}{ended}" if holder.job_id else ""
+        about = _cell(allocation_use.owner(holder), allocation_use.OWNER_WIDTH)
+    # The column for the use takes its room from the name and the devices.
+    is_measured = allocation_use.is_measured(holder.use)
     is_empty = holder.type is Type.PLACEMENT_GROUP and not holder.inside
     row = Text(f"  {number(holder.amount):>5} ")
     row.append(f"{word:<8} ", colour)
-    row.append(_cell(_name(holder), 23, " (empty)" * is_empty + times) + " ")
-    row.append(_cell(_ranges(holder.devices), 8) + " ", "dim")
-    row.append(f"{about:<21} {age}", "yellow" if holder.may_be_forgotten else "")
+    row.append(_cell(_name(holder), 19 if is_measured else 23, " (empty)" * is_empty + times) + " ")
+    row.append(_cell(_ranges(holder.devices), 6 if is_measured else 8) + " ", "dim")
+    row.append(f"{about} {age:<4} ", "yellow" if holder.may_be_forgotten else "")
+    if is_measured and not (inside or holder.kind or holder.starting):
+        row.append(allocation_use.use_cell(holder.use))
     row.rstrip()
     return row
 
