@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from dataclasses import dataclass
 
+from lease_reaper.model.autoscaler import OwnedObjects
 from lease_reaper.model.deaths import nearest
 from lease_reaper.model.errors import Cause, GcsError, ReadError
 from lease_reaper.model.facts import (
@@ -82,6 +83,16 @@ class Connection:
 
     async def autoscaler(self):
         return await self._call("autoscaler", lambda: self.cluster.autoscaler)
+
+    async def activity(self):
+        return await self._call("activity", lambda: self.cluster.activity)
+
+    async def owned_objects(self, node, row):
+        objects = self.cluster.objects
+        return await self._call("owned_objects", lambda: objects.get(row.id, OwnedObjects()), node)
+
+    async def kubernetes(self):
+        return await self._call("kubernetes", lambda: self.cluster.kubernetes)
 
     async def node_state(self, node):
         return await self.load(node), await self.node_stats(node)

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from lease_reaper.kinds.registry import remote_kinds
-from lease_reaper.model.autoscaler import Autoscaler
+from lease_reaper.model.autoscaler import Activity, Autoscaler
 from lease_reaper.model.dump import Dump, Grant, Lease
 from lease_reaper.model.facts import (
     Actor,
@@ -200,7 +200,9 @@ class Cluster:
         self.task_events, self.jobs = {}, {}
         # What each node's agent reads from its GPUs, by node id.
         self.cards = {}
-        self.autoscaler = Autoscaler()
+        self.autoscaler, self.activity = Autoscaler(), Activity()
+        # What Kubernetes says of the cluster, and each worker's `OwnedObjects` by its id.
+        self.kubernetes, self.objects = None, {}
         # The ids of nodes that the GCS has as dead, though their raylets run.
         self.unlisted = set()
         # The exit detail of each worker that the GCS has as dead.

@@ -25,8 +25,10 @@ from lease_reaper.kube.credentials import LAPTOP, HeadPod
 from lease_reaper.kube.hosts import PodHosts
 from lease_reaper.kube.objects import Cluster, Owner, Pod
 from lease_reaper.kube.port_forward import Tunnel
+from lease_reaper.kube.view import view_of
 from lease_reaper.model.errors import Cause, GcsError, ReadError, UsageError
 from lease_reaper.model.facts import Node
+from lease_reaper.model.kubernetes import KubernetesView
 from lease_reaper.model.names import RayName
 from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.policy import Mode, Policy
@@ -50,8 +52,9 @@ class _ListedHosts(PodHosts):
     """The cluster's pods, listed whenever the Ray nodes are read, and so before each kill."""
 
     def __init__(self, api: Api) -> None:
-        super().__init__()
+        super().__init__(self._view)
         self.cluster: Cluster | None = None
+        self.owner: Owner | None = None
         self._api = api
 
     async def refresh(self, nodes: Sequence[Node]) -> None:
@@ -71,11 +74,29 @@ class _ListedHosts(PodHosts):
         return [ip for pod, ip in ips if first in (pod.name, re.sub("[.:]", "-", ip))]
 
     async def list(self) -> None:
-        cluster = self.cluster
-        assert cluster
+        assert self.cluster
+        self.update(await self._pods_of(self.cluster))
+
+    async def _pods_of(self, cluster: Cluster) -> Sequence[Pod]:
         selector = f"{RAY_PODS},ray.io/cluster={cluster.name}"
         pods = [Pod.read(x) async for x in self._api.list(PODS, cluster.namespace, selector)]
-        self.update([pod for pod in pods if pod.cluster_uid == cluster.uid])
+        return [pod for pod in pods if pod.cluster_uid == cluster.uid]
+
+    async def _view(self) -> KubernetesView:
+        cluster = self.cluster
+        assert cluster
+
+        async def pods_of(name: str) -> Sequence[Pod]:
+            try:
+                body = await self._api.get(CLUSTERS, cluster.namespace, name)
+                return await self._pods_of(Cluster.read(body)) if body else ()
+            except ApiError as error:
+                fault = (
+                    f"The pods of raycluster/{name}, which is part of an upgrade, were not read."
+                )
+                raise ReadError(Cause.PARTIAL, f"{fault} {error}") from None
+
+        return await view_of(cluster, self.pods, self.owner, pods_of)
 
 
 class NamedCluster:
@@ -248,6 +269,7 @@ class NamedCluster:
         owner = None
         if cluster.owner:
             owner = Owner.read(await self._get(RayName(cluster.owner.kind, cluster.owner.name)))
+        self._hosts.owner = owner
         for ancestor in ancestors_of(cluster, owner):
             await self._ancestors.read(self._api, ancestor)
         unread = map(self._ancestors.is_forbidden, ancestors_of(cluster, owner))

@@ -61,8 +61,9 @@ class Store(Generic[T]):
         self._deleted_at_list.pop(uid, None)
         self.versions[uid] = version
         if self.items.get(uid) != item:
-            self.items[uid] = item
             self._changed.set()
+        # Store an equal item too, because some of its fields are not compared.
+        self.items[uid] = item
         return True
 
     def drop(self, uid: str, version: float = math.inf) -> None:

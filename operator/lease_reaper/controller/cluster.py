@@ -84,7 +84,8 @@ class RayClusterController:
         self._expects_manual_reap_until = 0.0
         api = connections.api
         self._source = AnnotationPolicy(cluster, api, cache, settings, leads)
-        self._head = HeadConnector(cluster, api, connections.open_ray, self._source, settings)
+        open_ray = connections.open_ray
+        self._head = HeadConnector(cluster, api, open_ray, self._source, settings, cache)
         self._sidecars = Sidecars(connections.ask_sidecar, settings.sweep_interval_seconds)
         self._store = LeaseReportStore(api, cluster, leads)
         owner = cluster.owner and {"kind": cluster.owner.kind, "name": cluster.owner.name}

@@ -5,13 +5,16 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 
+from lease_reaper.controller.cache import Cache
 from lease_reaper.controller.policy import AnnotationPolicy
 from lease_reaper.kube.annotations import PREFIX
 from lease_reaper.kube.api import PODS, Api, ApiError, Body
 from lease_reaper.kube.credentials import OPERATOR, HeadPod
 from lease_reaper.kube.hosts import PodHosts
 from lease_reaper.kube.objects import Cluster, Pod
+from lease_reaper.kube.view import view_of
 from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.kubernetes import KubernetesView
 from lease_reaper.model.policy import Mode
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.client import Target
@@ -32,13 +35,15 @@ class HeadConnector:
         open_ray: OpenRay,
         source: AnnotationPolicy,
         settings: Settings,
+        cache: Cache,
     ) -> None:
         self._cluster = cluster
         self._api = api
         self._open_ray = open_ray
         self._source = source
         self._settings = settings
-        self.hosts = PodHosts()
+        self._cache = cache
+        self.hosts = PodHosts(self._view)
 
     def update(self, cluster: Cluster, pods: Sequence[Pod]) -> None:
         self._cluster = cluster
@@ -83,6 +88,18 @@ class HeadConnector:
         async with self._open_ray(target) as ray:
             yield ray
 
+    async def _view(self) -> KubernetesView:
+        """Build the view from the cache, with no request to the API server."""
+        cluster, cache = self._cluster, self._cache
+
+        async def pods_of(name: str) -> Sequence[Pod]:
+            other = cache.clusters_by_name().get((cluster.namespace, name))
+            return cache.pods_by_cluster().get(other.uid, ()) if other else ()
+
+        maker = cluster.owner
+        owner = cache.owners[maker.kind].items.get(maker.uid) if maker else None
+        return await view_of(cluster, self.pods, owner, pods_of)
+
 
 async def read_head(api: Api, cluster: Cluster, hosts: PodHosts) -> Body:
     """Read the head pod from the API server.
@@ -97,8 +114,17 @@ async def read_head(api: Api, cluster: Cluster, hosts: PodHosts) -> Body:
         cause = Cause.NO_CREDENTIALS if error.status == 403 else Cause.UNREACHABLE
         raise ReadError(cause, str(error)) from None
     if not body or (pod := Pod.read(body)).cluster_uid != cluster.uid or not pod.ips:
-        raise ReadError(Cause.UNREACHABLE, "The cluster has no running head pod.")
+        why = _why_no_head(cluster, hosts.pods)
+        raise ReadError(Cause.UNREACHABLE, f"The cluster has no running head pod.{why}")
     return body
+
+
+def _why_no_head(cluster: Cluster, pods: Sequence[Pod]) -> str:
+    """Kubernetes' reason for a head that is not running, as a sentence that can be appended."""
+    for pod in pods:
+        if pod.is_head and pod.state and pod.state.problem:
+            return f" Pod {pod.name} cannot start: {pod.state.problem}."
+    return f" KubeRay cannot create a pod: {cluster.pod_failure}." if cluster.pod_failure else ""
 
 
 def target_of(

@@ -6,11 +6,12 @@ A scanner connects only to the addresses of those pods (safety rule 9).
 import asyncio
 import contextlib
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from lease_reaper.kube.objects import Pod
 from lease_reaper.model.facts import Node
+from lease_reaper.model.kubernetes import KubernetesView
 from lease_reaper.raycluster.address import ip_of, is_host
 from lease_reaper.raycluster.client import Hosts
 from lease_reaper.runtime import tasks
@@ -29,7 +30,8 @@ class PodHosts(Hosts):
     was checked then.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, read_view: Callable[[], Awaitable[KubernetesView]] | None = None) -> None:
+        self._read_view = read_view
         self.pods: Sequence[Pod] = ()
         self._by_ip: dict[str, list[Pod]] = {}
         # For each node id with a DNS name: the address, and the uids of the pods that had it then.
@@ -76,6 +78,9 @@ class PodHosts(Hosts):
             node = replace(node, pod=own.name, has_sidecar=own.has_sidecar, worker_group=group)
         renumbers_gpus = any(pod.renumbers_gpus for pod in ([own] if own else pods))
         return replace(node, draining=draining, renumbers_gpus=renumbers_gpus)
+
+    async def kubernetes(self) -> KubernetesView | None:
+        return await self._read_view() if self._read_view else None
 
     async def look_up(self, name: str) -> Sequence[str]:
         loop = asyncio.get_running_loop()

@@ -1,6 +1,7 @@
 """Small, immutable summaries of pods and Ray resources.
 
-The operator caches these instead of the whole objects, which keeps its memory low.
+The operator caches these instead of the whole objects, which keeps its memory low. A field with
+`compare=False` only explains things to people, so a change to it starts no reconcile and no scan.
 """
 
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from lease_reaper.kube.annotations import (
     without_kuberays_copies,
 )
 from lease_reaper.kube.api import OWNERS, Body
+from lease_reaper.kube.capacity import condition, pod_state, seconds, worker_groups
+from lease_reaper.model.kubernetes import FinishedJob, PodState, WorkerGroup
 from lease_reaper.model.policy import Mode
 from lease_reaper.model.ray_container import ray_container, renumbers_gpus
 from lease_reaper.raycluster.address import ip_of
@@ -43,14 +46,23 @@ class Owner:
     # The RayCronJob that created this RayJob. KubeRay does not copy its annotations to the job.
     cron_job: str | None
     labels: Mapping[str, str] = field(default_factory=dict)
+    # For a RayService that is being upgraded: the names of its old and its new RayCluster.
+    upgrade: tuple[str, str] | None = field(default=None, compare=False)
+    finished_job: FinishedJob | None = field(default=None, compare=False)
 
     @classmethod
     def read(cls, body: Body) -> Self:
-        maker = _controller(body["metadata"])
+        maker, status = _controller(body["metadata"]), body.get("status") or {}
+        old, new = (
+            (status.get(key) or {}).get("rayClusterName")
+            for key in ("activeServiceStatus", "pendingServiceStatus")
+        )
         return cls(
             reaper_annotations(body["metadata"]),
             maker.name if maker and maker.kind == "RayCronJob" else None,
             body["metadata"].get("labels") or {},
+            (old, new) if old and new else None,
+            _finished_job(body),
         )
 
 
@@ -69,6 +81,10 @@ class Cluster:
     # Whether KubeRay's copy of its owner's annotations says `audit` or `off`.
     has_copied_stop: bool = False
     labels: Mapping[str, str] = field(default_factory=dict)
+    autoscales: bool = field(default=False, compare=False)
+    groups: tuple[WorkerGroup, ...] = field(default=(), compare=False)
+    # Why KubeRay cannot create one of the cluster's pods.
+    pod_failure: str = field(default="", compare=False)
 
     @property
     def place(self) -> Place:
@@ -94,6 +110,9 @@ class Cluster:
             owner=owner,
             gcs_port=str(parameters.get("port", 6379)),
             suspended=bool(spec.get("suspend") or spec.get("idleSuspend")),
+            autoscales=bool(spec.get("enableInTreeAutoscaling")),
+            groups=worker_groups(spec),
+            pod_failure=condition(body.get("status") or {}, "ReplicaFailure", "True"),
         )
 
 
@@ -124,6 +143,8 @@ class Pod:
     graceful_shutdown: float
     # Whether Ray's container sets CUDA_VISIBLE_DEVICES, in its environment or its command.
     renumbers_gpus: bool
+    # None if the pod has ended, or is being deleted.
+    state: PodState | None = field(default=None, compare=False)
 
     @classmethod
     def read(cls, body: Body) -> Self:
@@ -152,7 +173,21 @@ class Pod:
             sidecar_skipped=skipped and skipped[:400],
             graceful_shutdown=shutdown_seconds(env.get(SHUTDOWN_VARIABLE, "")),
             renumbers_gpus=renumbers_gpus(ray),
+            state=pod_state(body),
         )
+
+
+def _finished_job(body: Body) -> FinishedJob | None:
+    """A RayJob's end, if it has ended for good. A job that will be retried has another status."""
+    spec, status = body.get("spec") or {}, body.get("status") or {}
+    if status.get("jobDeploymentStatus") not in ("Complete", "Failed"):
+        return None
+    cleanup = None
+    if spec.get("deletionStrategy"):
+        cleanup = "deletionStrategy"
+    elif spec.get("shutdownAfterJobFinishes"):
+        cleanup = f"ttlSecondsAfterFinished of {spec.get('ttlSecondsAfterFinished', 0)}"
+    return FinishedJob(body["metadata"]["name"], seconds(status.get("endTime")), cleanup)
 
 
 def _controller(metadata: Body) -> Reference | None:

@@ -109,6 +109,8 @@ class Dump:
     # Requests whose arguments have no room in the object store, and the bytes that are pinned.
     waiting_for_memory: int = 0
     pinned_bytes: int = 0
+    # The size of the objects that were created on this node, and that their owners still need.
+    primary_object_bytes: int = 0
 
     @property
     def unlisted_workers(self) -> int:

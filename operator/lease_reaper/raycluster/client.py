@@ -12,7 +12,7 @@ from typing import NoReturn, Self
 
 import aiohttp
 
-from lease_reaper.model.autoscaler import Autoscaler
+from lease_reaper.model.autoscaler import Activity, Autoscaler, OwnedObjects
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.errors import Cause, GcsError, ReadError
 from lease_reaper.model.facts import (
@@ -30,16 +30,18 @@ from lease_reaper.model.facts import (
     WorkerTasks,
 )
 from lease_reaper.model.jobs import Job
+from lease_reaper.model.kubernetes import KubernetesView
 from lease_reaper.model.replies import Link
 from lease_reaper.raycluster.address import Address, is_host
 from lease_reaper.raycluster.agent import DumpReader, FetchedDump, Route, download
-from lease_reaper.raycluster.autoscaler import read_autoscaler
+from lease_reaper.raycluster.autoscaler import read_activity, read_autoscaler
 from lease_reaper.raycluster.channelz import read_links
 from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.dump_timing import DumpTiming
 from lease_reaper.raycluster.forwarded_port import refuse_a_forwarded_port
 from lease_reaper.raycluster.gcs import LIVE_STATES, GcsClient
 from lease_reaper.raycluster.jobs import read_jobs
+from lease_reaper.raycluster.objects import read_owned_objects
 from lease_reaper.raycluster.raylet import RayletClient
 from lease_reaper.raycluster.rpc import Caller, SizeLimits
 from lease_reaper.raycluster.samples import Subscription
@@ -66,6 +68,10 @@ class Hosts:
         Nothing is killed on a draining node (safety rule 6).
         """
         return node
+
+    async def kubernetes(self) -> KubernetesView | None:
+        """Return the cluster's worker groups and pods, if it is known to run in Kubernetes."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -171,6 +177,17 @@ class RayClient:
 
     async def autoscaler(self) -> Autoscaler:
         return await read_autoscaler(self._gcs)
+
+    async def activity(self) -> Activity:
+        return await read_activity(self._gcs)
+
+    async def owned_objects(self, node: Node, row: WorkerRow) -> OwnedObjects:
+        address = self._address_on(node, row.port)
+        async with WorkerClient(row.id, address, self._caller, shares_schema=True) as worker:
+            return await read_owned_objects(worker)
+
+    async def kubernetes(self) -> KubernetesView | None:
+        return await self._target.hosts.kubernetes()
 
     async def actor(self, actor_id: str) -> Actor | None:
         return await self._gcs.actor(actor_id)

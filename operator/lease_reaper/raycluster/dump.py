@@ -111,6 +111,7 @@ def parse_dump(content: bytes, earlier: Dump | None = None) -> Dump:
         devices=devices,
         waiting_for_memory=_count(r"\nnum_waiting_for_plasma_memory", before, default=0),
         pinned_bytes=_count(r"\nTotal size of pinned (?:task|lease) arguments", before, default=0),
+        primary_object_bytes=_count(r"\n- pinned objects size", after, default=0),
     )
     needs_grants = dump.starting or dump.unlisted_workers or dump.waiting_for_memory
     return replace(dump, grants=_grants(after)) if needs_grants else dump

@@ -16,7 +16,7 @@ from lease_reaper.raycluster import rows
 from lease_reaper.raycluster.address import Address
 from lease_reaper.raycluster.rpc import Caller, RpcClient, id_of, name_of
 
-_STATS = "CoreWorkerService/GetCoreWorkerStats"
+STATS = "CoreWorkerService/GetCoreWorkerStats"
 # A task in these states is not running. Finished tasks are listed because an owner keeps a task for
 # as long as it may have to run the task again.
 _STATES_WITHOUT_A_LEASE = ("PENDING_ARGS_AVAIL", "FINISHED")
@@ -31,7 +31,7 @@ class WorkerClient(RpcClient):
     """
 
     role = "The worker"
-    tables = (_STATS,)
+    tables = (STATS,)
 
     def __init__(
         self, worker_id: str, address: Address, caller: Caller, *, shares_schema: bool = False
@@ -48,7 +48,7 @@ class WorkerClient(RpcClient):
             )
 
         with _suppress_unreachable():
-            return await self.call(_STATS, read)
+            return await self.call(STATS, read)
         return None
 
     async def get_tasks(self, most_owned: int) -> WorkerTasks | None:
@@ -59,11 +59,11 @@ class WorkerClient(RpcClient):
             nonlocal is_expected_worker
             is_expected_worker |= self._is_from_expected_worker(reply)
             tasks.add(reply)
-            self._limit_rows(_STATS, len(tasks.owned) + len(tasks.waiting))
+            self._limit_rows(STATS, len(tasks.owned) + len(tasks.waiting))
             return ()
 
         with _suppress_unreachable():
-            await self.call_for_table(_STATS, read, include_task_info=True, limit=most_owned)
+            await self.call_for_table(STATS, read, include_task_info=True, limit=most_owned)
             return tasks.result() if is_expected_worker else None
         return None
 

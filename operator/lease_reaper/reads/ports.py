@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn, Protocol, TypeVar
 
-from lease_reaper.model.autoscaler import Autoscaler
+from lease_reaper.model.autoscaler import Activity, Autoscaler, OwnedObjects
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.facts import (
     Actor,
@@ -25,6 +25,7 @@ from lease_reaper.model.facts import (
     WorkerTasks,
 )
 from lease_reaper.model.jobs import Job
+from lease_reaper.model.kubernetes import KubernetesView
 from lease_reaper.model.replies import Link
 from lease_reaper.model.use import Sample
 
@@ -92,6 +93,15 @@ class Ray(Protocol):
         """Every job by its id. `user_key` is the key of a job's metadata that names its user."""
 
     async def autoscaler(self) -> Autoscaler: ...
+
+    async def activity(self) -> Activity:
+        """Which nodes Ray counts as idle, and the standing call to `request_resources`."""
+
+    async def owned_objects(self, node: Node, row: WorkerRow) -> OwnedObjects:
+        """On which nodes a worker's objects are."""
+
+    async def kubernetes(self) -> KubernetesView | None:
+        """The cluster as Kubernetes sees it. None for a cluster that is known only by address."""
 
     async def actor(self, actor_id: str) -> Actor | None: ...
 
