@@ -84,7 +84,7 @@ class NodeAllocation:
     error: ReadError | None = None
     # The devices that are working although no holder has them.
     busy_without_a_holder: Sequence[int] = ()
-    # Empty for a node that uses some of the resource.
+    # Empty if some work has the resource. An empty placement group does not count as work.
     kept_by: Sequence[Keeper] = ()
 
 

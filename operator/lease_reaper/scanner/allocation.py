@@ -27,6 +27,7 @@ from lease_reaper.reads.session import Session
 from lease_reaper.scanner.coverage import FailedReads
 from lease_reaper.scanner.judging import Judgement, judge_node
 from lease_reaper.scanner.open_findings import OpenFindings
+from lease_reaper.scanner.scaling import ScalingReader
 from lease_reaper.scanner.status import Tally
 
 T = TypeVar("T")
@@ -81,7 +82,7 @@ class AllocationReader:
                 readings[node.id], accounts[node.id] = reading, self._account(node, reading, tables)
 
         wanting, others = waiting.split_by(self._resource)
-        return Allocation(
+        allocation = Allocation(
             self._resource,
             list(accounts.values()),
             self._blame_leaks(wanting.all, accounts, readings),
@@ -92,6 +93,7 @@ class AllocationReader:
             other_waiting_not_listed=sum(others.not_listed.values()),
             rooms=list(waiting.rooms.by_id.values()),
         )
+        return await ScalingReader(self._session, readings, tables).explain(allocation)
 
     async def _optional(self, read: Awaitable[T], fallback: T) -> T:
         """Make a read that the rest of the answer can do without. A failure is still reported."""

@@ -18,6 +18,7 @@ from lease_reaper.model.resources import describe, number
 from lease_reaper.model.text import counted, duration, printable, short
 from lease_reaper.model.waiting import Type, Waiting
 from lease_reaper.views import allocation_use
+from lease_reaper.views.keepers import keeper_lines, notice_lines, wrapped
 
 MOST_NODES = 12
 _MAX_HOLDERS, _MAX_INSIDE, _MAX_WAITING, _MAX_DEVICES = 8, 4, 8, 16
@@ -54,6 +55,8 @@ def _lines(allocation: Allocation, now: float) -> Iterator[Text]:
     if allocation.waiting:
         yield Text("\nWaiting", "bold")
         yield from _waiting(allocation.waiting, now)
+    yield from keeper_lines(allocation, now)
+    yield from notice_lines(allocation.notices)
     if any(map(_device_map, nodes[:MOST_NODES])):
         yield Text(f"\n{_LEGEND}", "dim")
     yield from allocation_use.sampling_hint(allocation)
@@ -212,6 +215,6 @@ def _waiting(waiting: Sequence[Waiting], now: float) -> Iterator[Text]:
         waited = f", for {duration(now - first.since)}" if first.since else ""
         wants = f" {name} wants {printable(describe(first.resources), 60)}{waited}:"
         yield Text.assemble("  ", (word, colour), wants)
-        yield Text(f"    {printable(first.reason, 150)}", "dim")
+        yield wrapped(printable(first.reason, 700), 4, "dim")
     if rest := sum(map(len, list(rows.values())[_MAX_WAITING:])):
         yield Text(f"  And {rest} more.")
