@@ -86,6 +86,7 @@ class Settings(BaseSettings):
     ghost_lease_grace_seconds: Seconds = Graces.ghost_lease
     process_grace_seconds: Seconds = Graces.process
     idle_placement_group_seconds: Seconds = Graces.idle_placement_group
+    forgotten_actor_seconds: Seconds = Graces.forgotten_actor
 
     use_window_seconds: Seconds = Tuning.use_window
     idle_gpu_seconds: Seconds = Tuning.idle_gpu
@@ -197,6 +198,7 @@ class Settings(BaseSettings):
                 ghost_lease=self.ghost_lease_grace_seconds,
                 process=self.process_grace_seconds,
                 idle_placement_group=self.idle_placement_group_seconds,
+                forgotten_actor=self.forgotten_actor_seconds,
             ),
             reaps_per_minute=self.reaps_per_minute,
             breaker_threshold=self.breaker_threshold,

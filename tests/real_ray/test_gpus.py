@@ -101,7 +101,7 @@ def test_gpus_explains_every_gpu_of_a_full_node_and_advice_names_each_holders_jo
         assert (max(map(len, table.splitlines())) <= 80, "\x1b" in table) == (True, False)
         account(ray, "CPU")
 
-        findings = advice(ray, idle_placement_group_seconds=0.01)
+        findings = advice(ray, idle_placement_group_seconds=0.01, forgotten_actor_seconds=0.01)
         kinds = sorted((x["kind"], x["pod"], len(x["blocks"])) for x in findings)
         assert kinds == [("forgotten-actor", "gpu-pod", 1)] * 2 + [
             ("idle-placement-group", "gpu-pod", 0)

@@ -9,7 +9,6 @@ from lease_reaper.model.autoscaler import Autoscaler
 from lease_reaper.model.dump import Grant
 from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.facts import Bundle, PlacementGroup, Task
-from lease_reaper.model.jobs import Job
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Policy
 from lease_reaper.model.resources import shape
@@ -161,40 +160,6 @@ class TestStaleRequest:
         assert bool(world.scanner.status().advice_error) != answers
 
 
-class TestForgottenActor:
-    def detached(self, world, raylet, finished=True, **row):
-        process = world.healthy_actor(raylet)
-        actor = world.actors[process.says.actor_id]
-        world.actors[actor.id] = replace(actor, detached=True, **row)
-        world.jobs[actor.job_id] = Job(actor.job_id, finished)
-        return actor
-
-    async def test_two_detached_actors_get_advice_once_they_block_a_request(self, world, new_node):
-        self.detached(world, new_node, name="notebook", namespace="team")
-        self.detached(world, new_node)
-        assert await advice(world) == [], "nobody waits"
-        assert "jobs" not in world.calls
-        wait(world, new_node, "urgent", {"GPU": 2})
-        findings = await advice(world)
-        assert named(findings) == [("forgotten-actor", ["urgent"])] * 2
-        assert findings[0].evidence.reason.startswith("Detached actor notebook")
-        assert all("would lose its state" in each.evidence.reason for each in findings)
-
-    async def test_the_supervisor_of_a_submitted_job_is_never_forgotten(self, world, new_node):
-        self.detached(world, new_node, name="_ray_internal_job_actor_raysubmit_1")
-        wait(world, new_node, "urgent", {"GPU": 2})
-        assert await advice(world) == []
-
-    async def test_a_detached_actor_of_serve_or_of_a_running_job_is_not_forgotten(
-        self, world, new_node
-    ):
-        self.detached(world, new_node, name="SERVE_REPLICA::a#b#c", namespace="serve")
-        wait(world, new_node, "urgent", {"GPU": 2})
-        assert await advice(world) == []
-        self.detached(world, new_node, finished=False)
-        assert await advice(world) == []
-
-
 class TestUnschedulableRequest:
     async def test_a_request_gets_advice_when_its_gpus_are_free_only_on_different_nodes(
         self, world, new_node
@@ -229,11 +194,11 @@ class TestUnschedulableRequest:
 
 async def test_a_placement_group_that_has_lost_a_node_is_reported_as_idle(world, new_node):
     group_id, _ = world.group(new_node, {"GPU": 2}, state="RESCHEDULING")
-    world.change_group(group_id, created=1)
+    world.change_group(group_id, created=3600)
     wait(world, new_node, "urgent", {"GPU": 2})
     [finding] = await advice(world)
     assert named([finding]) == [("idle-placement-group", ["urgent"])]
-    assert f"{group_id} of job {group_id[-8:]}" in finding.evidence.reason
+    assert f"{group_id[:12]} of job {group_id[-8:]}" in finding.evidence.reason
 
 
 @pytest.mark.parametrize("pinned_for", [None, "task", "constructor", "starting"])

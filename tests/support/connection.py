@@ -16,6 +16,7 @@ from lease_reaper.model.facts import (
     NodeTable,
     WorkerTasks,
 )
+from lease_reaper.model.last_use import TaskRecord
 from lease_reaper.raycluster.rpc import id_of
 from lease_reaper.runtime import clock
 from tests.support.samples import Subscription
@@ -80,6 +81,16 @@ class Connection:
 
     async def jobs(self, user_key):
         return await self._call("jobs", lambda: dict(self.cluster.jobs))
+
+    async def submission(self, submission_id, user_key):
+        return await self._call("submission", lambda: self.cluster.submissions.get(submission_id))
+
+    async def task_record(self, actor_id=None):
+        def read():
+            tasks = (x for x in self.cluster.recorded_tasks if actor_id in (None, x.actor_id))
+            return TaskRecord(sorted(tasks, key=lambda task: -task.changed))
+
+        return await self._call("task_record", read)
 
     async def autoscaler(self):
         return await self._call("autoscaler", lambda: self.cluster.autoscaler)

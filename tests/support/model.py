@@ -23,6 +23,7 @@ from lease_reaper.model.facts import (
     WorkerRow,
     WorkerStats,
 )
+from lease_reaper.model.last_use import RecordedTask
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.model.resources import Name, added, shape, without_memory
@@ -198,6 +199,8 @@ class Cluster:
         self.groups = []
         # Ray's task events by state, and whether each job has finished.
         self.task_events, self.jobs = {}, {}
+        # Ray's record of tasks, which begins with a driver, and the Jobs API's record of jobs.
+        self.recorded_tasks, self.submissions = [RecordedTask(1)], {}
         # What each node's agent reads from its GPUs, by node id.
         self.cards = {}
         self.autoscaler, self.activity = Autoscaler(), Activity()

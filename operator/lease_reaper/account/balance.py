@@ -14,7 +14,6 @@ from typing import Self
 from lease_reaper.model.dump import Dump, Grant, Lease
 from lease_reaper.model.facts import Load, NodeStats, Shape
 from lease_reaper.model.resources import (
-    BUNDLE_MARKER,
     Name,
     Resources,
     added,
@@ -65,14 +64,18 @@ class Balance:
         return not (self.unlisted or self.dump.unlisted_workers)
 
 
+def held_by_no_work(load: Load, stats: NodeStats) -> Resources:
+    """What a raylet's live figures have in use, beyond its bundles and its actors and tasks."""
+    in_use = Balance.of(Dump("", "", total=load.total, free=load.available)).unlisted
+    return beyond(in_use, added(x.resources for x in stats.workers.values() if x.is_at_work))
+
+
 def is_held_by_no_work(lease: Lease, load: Load, stats: NodeStats) -> bool:
     """Whether the raylet's live figures still have the lease's worker and resources, unused."""
-    in_use = Balance.of(Dump("", "", total=load.total, free=load.available)).unlisted
-    at_work = added(each.resources for each in stats.workers.values() if each.is_at_work)
     held = without_memory(lease.resources)
     # A task that waits in `ray.get` lends its CPUs out, so any other resource is better evidence.
     telling = {name: amount for name, amount in held.items() if name != "CPU"} or held
-    return lease.worker_id in stats.workers and fits(telling, beyond(in_use, at_work))
+    return lease.worker_id in stats.workers and fits(telling, held_by_no_work(load, stats))
 
 
 def reservations_in(total: Resources, free: Resources) -> dict[str, Reservation]:
@@ -87,7 +90,8 @@ def reservations_in(total: Resources, free: Resources) -> dict[str, Reservation]
             reservation.bundle_indexes.add(name.bundle_index)
         elif name.is_counted:
             reservation.resources[name.plain] = amount
-        if name.plain == BUNDLE_MARKER and free.get(key, 0) < amount:
+        # On an old Ray, the work takes only what it has asked for, and none of the bundle's marker.
+        if free.get(key, 0) < amount:
             reservation.has_work_inside = True
     return reservations
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from lease_reaper.model.errors import ReadError
 from lease_reaper.model.facts import Node
+from lease_reaper.model.rays_own import Manager
 from lease_reaper.model.rooms import Room
 from lease_reaper.model.use import Use
 from lease_reaper.model.waiting import Type, Waiting
@@ -40,6 +41,10 @@ class Holder:
     kind: str | None = None
     # For a placement group: the work that runs inside its bundles.
     inside: Sequence["Holder"] = ()
+    # The part of Ray that starts and ends it. None if a user does.
+    managed_by: Manager | None = None
+    # For a job's supervisor, which is shown as the job: its status in the Jobs API.
+    job_status: str | None = None
 
     @property
     def has_a_leak(self) -> bool:
@@ -47,10 +52,9 @@ class Holder:
 
     @property
     def may_be_forgotten(self) -> bool:
-        """Serve's replicas do not count: they are meant to outlive the job that deployed them."""
+        """Ray's own holders never count: they are meant to outlive the job that started them."""
         is_empty = self.type is Type.PLACEMENT_GROUP and not self.inside
-        belongs_to_serve = any(each.deployment for each in (self, *self.inside))
-        return is_empty or (bool(self.job_finished) and not belongs_to_serve)
+        return not self.managed_by and (is_empty or bool(self.job_finished))
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ only what nobody else says: the leases of workers that are doing nothing, and th
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from lease_reaper.account.balance import grants_beyond, wanted_by_live_work
 from lease_reaper.account.holders import Holder, NodeAllocation
@@ -25,7 +26,8 @@ from lease_reaper.model.facts import (
     Task,
     WorkerStats,
 )
-from lease_reaper.model.jobs import Job
+from lease_reaper.model.jobs import Job, Submission, submission_run_by
+from lease_reaper.model.rays_own import RaysOwn
 from lease_reaper.model.resources import number
 from lease_reaper.model.text import short
 from lease_reaper.model.waiting import Type
@@ -46,6 +48,12 @@ class Tables:
     jobs: Mapping[str, Job] = field(default_factory=dict)
     # By the id of the worker.
     running_tasks: Mapping[str, Task] = field(default_factory=dict)
+    # By submission id: the submitted jobs whose supervisors hold the resource.
+    submissions: Mapping[str, Submission] = field(default_factory=dict)
+
+    @cached_property
+    def rays_own(self) -> RaysOwn:
+        return RaysOwn(self.actors.bound.values(), (self.groups or {}).values())
 
 
 @dataclass(frozen=True)
@@ -121,7 +129,10 @@ def _holder(share: Share, resource: str, reading: Reading, tables: Tables) -> Ho
                 since=actor.started or None,
                 deployment=actor.deployment,
                 application=actor.application,
+                managed_by=tables.rays_own.manager_of_actor(actor),
             )
+            if submission_id := submission_run_by(actor):
+                return _as_its_job(holder, submission_id, tables)
         case Lease() as lease:
             is_listed = lease.listing is Listing.LISTED
             name = (lease.class_name or lease.function) if is_listed else f"pid {lease.pid}"
@@ -137,6 +148,7 @@ def _holder(share: Share, resource: str, reading: Reading, tables: Tables) -> Ho
             devices = reading.dump.devices.get(f"{resource}_group_{group_id}", ())
             reserved = [index for index, (amount, _) in enumerate(devices) if amount]
             holder = replace(holder, name=short(group_id), id=group_id, devices=reserved)
+            holder = replace(holder, managed_by=tables.rays_own.manager_of_group(group_id))
             if group := (tables.groups or {}).get(group_id):
                 holder = replace(holder, name=group.name or holder.name, job_id=group.job_id)
                 holder = replace(holder, detached=group.detached, since=group.created or None)
@@ -144,6 +156,15 @@ def _holder(share: Share, resource: str, reading: Reading, tables: Tables) -> Ho
         return replace(
             holder, job_finished=job.finished, submission_id=job.submission_id, user=job.user
         )
+    return holder
+
+
+def _as_its_job(supervisor: Holder, submission_id: str, tables: Tables) -> Holder:
+    """Show a supervisor as the job that it runs, and not as part of the job that started it."""
+    job_id = next((x.id for x in tables.jobs.values() if x.submission_id == submission_id), None)
+    holder = replace(supervisor, name=submission_id, submission_id=submission_id, job_id=job_id)
+    if job := tables.submissions.get(submission_id):
+        return replace(holder, job_status=job.status, job_finished=job.finished, user=job.user)
     return holder
 
 

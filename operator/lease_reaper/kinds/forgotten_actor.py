@@ -1,25 +1,33 @@
-"""`forgotten-actor`: a detached actor of a finished job holds accelerators that other work wants.
+"""`forgotten-actor`: an unused detached actor of a finished job holds accelerators that are wanted.
 
-A detached actor is meant to outlive its job, and another job may be using it. So this is advice.
+A detached actor is meant to outlive its job, and another job may mean to use it. So this is advice.
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple, cast
 
+from lease_reaper.account.last_use import seconds_without_a_call
+from lease_reaper.account.rays_own import read_rays_own
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.account.waiting import waiting_work
+from lease_reaper.kinds import losses
 from lease_reaper.kinds.kind import Advice, AdviceKind, Earlier
-from lease_reaper.kinds.loads import read_for_advice, shared_loads
+from lease_reaper.kinds.loads import shared_loads
 from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.model.dump import Lease
 from lease_reaper.model.facts import Actor
-from lease_reaper.model.jobs import Job
-from lease_reaper.model.resources import accelerators, added, describe, plain
-from lease_reaper.model.text import printable
+from lease_reaper.model.jobs import whose
+from lease_reaper.model.rays_own import manager_by_class
+from lease_reaper.model.resources import Resources, accelerators, added, describe, plain
+from lease_reaper.model.text import duration, printable
 from lease_reaper.model.waiting import Waiting, WaitingWork
 from lease_reaper.reads.session import Session
 
-# The names of Ray's own detached actors start with this. One of them supervises each submitted job.
-_RAYS_OWN_PREFIX = "_ray_internal_"
+
+class _Unused(NamedTuple):
+    actor: Actor
+    lease: Lease
+    seconds: float
 
 
 class ForgottenActor(AdviceKind):
@@ -29,63 +37,92 @@ class ForgottenActor(AdviceKind):
     event_reason = "WorkBlocked"
 
     async def subjects(self, snapshot: NodeSnapshot) -> list[str]:
-        if not accelerators(snapshot.node.resources):
-            return []
-        if not await snapshot.session.shared(_is_an_accelerator_wanted).recent():
-            return []
-        bound = (await snapshot.session.actors.recent()).bound
-        return [key for key in await snapshot.known_leases() if _may_be_forgotten(bound.get(key))]
+        return list(await _unused_actors(snapshot))
 
     async def advise(
         self, snapshot: NodeSnapshot, subject: str, earlier: Earlier | None
     ) -> Advice | None:
-        lease = (await snapshot.known_leases()).get(subject)
-        actor = (await snapshot.session.actors.recent()).bound.get(subject)
-        if not (lease and actor and accelerators(plain(lease.resources))):
+        unused = await _unused_actors(snapshot)
+        if subject not in unused:
             return None
-        job = (await read_for_advice(snapshot, earlier, _read_jobs)).get(actor.job_id)
-        if not (job and job.finished):
+        actor, lease, seconds = unused[subject]
+        # Several unused actors can block one request together.
+        others = added(each.lease.resources for key, each in unused.items() if key != subject)
+        if not _blocked_by(lease.resources, others, snapshot, await waiting_work(snapshot)):
             return None
-        if not _blocked_by(lease, snapshot, await waiting_work(snapshot)):
-            return None
+        jobs = await losses.read_jobs(snapshot)
         return Advice(
-            reason=f"Detached actor {printable(actor.name or actor.class_name, 60)} ({actor.id}) "
-            f"holds {describe(lease.resources)} that other work waits for, and its job "
-            f"{actor.job_id} has finished. Another job may still call it, so ask its owner. "
-            "Ending it would lose its state and any call in progress.",
+            reason=f"Detached actor {printable(actor.name or actor.class_name, 60)} holds "
+            f"{describe(lease.resources)} that other work waits for. It has had no call for at "
+            f"least {duration(seconds)}, and its {whose(actor.job_id, jobs)} has finished. It may "
+            "work in a thread of its own, or be called later, so ask its owner. Ending it would "
+            f"lose its state. {losses.how_to_release('--actor', actor.id)}",
             resources=plain(lease.resources),
             worker_id=lease.worker_id,
             pid=lease.pid,
             class_name=actor.class_name,
-            details={"actor_id": actor.id, "name": actor.name, "job_id": actor.job_id},
+            details={
+                "actor_id": actor.id,
+                "name": actor.name,
+                **losses.owner_details(actor.job_id, jobs),
+                "held_by_other_unused_actors": others,
+            },
         )
 
     def blocks(
         self, snapshot: NodeSnapshot, subject: str, evidence: Evidence, waiting: WaitingWork
     ) -> tuple[Waiting, ...]:
-        if lease := snapshot.leases.get(subject):
-            return _blocked_by(lease, snapshot, waiting)
-        return super().blocks(snapshot, subject, evidence, waiting)
+        # Only the lease itself says whether its resources are inside a bundle.
+        held = snapshot.leases.get(subject, evidence).resources
+        others = cast("Resources", evidence.details.get("held_by_other_unused_actors", {}))
+        return _blocked_by(held, others, snapshot, waiting)
 
 
-def _may_be_forgotten(actor: Actor | None) -> bool:
-    if actor is None or not actor.detached:
-        return False
-    return not (actor.belongs_to_serve or actor.name.startswith(_RAYS_OWN_PREFIX))
+async def _unused_actors(snapshot: NodeSnapshot) -> Mapping[str, _Unused]:
+    """The node's unused detached actors that hold accelerators, by the subjects of their leases."""
+
+    async def find() -> dict[str, _Unused]:
+        session = snapshot.session
+        if not accelerators(snapshot.node.resources):
+            return {}
+        if not await session.shared(_is_an_accelerator_wanted).recent():
+            return {}
+        bound, unused = (await session.actors.recent()).bound, {}
+        for subject, lease in (await snapshot.known_leases()).items():
+            actor = bound.get(subject)
+            if actor and actor.detached and accelerators(plain(lease.resources)):
+                seconds = await _seconds_forgotten(snapshot, actor, lease)
+                if seconds >= snapshot.graces.forgotten_actor:
+                    unused[subject] = _Unused(actor, lease, seconds)
+        return unused
+
+    return await snapshot.once(find)
+
+
+async def _seconds_forgotten(snapshot: NodeSnapshot, actor: Actor, lease: Lease) -> float:
+    """For how long a user's actor of a finished job has had no call. 0 for any other actor."""
+    session = snapshot.session
+    if manager_by_class(actor):
+        return 0
+    job = (await losses.read_jobs(snapshot)).get(actor.job_id)
+    if not (job and job.finished):
+        return 0
+    if (await session.shared(read_rays_own).recent()).manager_of_actor(actor):
+        return 0
+    if (worker := await snapshot.ask_worker_of(lease)) is None:
+        return 0
+    return await seconds_without_a_call(session, actor, worker)
 
 
 async def _is_an_accelerator_wanted(session: Session) -> bool:
-    return any(accelerators(plain(want)) for want in (await shared_loads(session)).wanted)
+    # The raylets' loads leave out an actor that has a node affinity.
+    by_actors = [x.resources for actors in session.known_actors.waiting.values() for x in actors]
+    wanted = (*by_actors, *(await shared_loads(session)).wanted)
+    return any(accelerators(plain(want)) for want in wanted)
 
 
-async def _read_jobs(session: Session) -> Mapping[str, Job]:
-    return await session.jobs.fresh()
-
-
-def _blocked_by(lease: Lease, snapshot: NodeSnapshot, waiting: WaitingWork) -> tuple[Waiting, ...]:
-    """The work that wants the lease's accelerators. Several actors can block one request."""
-    bound = snapshot.session.known_actors.bound
-    others = (x for x in snapshot.dump.leases if x.subject != lease.subject)
-    also_forgotten = added(x.resources for x in others if _may_be_forgotten(bound.get(x.subject)))
-    blocked = waiting.blocked_by(lease.resources, snapshot.room, also_forgotten)
+def _blocked_by(
+    held: Resources, others: Resources, snapshot: NodeSnapshot, waiting: WaitingWork
+) -> tuple[Waiting, ...]:
+    blocked = waiting.blocked_by(held, snapshot.room, others)
     return tuple(each for each in blocked if accelerators(each.resources))

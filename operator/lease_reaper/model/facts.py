@@ -107,8 +107,14 @@ class Actor:
     started: float = 0
     devices: Mapping[str, Sequence[int]] = _NOTHING
     restarts: int = 0
-    # For an actor that is detached or has no worker yet: the worker or driver that made it.
+    # The worker or driver that made it.
     creator: str | None = None
+    # The Python module of its class.
+    module: str = ""
+    # -1 means no limit.
+    max_restarts: int = 0
+    # The placement group that it is inside.
+    group_id: str | None = None
     selectors: Selectors = ()
 
     @property

@@ -38,8 +38,9 @@ class Graces:
     ghost_lease: float = 30
     # A slow exit, a flush to storage or a child's clean-up is over by then.
     process: float = 120
-    # A group may be made well before its job is ready to use it.
+    # How long a placement group must have had no work, and a detached actor no call, for advice.
     idle_placement_group: float = 600
+    forgotten_actor: float = 600
 
     @property
     def longest_for_a_lease(self) -> float:

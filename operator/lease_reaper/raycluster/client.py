@@ -29,8 +29,9 @@ from lease_reaper.model.facts import (
     WorkerRow,
     WorkerTasks,
 )
-from lease_reaper.model.jobs import Job
+from lease_reaper.model.jobs import Job, Submission
 from lease_reaper.model.kubernetes import KubernetesView
+from lease_reaper.model.last_use import TaskRecord
 from lease_reaper.model.replies import Link
 from lease_reaper.raycluster.address import Address, is_host
 from lease_reaper.raycluster.agent import DumpReader, FetchedDump, Route, download
@@ -40,11 +41,12 @@ from lease_reaper.raycluster.credentials import Credentials
 from lease_reaper.raycluster.dump_timing import DumpTiming
 from lease_reaper.raycluster.forwarded_port import refuse_a_forwarded_port
 from lease_reaper.raycluster.gcs import LIVE_STATES, GcsClient
-from lease_reaper.raycluster.jobs import read_jobs
+from lease_reaper.raycluster.jobs import read_jobs, read_submission
 from lease_reaper.raycluster.objects import read_owned_objects
 from lease_reaper.raycluster.raylet import RayletClient
 from lease_reaper.raycluster.rpc import Caller, SizeLimits
 from lease_reaper.raycluster.samples import Subscription
+from lease_reaper.raycluster.task_record import read_task_record
 from lease_reaper.raycluster.worker import WorkerClient
 
 
@@ -174,6 +176,12 @@ class RayClient:
 
     async def jobs(self, user_key: str) -> dict[str, Job]:
         return await read_jobs(self._gcs, user_key)
+
+    async def submission(self, submission_id: str, user_key: str) -> Submission | None:
+        return await read_submission(self._gcs, submission_id, user_key)
+
+    async def task_record(self, actor_id: str | None = None) -> TaskRecord:
+        return await read_task_record(self._gcs, actor_id)
 
     async def autoscaler(self) -> Autoscaler:
         return await read_autoscaler(self._gcs)

@@ -1,8 +1,8 @@
-"""Reads the GCS's table of jobs."""
+"""Reads the GCS's table of jobs, and the Jobs API's record of a submitted job."""
 
 from typing import Any
 
-from lease_reaper.model.jobs import Job
+from lease_reaper.model.jobs import Job, Submission
 from lease_reaper.raycluster.gcs import JOBS, GcsClient
 
 
@@ -21,3 +21,13 @@ def _job(row: Any, user_key: str) -> Job:
     metadata = row.config.metadata
     submission_id, user = metadata.get("job_submission_id"), metadata.get(user_key)
     return Job(row.job_id.hex(), row.is_dead, submission_id or None, user or None)
+
+
+async def read_submission(gcs: GcsClient, submission_id: str, user_key: str) -> Submission | None:
+    """Return a submitted job's status and user, or None if the Jobs API has no record of it."""
+    match await gcs.json_value("job", f"_ray_internal_job_info_{submission_id}"):
+        case {"status": str(status), "metadata": dict(metadata)}:
+            return Submission(status, str(metadata.get(user_key) or "") or None)
+        case {"status": str(status)}:
+            return Submission(status)
+    return None

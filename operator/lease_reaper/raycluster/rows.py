@@ -66,7 +66,10 @@ def actor(row: Any, *, whole: bool = False) -> Actor:
             Name.parse(x.name).plain: sorted(y.index for y in x.resource_ids) for x in mapping
         },
         restarts=row.num_restarts,
-        creator=id_of(row.owner_address.worker_id) if row.is_detached or not worker_id else None,
+        creator=id_of(row.owner_address.worker_id),
+        module=sys.intern(row.function_descriptor.python_function_descriptor.module_name),
+        max_restarts=row.max_restarts,
+        group_id=id_of(row.placement_group_id),
         selectors=() if worker_id else _selectors(row),
     )
 

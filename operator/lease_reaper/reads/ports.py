@@ -24,8 +24,9 @@ from lease_reaper.model.facts import (
     WorkerStats,
     WorkerTasks,
 )
-from lease_reaper.model.jobs import Job
+from lease_reaper.model.jobs import Job, Submission
 from lease_reaper.model.kubernetes import KubernetesView
+from lease_reaper.model.last_use import TaskRecord
 from lease_reaper.model.replies import Link
 from lease_reaper.model.use import Sample
 
@@ -91,6 +92,12 @@ class Ray(Protocol):
 
     async def jobs(self, user_key: str) -> Mapping[str, Job]:
         """Every job by its id. `user_key` is the key of a job's metadata that names its user."""
+
+    async def submission(self, submission_id: str, user_key: str) -> Submission | None:
+        """What the Jobs API says of a submitted job."""
+
+    async def task_record(self, actor_id: str | None = None) -> TaskRecord:
+        """Ray's task events for one actor, or else for the cluster. This read is expensive."""
 
     async def autoscaler(self) -> Autoscaler: ...
 

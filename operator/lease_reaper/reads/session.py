@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from lease_reaper.model.dump import Dump, oldest_dump
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import LiveActors, Load, Node
+from lease_reaper.model.last_use import QuietWatch
 from lease_reaper.model.resources import Resources
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.processes.node import NodeProcesses
@@ -41,6 +42,7 @@ class Session:
         self.head_starts: Sequence[float] = ()
         # By node id: the last time at which its raylet was seen not to have subscribed to this GCS.
         self.unsubscribed_at: dict[str, float] = {}
+        self.quiet = QuietWatch()
         self._rounds = 1
         self.nodes = SharedRead(self._read_nodes)
         self.actors = SharedRead(self._read_actors)

@@ -20,6 +20,7 @@ from lease_reaper.kinds.verdicts import Leak, Unknown
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.errors import GcsError, ReadError
 from lease_reaper.model.facts import Actor, LiveActors, Load, Loads, Node
+from lease_reaper.model.jobs import Submission, submission_run_by
 from lease_reaper.model.resources import added, plain
 from lease_reaper.model.rooms import Room
 from lease_reaper.model.waiting import Type, Waiting, WaitingWork
@@ -110,7 +111,19 @@ class AllocationReader:
             by_node[actor.node_id or ""].append(actor)
         groups = await self._optional(self._ray.placement_groups(), None)
         jobs = await self._optional(self._session.jobs.fresh(), {})
-        return Tables(actors, by_node, None if groups is None else {x.id: x for x in groups}, jobs)
+        by_id = None if groups is None else {x.id: x for x in groups}
+        submissions = await self._optional(self._read_submissions(actors), {})
+        return Tables(actors, by_node, by_id, jobs, submissions=submissions)
+
+    async def _read_submissions(self, actors: LiveActors) -> dict[str, Submission]:
+        """Read the status of each submitted job whose supervisor holds the resource."""
+        holders = (x for x in actors.detached if self._resource in x.resources)
+        ids, user_key = (
+            list(filter(None, map(submission_run_by, holders))),
+            self._session.tuning.user_key,
+        )
+        found = await asyncio.gather(*(self._ray.submission(each, user_key) for each in ids))
+        return {key: each for key, each in zip(ids, found, strict=True) if each}
 
     async def _on_node(self, node: Node, read: Callable[[Node], Awaitable[T]]) -> T | None:
         try:

@@ -59,6 +59,8 @@ def _holder(holder: Holder) -> Document:
         "pid": holder.pid,
         "job_id": holder.job_id,
         "job_finished": holder.job_finished,
+        "job_status": holder.job_status,
+        "managed_by": holder.managed_by and holder.managed_by.value,
         "submission_id": holder.submission_id,
         "user": holder.user,
         "detached": holder.detached,

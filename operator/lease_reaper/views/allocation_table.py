@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from lease_reaper.account.holders import Allocation, Holder, NodeAllocation
+from lease_reaper.model.rays_own import Manager
 from lease_reaper.model.resources import describe, number
 from lease_reaper.model.text import counted, duration, printable, short
 from lease_reaper.model.waiting import Type, Waiting
@@ -165,11 +166,14 @@ def _holders(holders: Sequence[Holder], now: float, *, inside: bool) -> Iterator
 
 def _row(holder: Holder, count: int, now: float, *, inside: bool) -> Text:
     _, word, colour = _STYLES[holder.type]
+    word = "job" if holder.managed_by is Manager.JOBS else word
     word = f" + {word}" if inside else word
     times = f" x{count}" if count > 1 else ""
     age = "starting" if holder.starting else duration(now - holder.since) if holder.since else ""
     if holder.kind:
         about = f"{holder.kind} pid {holder.pid}" if holder.pid else str(holder.kind)
+    elif holder.managed_by is Manager.JOBS:
+        about = printable(holder.job_status or "status unknown", 21)
     else:
         about = _cell(allocation_use.owner(holder), allocation_use.OWNER_WIDTH)
     # The column for the use takes its room from the name and the devices.

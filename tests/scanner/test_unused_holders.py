@@ -1,0 +1,215 @@
+"""Tests on the model of the advice on unused actors and placement groups, and of Ray's own."""
+
+from dataclasses import replace
+
+import pytest
+
+from lease_reaper.account.holders import Holder
+from lease_reaper.account.last_use import last_work
+from lease_reaper.model.errors import Cause, GcsError
+from lease_reaper.model.facts import Actor, ActorState, PlacementGroup
+from lease_reaper.model.jobs import Job
+from lease_reaper.model.last_use import LastUse, RecordedTask, TaskRecord
+from lease_reaper.model.rays_own import Manager, RaysOwn
+from lease_reaper.model.waiting import Type
+from lease_reaper.runtime import clock
+from tests.scanner.test_advice import advice, named, sized, wait
+
+pytestmark = pytest.mark.looptime
+
+HOUR = 3600
+
+
+def ago(seconds):
+    return clock.wall_time() - seconds
+
+
+@pytest.fixture
+def gpu_node(world):
+    sized(world.head)
+    return sized(world.add_node(started=10**6), GPU=2, CPU=4)
+
+
+def detached(world, raylet, *, finished=True, calls=(), **row):
+    """Add a detached actor that started an hour ago. `calls` are the times that Ray recorded."""
+    process = world.healthy_actor(raylet)
+    actor = world.actors[process.says.actor_id]
+    world.actors[actor.id] = replace(actor, detached=True, started=ago(HOUR), **row)
+    world.jobs[actor.job_id] = Job(actor.job_id, finished, "nightly", "alice")
+    world.recorded_tasks += [RecordedTask(x, actor_id=actor.id) for x in (ago(HOUR), *calls)]
+    process.become(tasks_run=1 + len(calls))
+    return process
+
+
+class TestForgottenActor:
+    async def test_two_unused_actors_get_advice_once_they_block_a_request(self, world, gpu_node):
+        first = detached(world, gpu_node, name="notebook", calls=[ago(1230)])
+        detached(world, gpu_node)
+        assert await advice(world) == [], "nobody waits"
+        assert "jobs" not in world.calls
+        wait(world, gpu_node, "urgent", {"GPU": 2})
+        findings = await advice(world)
+        assert named(findings) == [("forgotten-actor", ["urgent"])] * 2
+        reason = findings[0].evidence.reason
+        assert reason.startswith("Detached actor notebook")
+        assert "no call for at least 20m" in reason
+        assert "(submission nightly, user alice) has finished" in reason
+        assert "would lose its state" in reason
+        assert reason.endswith(f"--actor {first.says.actor_id}.")
+        assert world.calls.count("task_record") == 2, "once for each actor"
+
+    async def test_an_unused_actor_gets_no_advice_if_a_busy_one_blocks_the_request_too(
+        self, world, gpu_node
+    ):
+        detached(world, gpu_node)
+        detached(world, gpu_node, calls=[ago(5)])
+        wait(world, gpu_node, "urgent", {"GPU": 2})
+        assert await advice(world) == []
+
+    async def test_the_ten_minutes_begin_when_a_long_call_ends(self, world, gpu_node):
+        actor = detached(world, sized(gpu_node, GPU=1, CPU=4), calls=[ago(HOUR)])
+        actor.become(tasks_running=1)
+        wait(world, gpu_node, "urgent")
+        assert await advice(world, HOUR + 1) == []
+        actor.become(tasks_running=0)
+        assert await advice(world, 650) == []
+        assert len(await advice(world, 120)) == 1
+
+    async def test_short_calls_that_ray_does_not_record_keep_the_advice_away(self, world, gpu_node):
+        actor = detached(world, sized(gpu_node, GPU=1, CPU=4))
+        wait(world, gpu_node, "urgent")
+        for count in range(2, 8):
+            actor.become(tasks_run=count)
+            assert await advice(world, 500) == []
+        assert len(await advice(world, 240)) == 1
+        actor.become(tasks_run=8)
+        assert await advice(world) == [], "a new call withdraws it"
+
+    @pytest.mark.parametrize(
+        "row",
+        [
+            {"finished": False},
+            {"name": "_ray_internal_job_actor_nightly"},
+            {"name": "SERVE_REPLICA::a#b#c", "namespace": "serve"},
+            {"module": "ray.data._internal.stats"},
+            {"group_id": "of serve"},
+        ],
+        ids=str,
+    )
+    async def test_rays_own_actors_and_those_of_a_running_job_get_no_advice(
+        self, world, gpu_node, row
+    ):
+        world.groups.append(PlacementGroup("of serve", "SERVE_REPLICA::a#b#c", 0, []))
+        detached(world, sized(gpu_node, GPU=1, CPU=4), **row)
+        wait(world, gpu_node, "urgent")
+        assert await advice(world, 900) == []
+
+
+class TestIdlePlacementGroup:
+    def old_group(self, world, raylet, **row):
+        group_id, inside = world.group(raylet, {"GPU": 2})
+        world.change_group(group_id, **{"created": ago(HOUR), **row})
+        return group_id, inside
+
+    async def test_the_advice_says_whose_it_is_and_counts_from_the_last_task(self, world, gpu_node):
+        group_id, _ = self.old_group(world, gpu_node)
+        world.jobs[group_id[-8:]] = Job(group_id[-8:], False, "sweep", "alice")
+        world.recorded_tasks += [RecordedTask(ago(1230), group_id), RecordedTask(ago(1), "other")]
+        [finding] = await advice(world)
+        assert "(submission sweep, user alice) reserves 2 GPU" in finding.evidence.reason
+        assert "no work in it for at least 20m" in finding.evidence.reason
+
+    async def test_a_trial_that_no_scan_saw_keeps_the_advice_away(self, world, gpu_node):
+        group_id, _ = self.old_group(world, gpu_node)
+        world.recorded_tasks.append(RecordedTask(ago(25), group_id))
+        assert await advice(world) == []
+
+    async def test_a_call_to_an_actor_that_has_left_the_group_counts(self, world, gpu_node):
+        group_id, _ = self.old_group(world, gpu_node)
+        world.actors["gone"] = Actor("gone", ActorState.DEAD, group_id=group_id)
+        world.recorded_tasks.append(RecordedTask(ago(25), actor_id="gone"))
+        assert await advice(world) == []
+
+    async def test_there_is_no_advice_where_ray_records_no_tasks(self, world, gpu_node):
+        self.old_group(world, gpu_node)
+        world.recorded_tasks.clear()
+        assert await advice(world, 900) == []
+
+    async def test_a_record_that_cannot_be_read_is_reported_and_gives_no_advice(
+        self, world, gpu_node
+    ):
+        def fail():
+            raise GcsError(Cause.UNREACHABLE, "The GCS did not answer in time.")
+
+        self.old_group(world, gpu_node)
+        world.before["task_record"] += [fail] * 100
+        assert await advice(world) == []
+        assert "did not answer" in str(world.scanner.status().advice_error)
+
+    async def test_a_record_that_is_cut_short_counts_only_as_far_back_as_it_goes(self, world):
+        record = TaskRecord([RecordedTask(9000)], reaches_back_to=8000)
+        use = await last_work(world.connect(), PlacementGroup("g", "", 1, []), record, ())
+        assert use == LastUse(unused_since=8000)
+
+    async def test_a_group_that_is_older_than_the_gcs_is_watched_for_ten_minutes(
+        self, world, gpu_node
+    ):
+        self.old_group(world, gpu_node, created=world.head.node.started - 1)
+        assert await advice(world, 590) == []
+        assert len(await advice(world, 120)) == 1
+
+    async def test_the_ten_minutes_begin_when_a_task_that_ray_did_not_record_ends(
+        self, world, gpu_node
+    ):
+        _, inside = self.old_group(world, gpu_node)
+        # As on an old Ray, the task takes one of the two GPUs, and none of the bundle's marker.
+        one_gpu = {name: 1 for name in inside if name.startswith("GPU")}
+        task = world.task(gpu_node, world.owner(gpu_node), one_gpu)
+        assert await advice(world, HOUR) == []
+        world.end(task)
+        assert await advice(world, 590) == []
+        assert len(await advice(world, 180)) == 1
+
+    async def test_an_actor_that_takes_nothing_of_its_bundle_is_work(self, world, gpu_node):
+        group_id, _ = self.old_group(world, gpu_node)
+        actor_id = world.owner(gpu_node).says.actor_id
+        world.actors[actor_id] = replace(world.actors[actor_id], group_id=group_id)
+        assert await advice(world) == []
+
+    async def test_a_group_that_serve_has_made_gets_no_advice(self, world, gpu_node):
+        self.old_group(world, gpu_node, name="SERVE_REPLICA::app#Chat#abc")
+        assert await advice(world) == []
+
+
+class TestRaysOwn:
+    def actor(self, name, **row):
+        return Actor(name, ActorState.ALIVE, f"worker of {name}", **row)
+
+    def test_what_a_library_has_made_is_its_own_unless_that_is_a_detached_actor(self):
+        actors = [
+            self.actor("controller", module="ray.train.v2._internal.execution.controller"),
+            self.actor("child", creator="worker of controller"),
+            self.actor("grandchild", creator="worker of child"),
+            self.actor("inside", group_id="made"),
+            self.actor("detached", creator="worker of controller", detached=True),
+            self.actor("lookalike", module="ray.training_tools"),
+        ]
+        own = RaysOwn(actors, [PlacementGroup("made", "", 0, [], creator="controller")])
+        assert list(map(own.manager_of_actor, actors)) == [*[Manager.TRAIN] * 4, None, None]
+        assert own.manager_of_group("made") is Manager.TRAIN
+
+    def test_a_users_group_is_rays_own_while_it_holds_rays_actor_but_its_neighbour_is_not(self):
+        mapper = self.actor("mapper", module="ray.data._internal.execution", group_id="g")
+        neighbour = self.actor("neighbour", group_id="g")
+        own = RaysOwn([mapper, neighbour], [PlacementGroup("g", "mine", 0, [])])
+        assert (own.manager_of_group("g"), own.manager_of_actor(neighbour)) == (Manager.DATA, None)
+
+    def test_two_actors_whose_workers_made_each_other_are_a_users(self):
+        actors = [self.actor("a", creator="worker of b"), self.actor("b", creator="worker of a")]
+        assert RaysOwn(actors, []).manager_of_actor(actors[0]) is None
+
+    @pytest.mark.parametrize("kind", [Type.ACTOR, Type.PLACEMENT_GROUP])
+    def test_gpus_marks_only_a_users_holder_as_perhaps_forgotten(self, kind):
+        holder = Holder(kind, "model", 1, job_finished=True)
+        assert holder.may_be_forgotten
+        assert not replace(holder, managed_by=Manager.SERVE).may_be_forgotten
