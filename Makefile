@@ -13,10 +13,12 @@ demo: .venv/installed ## Cause the leak on a real local Ray cluster, then find a
 test: .venv/installed ## Every check and every tier, without the tests marked `long`
 	@scripts/check test
 
-test-all: .venv/installed .tools/ray-2.40.0/installed ## Every check and every test
+LONG_RAYS := $(patsubst %,.tools/ray-%/installed,2.40.0 2.9.3-serve libraries)
+
+test-all: .venv/installed $(LONG_RAYS) ## Every check and every test
 	@scripts/check test-all
 
-test-long: .venv/installed .tools/ray-2.40.0/installed ## Only the tests that `make test` leaves out
+test-long: .venv/installed $(LONG_RAYS) ## Only the tests that `make test` leaves out
 	@scripts/check test-long
 
 lint: .venv/installed
@@ -77,6 +79,7 @@ lock: $(BIN)/uv
 	$(COMPILE) pyproject.toml --extra demo --group dev --constraint requirements/runtime.txt \
 		--output-file requirements/dev.txt
 	$(COMPILE) requirements/ray-2.52.1.in --output-file requirements/ray-2.52.1.txt
+	$(COMPILE) requirements/ray-2.9.3-serve.in --output-file requirements/ray-2.9.3-serve.txt
 	$(COMPILE) requirements/ray-libraries.in --output-file requirements/ray-libraries.txt
 
 tools: .venv/installed schemas .tools/ray-2.52.1/installed

@@ -1,14 +1,19 @@
 """Tests on real Ray of the advice on why a GPU is idle when the cause is not a leak."""
 
+import time
+
 import pytest
 
 from tests.support import product
-from tests.support.local_ray import alive
+from tests.support.local_ray import alive, ray_cluster
 from tests.support.product import outcomes, scan
 from tests.support.recipes import until_dump
+from tests.support.releasing import PRELUDE, cluster_with_serve, job_that_finishes
 from tests.support.waiting import until
 
 ODD_NAME = "=a\"b'$(id)\n\x1b[31m[bold]|<i>"
+
+AT_ONCE = {"forgotten_actor_seconds": 0.01, "idle_placement_group_seconds": 0.01}
 
 
 def advice(ray, **settings):
@@ -79,3 +84,99 @@ def test_an_idle_placement_group_gets_advice_and_a_young_or_busy_group_does_not(
     ray.occupy("A", f"num_gpus=0, num_cpus=0.5, scheduling_strategy={inside}")
     seen_by_the_gcs(ray, lambda load: 0.5 in load.available.values())
     assert advice(ray, idle_placement_group_seconds=0.01) == [], "a group with work inside"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("version", ["2.9.3", "2.61.0"])
+def test_short_trials_keep_advice_away_from_an_old_placement_group_that_is_empty_now(version):
+    def until_empty():
+        seen_by_the_gcs(ray, lambda load: load.available.get(f"GPU_group_{group_id}") == 2)
+
+    async def has_the_trial(client, _):
+        return any(task.group_id == group_id for task in (await client.task_record()).tasks)
+
+    with cluster_with_serve(version, {"gpus": 2}) as ray:
+        ray.driver.run(f"{PRELUDE}\ngroup = ray.util.placement_group([{{'GPU': 2}}], name='sweep')")
+        group_id = ray.driver.run("group.wait(60) and group.id.hex()")
+        made = time.monotonic()
+        until_empty()
+        assert until(lambda: advice(ray, idle_placement_group_seconds=45), "the advice", 180)
+
+        ray.driver.run("trial = nap.options(num_gpus=1, scheduling_strategy=Inside(group))")
+        # The group is now older than this, and the trial is more recent by a wide margin.
+        age = time.monotonic() - made
+        ray.driver.run("ray.get(trial.remote(0.1))")
+        until_empty()
+        until(lambda: ray.read(has_the_trial), "Ray's record of the trial")
+        assert advice(ray, idle_placement_group_seconds=age) == []
+
+        ray.driver.run("long_trial = trial.remote()")
+        seen_by_the_gcs(ray, lambda load: load.available.get(f"GPU_group_{group_id}") == 1)
+        assert advice(ray, **AT_ONCE) == [], "a task has one of its two GPUs"
+
+
+@pytest.mark.long
+def test_a_detached_actor_gets_no_advice_for_another_pools_work_or_inside_a_call():
+    async def is_in_a_call(client, node):
+        return any(x.tasks_running for x in (await client.node_stats(node)).workers.values())
+
+    red = {"RAY_OVERRIDE_LABELS": '{"pool": "red"}'}
+    with ray_cluster(env=red) as ray:
+        with job_that_finishes(ray) as job:
+            job.run(
+                "model = Sleeper.options(name='model', num_gpus=1, lifetime='detached').remote()"
+            )
+            job.run("ray.get(model.nap.remote(0))")
+        ray.cluster.env["RAY_OVERRIDE_LABELS"] = '{"pool": "blue"}'
+        ray.cluster.add_node()
+        ray.occupy("trainer", "label_selector={'pool': 'blue'}")
+        ray.driver.run("start('for blue', label_selector={'pool': 'blue'})")
+
+        async def is_queued(client, _):
+            return any(load.queued for load in (await client.loads()).values())
+
+        until(lambda: ray.read(is_queued), "the request to wait")
+        until_dump(ray, lambda dump: dump.leases, "the actor's lease")
+        assert advice(ray, **AT_ONCE) == []
+
+        ray.driver.run("start('for red', label_selector={'pool': 'red'})")
+        [finding] = until(lambda: advice(ray, **AT_ONCE), "the advice")
+        assert (finding["kind"], [x["name"] for x in finding["blocks"]]) == (
+            "forgotten-actor",
+            ["for red"],
+        )
+
+        ray.driver.run("call = ray.get_actor('model').nap.remote()")
+        until(lambda: ray.read(is_in_a_call), "the call to start")
+        assert advice(ray, **AT_ONCE) == []
+
+
+@pytest.mark.long
+def test_advice_on_arguments_that_the_head_pins_says_that_every_job_could_be_lost(ray):
+    def until_the_heads_dump(wanted, what):
+        async def is_so(client, _):
+            return wanted(await client.dump(next(x for x in await client.nodes() if x.is_head)))
+
+        until(lambda: ray.read(is_so), what)
+
+    ray.driver.run(
+        f"{PRELUDE}\n"
+        "on_the_head = {'num_cpus': 0, 'resources': {'node:__internal_head__': 0.01}}\n"
+        "@ray.remote(max_retries=0, **on_the_head)\n"
+        "def hold(argument): time.sleep(3600)\n"
+        "@ray.remote(**on_the_head)\n"
+        "class Owner:\n"
+        "    def submit(self):\n"
+        "        self.task = hold.remote(ray.put(bytes(30_000_000)))\n"
+        "        return os.getpid()\n"
+        "owners = [Owner.remote() for _ in range(2)]\n"
+        "pids = ray.get([each.submit.remote() for each in owners])"
+    )
+    until_the_heads_dump(lambda dump: len(dump.leases) == 4, "both tasks")
+    ray.driver.run("waits = hold.remote(ray.put(bytes(15_000_000)))")
+    until_the_heads_dump(lambda dump: dump.waiting_for_memory, "the third to wait")
+    ray.driver.run("for pid in pids: os.kill(pid, 9)")
+    until_the_heads_dump(lambda dump: not dump.leases, "the leases to end")
+    [finding] = advice(ray)
+    assert finding["kind"] == "pinned-arguments"
+    assert finding["reason"].endswith("every job of the cluster.")

@@ -188,7 +188,7 @@ class NamedCluster:
             if await self._api.serves(REPORTS):
                 report = await self._api.get(REPORTS, *self.cluster.place)
         except ApiError as error:
-            why = "--enforce reads the cluster's LeaseReport, to see if the operator forbids kills."
+            why = "A kill needs the cluster's LeaseReport, to see if the operator forbids it."
             raise UsageError(f"{why} {error}") from None
         status = upgrade(report or {}).status
         self._has_report = report is not None and not status.gone_since

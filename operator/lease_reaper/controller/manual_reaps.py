@@ -48,7 +48,7 @@ class ManualReapRecorder:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, api: Api) -> AsyncIterator["ManualReapRecorder"]:
-        recorder = cls(api, await _user_name(api))
+        recorder = cls(api, await user_name(api) or "an unknown user")
         posting = asyncio.create_task(recorder._events.run())
         try:
             yield recorder
@@ -102,14 +102,14 @@ class ManualReapRecorder:
         return f"Manual reap by {self._user}: {sentence(event)}"
 
 
-async def _user_name(api: Api) -> str:
+async def user_name(api: Api) -> str | None:
     """Ask the API server for the user's name. Kubernetes before 1.28 cannot answer."""
     review = {"apiVersion": _WHO_AM_I.api_version, "kind": "SelfSubjectReview"}
     try:
         answer = await api.create(_WHO_AM_I, {**review, "metadata": {"namespace": None}})
         return str(answer["status"]["userInfo"]["username"])
     except (ApiError, KeyError):
-        return "an unknown user"
+        return None
 
 
 class ManualReapReader:
