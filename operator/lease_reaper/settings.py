@@ -34,6 +34,13 @@ def _check_url(url: str) -> str:
     return url
 
 
+def _check_label_key(key: str) -> str:
+    prefix = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+    if not re.fullmatch(rf"({prefix}(\.{prefix})*/)?[A-Za-z0-9]([-\w.]{{0,61}}[A-Za-z0-9])?", key):
+        raise ValueError("give the key of a label, such as team or example.com/team")
+    return key
+
+
 def _check_cpu(text: str) -> str:
     if not re.fullmatch(r"(?=.*[1-9])(\d+m|\d*\.?\d{1,3}|\d+)", text):
         raise ValueError("give an amount of CPU above zero, such as 200m or 0.5")
@@ -99,6 +106,10 @@ class Settings(BaseSettings):
 
     watch_namespaces: Words = ()
     read_secrets: bool = True
+    team_label: Annotated[str, AfterValidator(_check_label_key)] = "team"
+    gpu_report_interval_seconds: float = Field(default=60, ge=1, le=3600)
+    usage_interval_seconds: float = Field(default=300, ge=1, le=300)
+    usage_retention_days: int = Field(default=92, ge=1, le=3660)
     leader_election: bool = False
     leader_election_name: str = "ray-lease-reaper"
     leader_election_namespace: str | None = None

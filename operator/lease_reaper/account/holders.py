@@ -90,6 +90,8 @@ class NodeAllocation:
     busy_without_a_holder: Sequence[int] = ()
     # Empty if some work has the resource. An empty placement group does not count as work.
     kept_by: Sequence[Keeper] = ()
+    # Whether a finding reports the unaccounted amount as a leak.
+    unaccounted_is_a_leak: bool = False
 
 
 @dataclass(frozen=True)

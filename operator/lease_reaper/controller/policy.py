@@ -11,6 +11,7 @@ from lease_reaper.kube.annotations import PREFIX, Annotations
 from lease_reaper.kube.api import Api, ApiError
 from lease_reaper.kube.objects import Cluster, Owner
 from lease_reaper.kube.precedence import DRY_RUN, Annotated, Decision, decide
+from lease_reaper.kube.team import team_of
 from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.reads.shared import SharedRead
@@ -85,6 +86,19 @@ class AnnotationPolicy:
         decision = self.decision
         is_overridden = (decision.annotations.mode or self._settings.mode) is not self.policy.mode
         return DRY_RUN if is_overridden else decision.mode_source
+
+    @property
+    def team(self) -> str:
+        cluster, owner = self._objects
+        labels = self._cache.ancestors.labels_of_namespace(cluster.namespace)
+        return team_of(cluster, owner, labels, self._settings.team_label)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The labels of the cluster, of its owner, and for its team."""
+        cluster, owner = self._objects
+        inherited = owner.labels if owner else {}
+        return {**inherited, **cluster.labels, self._settings.team_label: self.team}
 
     @property
     def annotated_ancestors(self) -> list[str]:

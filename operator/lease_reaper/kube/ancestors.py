@@ -42,6 +42,7 @@ class _Read(NamedTuple):
     began: float
     # None if the API server has always forbidden the read.
     annotations: Mapping[str, str] | None
+    labels: Mapping[str, str]
 
 
 class Ancestors:
@@ -59,6 +60,11 @@ class Ancestors:
         read = self._reads.get(ancestor)
         return Annotated(str(ancestor), (read and read.annotations) or {})
 
+    def labels_of_namespace(self, name: str) -> Mapping[str, str]:
+        """Empty if the Namespace has not been read, or may not be."""
+        read = self._reads.get(Ancestor(NAMESPACES, None, name))
+        return read.labels if read else {}
+
     def is_forbidden(self, ancestor: Ancestor) -> bool:
         return ancestor in self and self._reads[ancestor].annotations is None
 
@@ -73,8 +79,10 @@ class Ancestors:
         """
         self._begun += 1
         serial, began, annotations = self._begun, clock.now(), None
+        labels: Mapping[str, str] = {}
         try:
-            annotations = reaper_annotations((await api.get(*ancestor) or {}).get("metadata", {}))
+            metadata = (await api.get(*ancestor) or {}).get("metadata", {})
+            annotations, labels = reaper_annotations(metadata), metadata.get("labels") or {}
         except ApiError as error:
             if error.status != 403 or (ancestor in self and not self.is_forbidden(ancestor)):
                 raise
@@ -85,6 +93,6 @@ class Ancestors:
             }
         # Replies can arrive out of order, so keep the one whose request began last.
         if last is None or last.serial < serial:
-            self._reads[ancestor] = _Read(serial, began, annotations)
+            self._reads[ancestor] = _Read(serial, began, annotations, labels)
             if last is None or last.annotations != annotations:
                 self._changed()

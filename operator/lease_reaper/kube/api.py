@@ -59,6 +59,8 @@ OWNERS = {
 }
 CRON_JOBS = Resource("ray.io/v1", "raycronjobs")
 REPORTS = Resource("leasereaper.dev/v1alpha1", "leasereports")
+GPU_REPORTS = Resource(REPORTS.api_version, "gpureports")
+GPU_USAGES = Resource(REPORTS.api_version, "gpuusages")
 
 
 class ApiError(ReaperError):

@@ -8,53 +8,21 @@ default is never written: the JSON has only the fields that were read or explici
 """
 
 import copy
-from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    FiniteFloat,
-    NonNegativeInt,
-    StrictBool,
-    ValidationError,
-)
-from pydantic.alias_generators import to_camel
+from pydantic import Field, NonNegativeInt, StrictBool
 
 from lease_reaper.kube.api import Body
 from lease_reaper.model.outcomes import Outcome
-from lease_reaper.views.documents import moment, timestamp
+from lease_reaper.reports.stored import Amount, StoredResource, Time, read_without_damaged_values
+from lease_reaper.reports.stored import Stored as _Stored
 
 _LEAKING_OUTCOMES = frozenset(outcome.value for outcome in Outcome if outcome.is_leaking)
 
-
-def _check_time(text: str) -> str:
-    """Accept only a time that can be parsed and then printed again."""
-    try:
-        timestamp(moment(text))
-    except OverflowError as error:
-        raise ValueError("the time is out of range") from error
-    return text
-
-
-Time = Annotated[str, AfterValidator(_check_time)]
-# The union keeps a whole number whole, so that 1 is not written as 1.0.
-Amount = NonNegativeInt | Annotated[FiniteFloat, Field(ge=0)]
 # Amounts by the name of the resource, such as {"GPU": 1}.
 Amounts = dict[str, Amount]
 # A finding's node id and subject. Together they identify it within a cluster.
 FindingKey = tuple[str | None, str | None]
-
-
-class _Stored(BaseModel):
-    """A part of a report. Its JSON is in camelCase, and keeps fields that a later release added."""
-
-    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, extra="allow")
-
-    def to_json(self) -> Body:
-        return self.model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
 
 
 class BlockedRequest(_Stored):
@@ -216,17 +184,10 @@ class ReportStatus(_Stored):
         self.mode, self.state = "gone", "Gone"
 
 
-class LeaseReport(_Stored):
+class LeaseReport(StoredResource):
     """The operator's report on one RayCluster. It has the cluster's namespace and name."""
 
-    api_version: str = ""
-    kind: str = ""
-    metadata: dict[str, Any] = Field(default_factory=dict)
     status: ReportStatus = Field(default_factory=ReportStatus)
-
-    @property
-    def place(self) -> tuple[str, str]:
-        return self.metadata["namespace"], self.metadata["name"]
 
 
 def upgrade(stored: Body) -> LeaseReport:
@@ -240,7 +201,7 @@ def upgrade(stored: Body) -> LeaseReport:
         case {"status": {"breaker": breaker}} if not isinstance(breaker, dict):
             # Leaving it out would close it. An empty breaker reads as open.
             body["status"]["breaker"] = {}
-    report = _read_without_damaged_values(body)
+    report = read_without_damaged_values(LeaseReport, body)
     status = report.status
 
     # 0.1.0 gave a report an owner, so Kubernetes deleted the history together with that owner.
@@ -256,22 +217,3 @@ def upgrade(stored: Body) -> LeaseReport:
             # Like a default, the subject is not written back, so the stored entry stays as it is.
             finding.model_fields_set.discard("subject")
     return report
-
-
-def _read_without_damaged_values(body: Body) -> LeaseReport:
-    """Validate the body, and delete each value from it that fails validation."""
-    while True:
-        try:
-            return LeaseReport.model_validate(body)
-        except ValidationError as error:
-            _delete(body, error.errors()[0]["loc"])
-
-
-def _delete(container: Any, path: Sequence[str | int]) -> None:
-    """Delete the value at a path. Pydantic ends some paths with a type's name, which is ignored."""
-    step, *rest = path
-    value = container[step]
-    if rest and (rest[0] in value if isinstance(value, dict) else isinstance(rest[0], int)):
-        _delete(value, rest)
-    else:
-        del container[step]

@@ -13,7 +13,8 @@ from typing import TypeVar
 
 from lease_reaper.account.holders import Allocation, Holder, NodeAllocation
 from lease_reaper.account.naming import Reading, Tables, allocation_of
-from lease_reaper.account.snapshot import NodeSnapshot
+from lease_reaper.account.snapshot import KnownLeak, NodeSnapshot
+from lease_reaper.account.unexplained import BALANCE
 from lease_reaper.account.waiting import read_waiting
 from lease_reaper.kinds.registry import remote_kinds
 from lease_reaper.kinds.verdicts import Leak, Unknown
@@ -32,6 +33,8 @@ from lease_reaper.scanner.scaling import ScalingReader
 from lease_reaper.scanner.status import Tally
 
 T = TypeVar("T")
+# The leaks of each node: by the node's id, and then by subject.
+LeaksByNode = Mapping[str, Mapping[str, KnownLeak]]
 
 # An owner returns an unused lease within a second.
 _SECONDS_BETWEEN_CHECKS = 1.5
@@ -40,8 +43,14 @@ _SECONDS_BETWEEN_CHECKS = 1.5
 class AllocationReader:
     """Reads one cluster once. `done` and `nodes` show how far it has come."""
 
-    def __init__(self, session: Session, resource: str, most_to_ask: float) -> None:
-        """`most_to_ask` limits the raylets that are asked only for task names and dead actors."""
+    def __init__(
+        self, session: Session, resource: str, most_to_ask: float, leaks: LeaksByNode | None = None
+    ) -> None:
+        """`most_to_ask` limits the raylets that are asked only for task names and dead actors.
+
+        A caller that runs a scanner gives that scanner's `leaks`. No node is then judged here.
+        """
+        self._leaks = leaks
         self.nodes: list[Node] = []
         self.done = 0
         self._session, self._ray = session, session.ray
@@ -75,7 +84,7 @@ class AllocationReader:
         accounts = {x.id: self._account(x, readings[x.id], tables) for x in self.nodes}
 
         doubtful = [x for x in self.nodes if self._is_doubtful(accounts[x.id], readings, tables)]
-        if doubtful:
+        if doubtful and self._leaks is None:
             judged = await asyncio.gather(*(self._judge(x, readings[x.id]) for x in doubtful))
             # Read after the workers, so that an actor which was just placed is in the table.
             tables = replace(await self._read_tables(), running_tasks=tables.running_tasks)
@@ -159,6 +168,10 @@ class AllocationReader:
         self._most_to_ask -= bool(leases)
         has_its_turn = self._most_to_ask >= 0 or self._session.outlived_a_gcs(node)
         reading = Reading(dump, Load(available=dump.free, total=dump.total))
+        if self._leaks is not None:
+            reading = replace(reading, leaks=self._leaks.get(node.id, {}))
+            # Only the raylet can say whose a task is. The GCS has named the actors.
+            has_its_turn = len(listed) < len(leases)
         if is_unclear or (leases and has_its_turn):
             return await self._ask_raylet(node, reading)
         return reading
@@ -169,6 +182,8 @@ class AllocationReader:
 
     def _account(self, node: Node, reading: Reading, tables: Tables) -> NodeAllocation:
         account = allocation_of(node, self._resource, reading, tables)
+        if account.unaccounted and BALANCE in reading.leaks:
+            account = replace(account, unaccounted_is_a_leak=True)
         error = self._failures.get(node.id)
         return replace(account, error=error) if error else account
 

@@ -1,0 +1,78 @@
+"""Reads one cluster's `Allocation` for the commands that show it, with progress on stderr."""
+
+import asyncio
+import math
+
+from rich.console import Console
+
+from lease_reaper.account.holders import Allocation
+from lease_reaper.cli import wiring
+from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.reads.session import Session
+from lease_reaper.runtime import tasks
+from lease_reaper.runtime.signals import StopSignal
+from lease_reaper.scanner.allocation import AllocationReader
+from lease_reaper.settings import Settings
+from lease_reaper.views import table
+
+# When stderr is not a terminal, a line of progress is printed this often.
+_PROGRESS_LINE_SECONDS = 3
+
+
+async def read_allocation(
+    settings: Settings,
+    where: wiring.Where,
+    resource: str = "GPU",
+    most_to_ask: float = math.inf,
+    *,
+    quiet: bool = False,
+) -> Allocation:
+    """Read the cluster once. A read that fails is among the errors of the result.
+
+    `most_to_ask` limits the raylets that are asked only for task names. With `quiet`, as for a
+    server, no progress is shown and signals are left to the caller.
+    """
+    progress = _Progress(table.console(stderr=True))
+
+    async def read() -> Allocation:
+        try:
+            async with wiring.way_to(settings, where) as way, way.connect() as ray:
+                progress.reader = AllocationReader(Session(ray, way.tuning), resource, most_to_ask)
+                return await progress.reader.read()
+        except ReadError as error:
+            return Allocation(resource, errors=[error])
+
+    if quiet:
+        return await read()
+    reading, interrupted = asyncio.create_task(read()), asyncio.create_task(StopSignal().wait())
+    showing = asyncio.create_task(progress.show())
+    try:
+        await asyncio.wait([reading, interrupted], return_when=asyncio.FIRST_COMPLETED)
+        if reading.done():
+            return reading.result()
+        error = ReadError(Cause.PARTIAL, "The command was interrupted.")
+        return Allocation(resource, errors=[error])
+    finally:
+        await tasks.cancel(showing, reading)
+
+
+class _Progress:
+    """Shows progress on stderr: a spinner on a terminal, and otherwise a line every few seconds."""
+
+    def __init__(self, console: Console) -> None:
+        self.reader: AllocationReader | None = None
+        self._console = console
+
+    def __str__(self) -> str:
+        if not (self.reader and self.reader.nodes):
+            return "Connecting to the GCS"
+        return f"Read the dumps of {self.reader.done} of {len(self.reader.nodes)} nodes"
+
+    async def show(self) -> None:
+        while not self._console.is_terminal:
+            await asyncio.sleep(_PROGRESS_LINE_SECONDS)
+            self._console.print(f"{self}.")
+        with self._console.status(str(self)) as spinner:
+            while True:
+                await asyncio.sleep(0.1)
+                spinner.update(str(self))
