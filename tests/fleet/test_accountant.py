@@ -1,6 +1,7 @@
 """Tests of the accountant, beside a scanner, on the model of Ray."""
 
 import asyncio
+import contextlib
 
 import pytest
 
@@ -14,8 +15,8 @@ from lease_reaper.scanner.accountant import Accountant
 pytestmark = pytest.mark.looptime
 
 
-@pytest.fixture
-async def accountant(world, node):
+@contextlib.asynccontextmanager
+async def accounting(world):
     world.policy = Policy(Mode.AUDIT)
     world.start()
     accountant = Accountant(world.connect, Tuning(), 60, world.scanner.status)
@@ -28,29 +29,32 @@ def states(accountant):
     return {k: x for k, x in gpus_by_state(accountant.latest.nodes).items() if x}
 
 
-async def test_a_leak_shows_once_the_scanner_reports_it(world, node, accountant):
-    await asyncio.sleep(20)
-    assert states(accountant) == {"free": 2}
-    world.orphan(node)
-    await asyncio.sleep(130)
-    [finding] = world.scanner.status().findings
-    [holder] = [x for each in accountant.latest.nodes for x in each.holders]
-    assert (holder.kind, holder.id) == (finding.kind.name, finding.subject)
-    assert states(accountant) == {"free": 1, "leaked": 1}
+async def test_a_leak_shows_once_the_scanner_reports_it(world, node):
+    async with accounting(world) as accountant:
+        await asyncio.sleep(20)
+        assert states(accountant) == {"free": 2}
+        world.orphan(node)
+        await asyncio.sleep(130)
+        [finding] = world.scanner.status().findings
+        [holder] = [x for each in accountant.latest.nodes for x in each.holders]
+        assert (holder.kind, holder.id) == (finding.kind.name, finding.subject)
+        assert states(accountant) == {"free": 1, "leaked": 1}
 
 
-async def test_a_node_that_cannot_be_read_is_uninspected(node, accountant):
-    node.fault = ReadError(Cause.UNREACHABLE, "It cannot be reached.")
-    await asyncio.sleep(70)
-    assert states(accountant) == {"free": 1, "uninspected": 1}
+async def test_a_node_that_cannot_be_read_is_uninspected(world, node):
+    async with accounting(world) as accountant:
+        node.fault = ReadError(Cause.UNREACHABLE, "It cannot be reached.")
+        await asyncio.sleep(70)
+        assert states(accountant) == {"free": 1, "uninspected": 1}
 
 
-async def test_the_account_is_an_error_while_the_gcs_is_down_and_then_returns(world, accountant):
-    await asyncio.sleep(20)
-    world.gcs_is_up = False
-    world.break_connection()
-    await asyncio.sleep(1)
-    assert (accountant.latest.complete, accountant.latest.nodes) == (False, ())
-    world.gcs_is_up = True
-    await asyncio.sleep(30)
-    assert states(accountant) == {"free": 2}
+async def test_the_account_is_an_error_while_the_gcs_is_down_and_then_returns(world, node):
+    async with accounting(world) as accountant:
+        await asyncio.sleep(20)
+        world.gcs_is_up = False
+        world.break_connection()
+        await asyncio.sleep(1)
+        assert (accountant.latest.complete, accountant.latest.nodes) == (False, ())
+        world.gcs_is_up = True
+        await asyncio.sleep(30)
+        assert states(accountant) == {"free": 2}

@@ -73,7 +73,7 @@ def test_an_account_comes_back_from_its_report_whole():
         (Keeper, stored.StoredKeeper, set()),
         (Use, stored.StoredUse, set()),
         (NodeVerdict, stored.StoredVerdict, set()),
-        (Waiting, stored.StoredWaiting, set()),
+        (Waiting, stored.StoredWaiting, {"asked"}),
         (NodeAllocation, stored.StoredNode, {"node", "device_count"}),
     ],
 )

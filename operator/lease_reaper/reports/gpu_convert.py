@@ -7,6 +7,7 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
+from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -28,9 +29,11 @@ Plain = TypeVar("Plain")
 
 # etcd takes 1.5 MiB. The nodes get what the waiting work leaves, and their holders get the rest.
 MOST_BYTES = 1_100_000
-_MOST_BYTES_OF_WAITING = 150_000
+_MOST_BYTES_OF_WAITING, _MOST_BYTES_OF_OTHER_WAITING = 120_000, 30_000
 # Kept back from the list of nodes, so that even the largest cluster names its leaks.
 _LEAST_BYTES_OF_HOLDERS = 150_000
+# With less room than this a list is full, so no time is spent on entries that will not fit.
+_FULL_BYTES = 2000
 _MOST_WAITING, _MOST_SENTENCES, _MOST_MODELS, _MOST_CHARACTERS = 200, 20, 50, 1000
 
 
@@ -41,6 +44,7 @@ def status_of(allocation: Allocation) -> stored.GpuReportStatus:
         model = _cut(each.node.gpu_model)
         by_model[model if model in by_model or len(by_model) < _MOST_MODELS else None].append(each)
     waiting = _fitting(map(_store_waiting, _varied(allocation.waiting)), _MOST_BYTES_OF_WAITING)
+    others = map(_store_waiting, _varied(allocation.other_waiting))
     status = stored.GpuReportStatus(
         complete=allocation.complete,
         errors=[_store_error(each) for each in allocation.errors[:_MOST_SENTENCES]],
@@ -49,6 +53,8 @@ def status_of(allocation: Allocation) -> stored.GpuReportStatus:
         models=[stored.ModelCounts(model=key, **_counts(x)) for key, x in by_model.items()],
         waiting=waiting,
         waiting_count=len(allocation.waiting) + allocation.waiting_not_listed,
+        other_waiting=_fitting(others, _MOST_BYTES_OF_OTHER_WAITING),
+        other_waiting_count=len(allocation.other_waiting) + allocation.other_waiting_not_listed,
     )
     if not allocation.nodes:
         status.other_resources = [_cut(x) for x in allocation.other_resources[:_MOST_SENTENCES]]
@@ -77,6 +83,8 @@ def allocation_of(status: stored.GpuReportStatus) -> Allocation:
         errors=errors,
         waiting_not_listed=max(0, status.waiting_count - len(status.waiting)),
         notices=notices,
+        other_waiting=[_waiting(each) for each in status.other_waiting],
+        other_waiting_not_listed=max(0, status.other_waiting_count - len(status.other_waiting)),
     )
 
 
@@ -162,13 +170,19 @@ def _store_error(error: ReadError) -> stored.StoredError:
 def _store(model: type[Model], source: Any, **values: Any) -> Model:
     """Copy the fields that a dataclass shares with a model. Empty ones are left out."""
     fields = {}
-    for name, field in model.model_fields.items():
+    for name, default in _defaults(model):
         value = values[name] if name in values else getattr(source, name)
+        if value is None or value == default or value == ():
+            continue
         if name == "since":
-            value = timestamp(value) if value else None
-        if not (value is None or value == field.default or value in ((), [], {})):
-            fields[name] = number(value) if isinstance(value, float) else _cut(value)
+            value = timestamp(value)
+        fields[name] = number(value) if isinstance(value, float) else _cut(value)
     return model.model_validate(fields)
+
+
+@cache
+def _defaults(model: type[Stored]) -> list[tuple[str, object]]:
+    return [(k, x.get_default(call_default_factory=True)) for k, x in model.model_fields.items()]
 
 
 def _cut(value: Any) -> Any:
@@ -181,10 +195,12 @@ def _cut(value: Any) -> Any:
 def _fitting(entries: Iterable[Model], room: int) -> list[Model]:
     """The entries that fit in this many bytes. One that is too large is skipped."""
     kept = []
-    for entry in entries if room > 0 else ():
+    for entry in entries if room >= _FULL_BYTES else ():
         if (size := _size(entry)) <= room:
             kept.append(entry)
             room -= size
+        if room < _FULL_BYTES:
+            break
     return kept
 
 

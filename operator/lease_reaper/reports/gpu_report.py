@@ -65,6 +65,10 @@ class StoredUse(Stored):
     memory_mib: Amount | None = Field(default=None, alias="memoryMiB")
     # How long it had been idle at observedAt.
     idle_seconds: Amount | None = None
+    # Why the state is unknown.
+    reason: str | None = None
+    # An idle holder can be in the middle of one long call, which does not use the GPU.
+    is_in_a_call: bool = False
 
 
 class _OfAJob(Stored):
@@ -158,7 +162,7 @@ class StoredVerdict(Stored):
 
 
 class StoredWaiting(_OfAJob):
-    """An actor, a task or a placement group that waits for GPUs."""
+    """An actor, a task or a placement group that waits for resources."""
 
     # actor, task or placement-group.
     type: str = ""
@@ -171,6 +175,8 @@ class StoredWaiting(_OfAJob):
     application: str | None = None
     # Ray has no time for the request, so it has waited at least since the time given.
     since_is_first_seen: bool = False
+    # False if free resources would not start it.
+    needs_room: bool = True
     verdicts: list[StoredVerdict] = Field(default_factory=list)
 
 
@@ -199,9 +205,14 @@ class GpuReportStatus(Stored):
     nodes: list[StoredNode] = Field(default_factory=list)
     # How many nodes were left out to keep the report small.
     nodes_omitted: NonNegativeInt = 0
+    # The work that waits for GPUs.
     waiting: list[StoredWaiting] = Field(default_factory=list)
-    # How many requests wait, including those that are not listed.
+    # How many requests wait for GPUs, including those that are not listed.
     waiting_count: NonNegativeInt = 0
+    # The work that waits and wants no GPU.
+    other_waiting: list[StoredWaiting] = Field(default_factory=list)
+    # How many such requests there are, including those that are not listed.
+    other_waiting_count: NonNegativeInt = 0
     # The names of the resources that the nodes have. Stored only if no node has a GPU.
     other_resources: list[str] = Field(default_factory=list)
 
