@@ -4,7 +4,7 @@ A detached actor is meant to outlive its job, and another job may mean to use it
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from lease_reaper.account.last_use import seconds_without_a_call
 from lease_reaper.account.rays_own import read_rays_own
@@ -74,8 +74,8 @@ class ForgottenActor(AdviceKind):
     ) -> tuple[Waiting, ...]:
         # Only the lease itself says whether its resources are inside a bundle.
         held = snapshot.leases.get(subject, evidence).resources
-        others = cast("Resources", evidence.details.get("held_by_other_unused_actors", {}))
-        return _blocked_by(held, others, snapshot, waiting)
+        others = evidence.details.get("held_by_other_unused_actors")
+        return _blocked_by(held, others if isinstance(others, dict) else {}, snapshot, waiting)
 
 
 async def _unused_actors(snapshot: NodeSnapshot) -> Mapping[str, _Unused]:
