@@ -200,6 +200,17 @@ async def test_request_resources_keeps_only_the_nodes_that_it_needs(world, bundl
     assert await causes(world) == [[], *expected]
 
 
+@pytest.mark.parametrize(("overdue", "cause"), [(1, "request-resources"), (2, "unknown")])
+async def test_request_resources_is_blamed_for_no_more_overdue_nodes_than_it_could_fill(
+    world, overdue, cause
+):
+    """The busy node would do for the request, but the autoscaler may have chosen an idle one."""
+    busy, *_ = cluster(world, WORKERS, *[300] * overdue)
+    actor(world, busy)
+    request(world, {"GPU": 1}, 4)
+    assert await causes(world) == [[], *[[cause]] * overdue]
+
+
 async def test_request_resources_keeps_nothing_without_an_autoscaler(world):
     cluster(world, 10, autoscales=False)
     request(world, {"GPU": 4}, 1)
@@ -230,7 +241,10 @@ async def test_a_finished_rayjob_is_not_blamed_for_a_pod_that_is_about_to_go(wor
 
 @pytest.mark.parametrize(
     ("state", "why"),
-    [(10, "its limits are in a RayCluster"), (NodeActivity(None, ["Pulling."]), "Pulling.")],
+    [
+        (10, "Only a RayCluster has the scaling limits"),
+        (NodeActivity(None, ["Pulling."]), "Pulling."),
+    ],
 )
 async def test_by_address_an_unexplained_node_is_unknown_and_says_why(world, state, why):
     cluster(world, state)

@@ -4,16 +4,19 @@ With no autoscaler, KubeRay keeps `replicas` pods. The autoscaler removes a node
 idle for `idleTimeoutSeconds`, unless `minReplicas`, `request_resources` or waiting work needs it.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
 
 from lease_reaper.account.holders import Keeper
 from lease_reaper.model.autoscaler import Activity, NodeActivity
 from lease_reaper.model.facts import Node
-from lease_reaper.model.fit import Part, obstacle
+from lease_reaper.model.fit import Part, Request, Strategy, fits_on, obstacle
 from lease_reaper.model.kubernetes import FinishedJob, KubernetesView
 from lease_reaper.model.resources import Resources, added, beyond, common, describe
-from lease_reaper.model.rooms import Room
+from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import printable
 from lease_reaper.model.waiting import Waiting
 
@@ -22,7 +25,8 @@ FINISHED_RAYJOB = "finished-rayjob"
 _AUTOSCALER_DELAY_SECONDS = 30
 # Ray's idle time drifts a little from read to read. Rounding keeps a report from changing with it.
 _IDLE_SINCE_STEP_SECONDS = 5
-_MOST_SHAPES = 20
+# Limits on how much of a request, and of the waiting work, is tried on the nodes.
+_MOST_SHAPES, _MOST_BUNDLES = 20, 20_000
 
 
 class Keepers:
@@ -39,11 +43,13 @@ class Keepers:
     ) -> None:
         """`unused` has the work on each unused worker node. `activity` is None if it is unread."""
         self._work, self._activity, self._view, self._now = unused, activity, view, now
+        self._nodes = nodes
         self._states = activity.nodes if activity else {}
         self._groups = {group.name: group for group in view.groups} if view else {}
         self._pods = Counter(pod.group for pod in view.pods) if view else Counter()
         requested = activity.requested if activity else {}
-        self._bundles = [Part.of(dict(bundle)) for bundle in requested][:_MOST_SHAPES]
+        commonest = Counter(requested).most_common(_MOST_SHAPES)
+        self._bundles = Counter({Part.of(dict(bundle)): count for bundle, count in commonest})
         self._requested = added({k: x * n for k, x in each} for each, n in requested.items())
         self._needed_by_the_request = self._nodes_for_the_request(nodes) if requested else set()
         self._waiting: dict[Part, Waiting] = {}
@@ -85,11 +91,11 @@ class Keepers:
         if not (group := self._groups.get(node.worker_group or "")):
             return Keeper("unknown", self._why_no_group(), since=since)
         timeout = f"idleTimeoutSeconds: {group.idle_timeout_seconds:.0f}"
-        if state.idle_seconds <= group.idle_timeout_seconds + _AUTOSCALER_DELAY_SECONDS:
+        if not self._is_overdue(node):
             reason = f"it is idle, and the autoscaler waits for {timeout} before it removes a node"
             return Keeper("idle-timer", reason, since=since)
         # The autoscaler packs bundles in its own order, so it may keep other nodes than we expect.
-        if self._could_serve_the_request(node):
+        if self._could_serve_the_request(node) and self._request_fills_the_overdue_nodes:
             return self._request()
         room = _empty_room(node)
         if each := next((x for part, x in self._waiting.items() if not obstacle(part, room)), None):
@@ -105,7 +111,7 @@ class Keepers:
     def _why_no_group(self) -> str:
         if self._view:
             return "unknown: it is idle, and in no worker group of the RayCluster"
-        return "unknown: it is idle, and its limits are in a RayCluster, which was not read"
+        return "unknown: it is idle. Only a RayCluster has the scaling limits, and none was read"
 
     def _request(self) -> Keeper:
         reason = (
@@ -129,6 +135,20 @@ class Keepers:
                 lacking = beyond(lacking, node.resources)
                 needed.add(node.id)
         return needed
+
+    @cached_property
+    def _request_fills_the_overdue_nodes(self) -> bool:
+        """False if more nodes have outstayed their timeout than the request alone could keep."""
+        overdue = [
+            x for x in self._nodes if self._is_overdue(x) and self._could_serve_the_request(x)
+        ]
+        parts = tuple(islice(self._bundles.elements(), _MOST_BUNDLES))
+        return not fits_on(Request(parts, Strategy.PACK), Rooms(map(_empty_room, overdue[1:])))
+
+    def _is_overdue(self, node: Node) -> bool:
+        group = self._groups.get(node.worker_group or "")
+        timeout = group.idle_timeout_seconds if group else math.inf
+        return self._idle_seconds(node) > timeout + _AUTOSCALER_DELAY_SECONDS
 
     def _could_serve_the_request(self, node: Node) -> bool:
         room = _empty_room(node)
