@@ -85,6 +85,22 @@ async def test_an_actor_is_named_with_its_job_its_user_and_its_age(world):
     assert "detached actor cache runs here (job nightly, alice, for " in printed(await read(world))
 
 
+async def test_a_jobs_supervisor_is_shown_as_the_job_that_it_runs(world):
+    [node] = cluster(world, WORKERS)
+    world.jobs = {JOB: Job(JOB, True), "02000000": Job("02000000", False, "nightly", "alice")}
+    cpu_actor(world, node, {}, name="_ray_internal_job_actor_nightly", detached=True)
+    [kept] = await keepers(world)
+    assert kept["reason"] == "the entrypoint of a submitted job runs here"
+    assert (kept["job_id"], kept["submission_id"], kept["user"]) == ("02000000", "nightly", "alice")
+
+
+async def test_an_actor_that_ray_manages_is_called_rays_own(world):
+    [node] = cluster(world, WORKERS)
+    cpu_actor(world, node, {}, name="SERVE_PROXY_ACTOR", namespace="serve", detached=True)
+    [kept] = await keepers(world)
+    assert kept["reason"] == "Ray Serve's own actor SERVE_PROXY_ACTOR runs here"
+
+
 async def test_a_node_that_uses_a_gpu_has_no_keepers_and_costs_no_read(world):
     [node] = cluster(world, WORKERS, min_replicas=1)
     actor(world, node)

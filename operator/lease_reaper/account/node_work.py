@@ -10,6 +10,8 @@ from lease_reaper.account.holders import Keeper, NodeAllocation
 from lease_reaper.account.naming import Reading, Tables
 from lease_reaper.model.autoscaler import NodeActivity
 from lease_reaper.model.facts import Actor, PlacementGroup, WorkerRow
+from lease_reaper.model.jobs import submission_run_by
+from lease_reaper.model.rays_own import Manager
 from lease_reaper.model.resources import Name, added, describe
 from lease_reaper.model.text import printable, short
 from lease_reaper.model.waiting import Type
@@ -46,7 +48,8 @@ class NodeWork:
 
     def on(self, node_id: str, reading: Reading, activity: NodeActivity | None) -> list[Keeper]:
         """The work on one node. `activity` is None if Ray has not said whether the node is idle."""
-        actors = map(_actor, self.tables.actors_by_node.get(node_id, ()))
+        here = self.tables.actors_by_node.get(node_id, ())
+        actors = (_actor(x, self.tables.rays_own.manager_of_actor(x)) for x in here)
         bundles = (_bundle(group, node_id) for group in self._groups.get(node_id, ()))
         # A dump is up to ten seconds old, so its tasks may have ended.
         tasks = self._tasks(reading) if not activity or activity.has_busy_workers else ()
@@ -86,7 +89,12 @@ class NodeWork:
 
     def _with_user(self, keeper: Keeper) -> Keeper:
         job = self.tables.jobs.get(keeper.job_id or "")
-        return replace(keeper, submission_id=job.submission_id, user=job.user) if job else keeper
+        if keeper.submission_id:
+            jobs = self.tables.jobs.values()
+            job = next((x for x in jobs if x.submission_id == keeper.submission_id), None)
+        if job is None:
+            return keeper
+        return replace(keeper, job_id=job.id, submission_id=job.submission_id, user=job.user)
 
 
 def has_primary_objects(reading: Reading, activity: NodeActivity | None) -> bool:
@@ -97,13 +105,19 @@ def has_primary_objects(reading: Reading, activity: NodeActivity | None) -> bool
     return activity.stores_objects and (is_the_only_reason or reading.dump.primary_object_bytes > 0)
 
 
-def _actor(actor: Actor) -> Keeper:
+def _actor(actor: Actor, manager: Manager | None) -> Keeper:
     name = actor.name or actor.class_name
+    keeper = Keeper("actor", "", name, actor.id, actor.job_id, since=actor.started or None)
+    if submission_id := submission_run_by(actor):
+        # A supervisor's own job id is that of the dashboard agent that started it.
+        reason = "the entrypoint of a submitted job runs here"
+        return replace(keeper, reason=reason, job_id=None, submission_id=submission_id)
     what = f"{'detached ' * actor.detached}actor {printable(name, 60)}"
     if actor.deployment:
         what = f"a replica of the Serve deployment {printable(actor.deployment, 60)}"
-    reason = f"{what} runs here"
-    return Keeper("actor", reason, name, actor.id, actor.job_id, since=actor.started or None)
+    elif manager:
+        what = f"Ray {manager.title()}'s own actor {printable(name, 60)}"
+    return replace(keeper, reason=f"{what} runs here")
 
 
 def _bundle(group: PlacementGroup, node_id: str) -> Keeper:

@@ -14,10 +14,10 @@ from typing import NamedTuple
 from lease_reaper.account.kubernetes_notices import JOINING_SECONDS, stuck_upgrade, trouble_of
 from lease_reaper.model.autoscaler import Autoscaler
 from lease_reaper.model.facts import Node
-from lease_reaper.model.fit import Request, fits_on, obstacle
+from lease_reaper.model.fit import Part, Request, fits_on, misfit, obstacle
 from lease_reaper.model.kubernetes import KubernetesView, PodState, WorkerGroup
 from lease_reaper.model.labels import NODE_ID_LABEL
-from lease_reaper.model.resources import Resources, describe, plain, shape
+from lease_reaper.model.resources import Name, Resources, describe, is_a_node_address, plain, shape
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import counted, printable
 from lease_reaper.model.waiting import WaitCause, Waiting
@@ -129,7 +129,7 @@ class Scaling:
 
     def _answer(self, waiting: Waiting) -> _Answer | None:
         request, view = waiting.request, self.view
-        if request.node_id:
+        if request.node_id or all(map(_is_tied_to_a_node, request.parts)):
             return None
         if view is None:
             return self._from_ray_alone(request)
@@ -141,9 +141,13 @@ class Scaling:
         useful = [x for x in self._growths if _helps(request, x.declared)]
         if fits_on(request, self._with_allowed) and useful:
             return self._about_pods(view, coming) if coming else self._about_room_to_grow(useful)
-        limited = [each for each in useful if each.group.max_replicas is not None]
-        if fits_on(request, self._with_any_number) and limited:
-            return _Answer(ScalingCause.MAX_REPLICAS, _named(map(_limit, limited), " and "))
+        if (stuck := misfit(request, self._with_any_number)) is None:
+            limits = _named(
+                (_limit(x) for x in useful if x.group.max_replicas is not None), " and "
+            )
+            return _Answer(ScalingCause.MAX_REPLICAS, limits) if limits else None
+        if _is_tied_to_a_node(stuck.part):
+            return None
         offers = _named((_offer(each.group) for each in self._growths), ", ")
         clause = f"no worker group declares what it needs, so no node will be added ({offers})"
         cause = ScalingCause.NO_GROUP_FITS if waiting.cause in _NO_NODE else None
@@ -247,6 +251,13 @@ def _like(node: Node, resources: Resources, labels: Mapping[str, str]) -> Room:
     """An empty node like this one, without its address and its id."""
     shared = {key: value for key, value in node.labels.items() if key != NODE_ID_LABEL}
     return _room({**resources, **plain(node.resources)}, {**labels, **shared})
+
+
+def _is_tied_to_a_node(part: Part) -> bool:
+    """Whether a part names a node's address, a node's id or a bundle. No new node has those."""
+    rules = (rule for selector in part.selectors for rule in selector)
+    names = (is_a_node_address(name) or Name.parse(name).group_id for name, _ in part.amounts)
+    return any(names) or any(rule.key == NODE_ID_LABEL and not rule.negated for rule in rules)
 
 
 def _helps(request: Request, room: Room) -> bool:

@@ -29,6 +29,7 @@ from lease_reaper.reads.session import Session
 from lease_reaper.scanner.coverage import FailedReads
 from lease_reaper.scanner.judging import Judgement, judge_node
 from lease_reaper.scanner.open_findings import OpenFindings
+from lease_reaper.scanner.optional_reads import OptionalReads
 from lease_reaper.scanner.scaling import ScalingReader
 from lease_reaper.scanner.status import Tally
 
@@ -56,7 +57,7 @@ class AllocationReader:
         self._session, self._ray = session, session.ray
         self._resource = resource
         self._most_to_ask = most_to_ask
-        self._errors: list[ReadError] = []
+        self._optional = OptionalReads()
         self._failures: dict[str, ReadError] = {}
 
     async def read(self) -> Allocation:
@@ -97,21 +98,13 @@ class AllocationReader:
             list(accounts.values()),
             self._blame_leaks(wanting.all, accounts, readings),
             names,
-            self._errors,
+            self._optional.errors,
             waiting_not_listed=sum(wanting.not_listed.values()),
             other_waiting=others.all,
             other_waiting_not_listed=sum(others.not_listed.values()),
             rooms=list(waiting.rooms.by_id.values()),
         )
-        return await ScalingReader(self._session, readings, tables).explain(allocation)
-
-    async def _optional(self, read: Awaitable[T], fallback: T) -> T:
-        """Make a read that the rest of the answer can do without. A failure is still reported."""
-        try:
-            return await read
-        except ReadError as error:
-            self._errors.append(error.without_traceback())
-            return fallback
+        return await ScalingReader(self._session, everywhere, readings, tables).explain(allocation)
 
     async def _read_tables(self) -> Tables:
         actors = self._session.known_actors = LiveActors(await self._ray.live_actors(whole=True))

@@ -6,9 +6,8 @@ Each read is made only if it is needed. A failure is reported, and the rest of t
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from lease_reaper.account.holders import Allocation, Keeper
 from lease_reaper.account.keepers import Keepers
@@ -23,8 +22,7 @@ from lease_reaper.model.kubernetes import KubernetesView
 from lease_reaper.model.waiting import Waiting
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock, tasks
-
-T = TypeVar("T")
+from lease_reaper.scanner.optional_reads import OptionalReads
 
 # The most raylets that are asked for their tasks, and the most workers for their objects.
 _MOST_TO_ASK = 64
@@ -33,22 +31,29 @@ _MOST_TO_ASK = 64
 class ScalingReader:
     """Makes these reads once, for one answer."""
 
-    def __init__(self, session: Session, readings: Mapping[str, Reading], tables: Tables) -> None:
+    def __init__(
+        self,
+        session: Session,
+        nodes: Iterable[Node],
+        readings: Mapping[str, Reading],
+        tables: Tables,
+    ) -> None:
         self._session, self._ray = session, session.ray
         self._readings, self._tables = dict(readings), tables
-        self._errors: list[ReadError] = []
+        self._nodes = {node.id: node for node in nodes}
+        self._optional = OptionalReads()
 
     async def explain(self, allocation: Allocation) -> Allocation:
-        nodes = await self._session.nodes.recent()
+        nodes = list(self._nodes.values())
         view = await self._optional(self._ray.kubernetes(), None)
         accounts, waiting = allocation.nodes, [*allocation.waiting, *allocation.other_waiting]
         unused = [x.node for x in accounts if uses_none(x, self._readings[x.node.id], self._tables)]
-        kept = await self._keepers(unused, nodes, view, waiting) if unused else {}
+        kept = await self._keepers(unused, view, waiting) if unused else {}
         if any(map(could_use_a_new_node, waiting)):
             autoscaler = await self._optional(self._ray.autoscaler(), Autoscaler())
-            known = list(nodes.values()), allocation.rooms, view, autoscaler, clock.wall_time()
+            known = nodes, allocation.rooms, view, autoscaler, clock.wall_time()
             waiting = Scaling(*known).follow(waiting)
-        said = notices(view, list(nodes.values()), clock.wall_time()) if view else []
+        said = notices(view, nodes, clock.wall_time()) if view else []
         return replace(
             allocation,
             nodes=[
@@ -57,20 +62,12 @@ class ScalingReader:
             waiting=waiting[: len(allocation.waiting)],
             other_waiting=waiting[len(allocation.waiting) :],
             notices=[*allocation.notices, *said],
-            errors=[*allocation.errors, *self._errors],
+            errors=[*allocation.errors, *self._optional.errors],
         )
-
-    async def _optional(self, read: Awaitable[T], fallback: T) -> T:
-        try:
-            return await read
-        except ReadError as error:
-            self._errors.append(error.without_traceback())
-            return fallback
 
     async def _keepers(
         self,
         unused: Sequence[Node],
-        nodes: Mapping[str, Node],
         view: KubernetesView | None,
         waiting: Sequence[Waiting],
     ) -> dict[str, list[Keeper]]:
@@ -80,10 +77,10 @@ class ScalingReader:
         workers = [node for node in unused if not node.is_head]
         await self._read_tasks(workers, states)
         storing = {x.id for x in workers if has_primary_objects(readings[x.id], states.get(x.id))}
-        owners = await self._optional(self._object_owners(storing, nodes), {}) if storing else {}
+        owners = await self._optional(self._object_owners(storing), {}) if storing else {}
         finder = NodeWork(self._tables, owners)
         work = {x.id: finder.on(x.id, readings[x.id], states.get(x.id)) for x in workers}
-        keepers = Keepers(list(nodes.values()), work, activity, view, waiting, clock.wall_time())
+        keepers = Keepers([*self._nodes.values()], work, activity, view, waiting, clock.wall_time())
         return {node.id: keepers.of(node) for node in unused}
 
     async def _read_tasks(self, nodes: Sequence[Node], states: Mapping[str, NodeActivity]) -> None:
@@ -105,21 +102,19 @@ class ScalingReader:
             by_worker = {task.worker_id: task for task in running if task.worker_id}
             self._tables = replace(self._tables, running_tasks=by_worker)
 
-    async def _object_owners(
-        self, node_ids: set[str], nodes: Mapping[str, Node]
-    ) -> dict[str, dict[WorkerRow, int]]:
+    async def _object_owners(self, node_ids: set[str]) -> dict[str, dict[WorkerRow, int]]:
         """Ask the drivers, who own most objects, and then other workers if that was not enough."""
         owners: dict[str, dict[WorkerRow, int]] = defaultdict(dict)
 
         async def ask(row: WorkerRow) -> None:
             # Workers come and go. If the owner is not found, the keeper says so.
             with contextlib.suppress(ReadError):
-                objects = await self._ray.owned_objects(nodes[row.node_id or ""], row)
+                objects = await self._ray.owned_objects(self._nodes[row.node_id or ""], row)
                 for node_id in node_ids & objects.bytes_by_node.keys():
                     owner = replace(row, job_id=objects.job_id)
                     owners[node_id][owner] = objects.bytes_by_node[node_id]
 
-        rows = [row for row in await self._ray.live_workers() if row.node_id in nodes]
+        rows = [row for row in await self._ray.live_workers() if row.node_id in self._nodes]
         rows.sort(key=lambda row: row.id not in self._tables.actors.bound)
         for drivers in (True, False):
             if node_ids - owners.keys():
