@@ -144,7 +144,7 @@ def _holders(holders: Sequence[Holder], now: float, *, inside: bool) -> Iterator
     def row_key(x: Holder) -> tuple[object, ...]:
         own = x.id if x.inside or x.type is Type.LEAK else None
         trouble = not x.has_a_leak, allocation_use.rank(x.use), not x.may_be_forgotten
-        return *trouble, x.type, x.deployment or x.name, x.job_id or "", x.starting, own or ""
+        return *trouble, x.type, _name(x), x.job_id or "", x.starting, own or ""
 
     rows = [list(alike) for _, alike in groupby(sorted(holders, key=row_key), row_key)]
     most = _MAX_INSIDE if inside else _MAX_HOLDERS
@@ -191,7 +191,11 @@ def _row(holder: Holder, count: int, now: float, *, inside: bool) -> Text:
 
 
 def _name(each: Holder | Waiting) -> str:
-    return f"Serve {each.deployment}" if each.deployment else each.name
+    if not each.deployment:
+        return each.name
+    # Serve calls an application `default` unless it is given a name.
+    application = f" ({each.application})" if each.application not in (None, "default") else ""
+    return f"Serve {each.deployment}{application}"
 
 
 def _cell(text: str, width: int, suffix: str = "") -> str:
