@@ -13,7 +13,7 @@ tests:
         exp_alerts:
           - exp_labels: &warning {namespace: n, ray_io_cluster: bad, severity: warning}
             exp_annotations:
-              summary: A leak in n/bad has not been reaped.
+              summary: A leak in n/bad has not been reaped. To see why, run `lease-reaper report raycluster/bad -n n`.
               runbook: docs/runbook.md#rayleaseleak
 
   - interval: 1m
@@ -35,13 +35,28 @@ tests:
     input_series:
       - {series: 'lease_reaper_blocked_requests{namespace="n", ray_io_cluster="bad", kind="stale-lease"}', values: 0 1x9 0x9}
       - {series: 'lease_reaper_blocked_requests{namespace="n", ray_io_cluster="good", kind="forgotten-actor"}', values: 1x19}
+      - {series: 'lease_reaper_leaked_resources{namespace="n", ray_io_cluster="bad", kind="stale-lease", resource="GPU"}', values: 0 2x4 0x14}
+      - {series: 'lease_reaper_leaked_resources{namespace="n", ray_io_cluster="bad", kind="zombie-actor", resource="GPU"}', values: 0 0.5x4 0x14}
+      - {series: 'lease_reaper_leaked_resources{namespace="n", ray_io_cluster="bad", kind="stale-lease", resource="CPU"}', values: 0 7x9 0x9}
+      - {series: 'lease_reaper_leaked_resources{namespace="n", ray_io_cluster="good", kind="stale-lease", resource="GPU"}', values: 1x19}
     alert_rule_test:
       - alertname: RayLeaseLeakBlocksWork
         eval_time: 2m
         exp_alerts:
           - exp_labels: {namespace: n, ray_io_cluster: bad, severity: critical}
             exp_annotations:
-              summary: Work in n/bad waits for what a leak holds.
+              summary: >-
+                Work in n/bad waits for leaked resources, with 2.5 GPU leaked in all.
+                To check, run `lease-reaper scan raycluster/bad -n n`. Add --enforce to reap the leaks that it proves.
+              runbook: docs/runbook.md#rayleaseleakblockswork
+      - alertname: RayLeaseLeakBlocksWork
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {namespace: n, ray_io_cluster: bad, severity: critical}
+            exp_annotations:
+              summary: >-
+                Work in n/bad waits for leaked resources other than GPUs.
+                To check, run `lease-reaper scan raycluster/bad -n n`. Add --enforce to reap the leaks that it proves.
               runbook: docs/runbook.md#rayleaseleakblockswork
       - {alertname: RayLeaseLeakBlocksWork, eval_time: 7m}
 
@@ -72,7 +87,7 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: n, ray_io_cluster: bad, severity: critical}
             exp_annotations:
-              summary: Kills in n/bad are held until the breaker is reset.
+              summary: Nothing in n/bad is reaped until its breaker is reset.
               runbook: docs/runbook.md#rayleasebreakeropen
       - {alertname: RayLeaseBreakerOpen, eval_time: 7m}
 
@@ -178,3 +193,44 @@ tests:
             exp_annotations:
               summary: A GPU in n/bad is free, but other work has taken its node's CPUs.
               runbook: docs/runbook.md#raygpustarved
+
+  # In `good`, advice blocks nothing, or only briefly, and what a leak blocks has another alert.
+  - interval: 1m
+    input_series:
+      - {series: 'lease_reaper_blocked_requests{namespace="n", ray_io_cluster="bad", kind="forgotten-actor"}', values: 2x10 0x10}
+      - {series: 'lease_reaper_blocked_requests{namespace="n", ray_io_cluster="bad", kind="pinned-arguments"}', values: 0x20}
+      - {series: 'lease_reaper_findings{namespace="n", ray_io_cluster="bad", kind="pinned-arguments", outcome="advice"}', values: 0x10 1x10}
+      - {series: 'lease_reaper_findings{namespace="n", ray_io_cluster="good", kind="forgotten-actor", outcome="advice"}', values: 1x20}
+      - {series: 'lease_reaper_blocked_requests{namespace="n", ray_io_cluster="good", kind="forgotten-actor"}', values: 0x3 1x3 0x14}
+      - {series: 'lease_reaper_blocked_requests{namespace="n", ray_io_cluster="good", kind="stale-lease"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: RayWorkBlocked, eval_time: 4m}
+      - alertname: RayWorkBlocked
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {namespace: n, ray_io_cluster: bad, kind: forgotten-actor, severity: warning}
+            exp_annotations:
+              summary: Work in n/bad is blocked, and the advice forgotten-actor says why. To read it, run `lease-reaper report raycluster/bad -n n`.
+              runbook: docs/runbook.md#rayworkblocked
+      - alertname: RayWorkBlocked
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {namespace: n, ray_io_cluster: bad, kind: pinned-arguments, severity: warning}
+            exp_annotations:
+              summary: Work in n/bad is blocked, and the advice pinned-arguments says why. To read it, run `lease-reaper report raycluster/bad -n n`.
+              runbook: docs/runbook.md#rayworkblocked
+
+  - interval: 1m
+    input_series:
+      - {series: 'lease_reaper_findings{namespace="n", ray_io_cluster="bad", kind="idle-gpu", outcome="advice"}', values: 1x10 0x10}
+      - {series: 'lease_reaper_findings{namespace="n", ray_io_cluster="good", kind="idle-gpu", outcome="advice"}', values: 0x20}
+      - {series: 'lease_reaper_findings{namespace="n", ray_io_cluster="good", kind="stale-request", outcome="advice"}', values: 1x20}
+    alert_rule_test:
+      - alertname: RayGpuIdle
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {namespace: n, ray_io_cluster: bad, severity: info}
+            exp_annotations:
+              summary: GPUs in n/bad are held but do no work. To see whose they are, run `lease-reaper report raycluster/bad -n n`.
+              runbook: docs/runbook.md#raygpuidle
+      - {alertname: RayGpuIdle, eval_time: 13m}

@@ -24,7 +24,11 @@ def prometheus(folder, **jobs):
         {"job_name": job, "honor_labels": True, "static_configs": [{"targets": targets}]}
         for job, targets in jobs.items()
     ]
-    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": scrapes}
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "scrape_configs": scrapes,
+        "rule_files": [str(CHART / "files/alerts.yaml")],
+    }
     (folder / "prometheus.json").write_text(json.dumps(config))
     address = f"127.0.0.1:{free_port()}"
     flags = ("--config.file=prometheus.json", "--storage.tsdb.path=tsdb", "--log.level=error")
@@ -46,6 +50,16 @@ class Prometheus:
         """Wait until every target has been scraped after this call, and that many are up."""
         scraped = f"sum(up) and min(timestamp(up)) > {time.time()}"
         until(lambda: self.query(scraped) == {"": targets}, "a scrape of each target")
+
+    def until_alert(self, name, state=None):
+        """Wait for an alert of the chart, which by default may still be pending, and return it."""
+
+        def found():
+            alerts = json.loads(get(f"{self._url}/alerts")[1])["data"]["alerts"]
+            named = (each for each in alerts if each["labels"]["alertname"] == name)
+            return next((each for each in named if state in (None, each["state"])), None)
+
+        return until(found, f"the alert {name}")
 
     def dashboard(self, cluster=".*", step=BAR):
         """Each panel's result by its title or, for a table of several queries, by its column."""

@@ -6,18 +6,28 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "A leak in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} has not been reaped."
+          summary: >-
+            A leak in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} has not been reaped. To see why, run
+            `lease-reaper report raycluster/{{ $labels.ray_io_cluster }} -n {{ $labels.namespace }}`.
           runbook: docs/runbook.md#rayleaseleak
       - alert: RayLeaseLeakBlocksWork
-        # These are the kinds of leak. The other kinds are only advice.
+        # The value is the number of leaked GPUs, which is 0 if only other resources have leaked.
+        # The kinds are those of leaks. The other kinds are only advice.
         expr: >-
-          sum by (namespace, ray_io_cluster) (
+          (
+            sum by (namespace, ray_io_cluster) (lease_reaper_leaked_resources{resource="GPU"})
+            or 0 * sum by (namespace, ray_io_cluster) (lease_reaper_blocked_requests)
+          ) and sum by (namespace, ray_io_cluster) (
             lease_reaper_blocked_requests{kind=~"stale-lease|zombie-actor|unresponsive-worker|unreachable-actor|orphaned-task|leaked-bundle|unaccounted-resources|ghost-lease|lingering-worker|orphan-child"}
           ) > 0
         for: 15s
         labels: {severity: critical}
         annotations:
-          summary: "Work in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} waits for what a leak holds."
+          summary: >-
+            Work in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} waits for
+            {{ if eq $value 0.0 }}leaked resources other than GPUs{{ else }}leaked resources, with {{ printf "%.4g" $value }} GPU leaked in all{{ end }}.
+            To check, run `lease-reaper scan raycluster/{{ $labels.ray_io_cluster }} -n {{ $labels.namespace }}`.
+            Add --enforce to reap the leaks that it proves.
           runbook: docs/runbook.md#rayleaseleakblockswork
       - alert: RayLeaseReaped
         # The second case covers a reap before the first scrape, which `increase` would miss.
@@ -45,7 +55,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "Kills in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} are held until the breaker is reset."
+          summary: "Nothing in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} is reaped until its breaker is reset."
           runbook: docs/runbook.md#rayleasebreakeropen
       - alert: RayClusterNotInspected
         # This fires in three cases:
@@ -94,3 +104,30 @@ groups:
         annotations:
           summary: "A GPU in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} is free, but other work has taken its node's CPUs."
           runbook: docs/runbook.md#raygpustarved
+      - alert: RayWorkBlocked
+        # Every kind of advice counts, except `starved-gpu`, which has the alert above. The last two
+        # kinds always block work, even where Ray does not say which.
+        expr: >-
+          sum by (namespace, ray_io_cluster, kind) (
+            lease_reaper_blocked_requests{kind!~"starved-gpu|stale-lease|zombie-actor|unresponsive-worker|unreachable-actor|orphaned-task|leaked-bundle|unaccounted-resources|ghost-lease|lingering-worker|orphan-child"}
+          ) > 0
+          or sum by (namespace, ray_io_cluster, kind) (
+            lease_reaper_findings{kind=~"pinned-arguments|unschedulable-request"}
+          ) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Work in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} is blocked, and the advice {{ $labels.kind }} says why.
+            To read it, run `lease-reaper report raycluster/{{ $labels.ray_io_cluster }} -n {{ $labels.namespace }}`.
+          runbook: docs/runbook.md#rayworkblocked
+      - alert: RayGpuIdle
+        # The advice itself is given only after 30 idle minutes.
+        expr: sum by (namespace, ray_io_cluster) (lease_reaper_findings{kind="idle-gpu"}) > 0
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: >-
+            GPUs in {{ $labels.namespace }}/{{ $labels.ray_io_cluster }} are held but do no work.
+            To see whose they are, run `lease-reaper report raycluster/{{ $labels.ray_io_cluster }} -n {{ $labels.namespace }}`.
+          runbook: docs/runbook.md#raygpuidle
