@@ -4,7 +4,9 @@ import csv
 import json
 import sys
 import time
+from collections import Counter
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -45,12 +47,17 @@ def test_a_stored_report_opens_whole_and_its_history_carries_on(site, version):
         site.until_condition("Inspected", "Dormant")
     history = ("totals", "reclaimedGPUs", "recentReaps", "countedSidecarReaps")
     after = site.report()["status"]
+    would_reap = [each for each in stored["findings"] if each["outcome"] == "would-reap"]
+    endings = Counter(stored["totals"].pop("wouldBeReaps", {}))
+    endings["cluster-gone"] += len(would_reap)
+    assert after["totals"].pop("wouldBeReaps", {}) == +endings
     assert [after[field] for field in history] == [stored[field] for field in history]
     # The report belonged to an earlier cluster, so its current leaks have become past findings.
     leaks = [each for each in stored["findings"] if each["outcome"] != "advice"]
     ended, earlier = after["pastFindings"][: len(leaks)], after["pastFindings"][len(leaks) :]
     assert earlier == stored["pastFindings"]
-    assert [each | {"ended": None} for each in ended] == [each | {"ended": None} for each in leaks]
+    closed = {"ended": ANY, "ending": "cluster-gone"}
+    assert ended == [each | closed for each in leaks]
 
 
 def test_the_four_formats_and_the_kubectl_plugin(site):
@@ -127,7 +134,8 @@ async def test_a_report_is_written_only_on_a_change_or_at_the_heartbeat(site, ap
     )
 
     async def writes_after(second, mode):
-        moving = {"lastScanTime": timestamp(second), "totals": {"leakedSeconds": {"GPU": second}}}
+        totals = {"leakedSeconds": {"GPU": second}, "watchedSeconds": second}
+        moving = {"lastScanTime": timestamp(second), "totals": totals}
         await file.write(ReportStatus(mode=mode, **moving))
         return site.report()["metadata"]["generation"]
 

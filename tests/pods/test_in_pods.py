@@ -77,9 +77,9 @@ def test_by_name_from_a_laptop_with_nothing_installed(kube, start_ray, tmp_path)
         assert [each["name"] for each in finding["blocks"]] == ["B"]
 
         kube.kubectl("annotate", "raycluster/chat-1", f"{PAUSE}=2999-01-01T00:00:00Z")
-        assert "Held (paused)" in me.run("scan", name, "--enforce", **QUICK).stdout
+        assert "Not killed (paused)" in me.run("scan", name, "--enforce", **QUICK).stdout
         kube.kubectl("annotate", "--overwrite", "raycluster/chat-1", f"{PAUSE}=tomorrow")
-        assert "Held (policy-unknown)" in me.run("scan", name, "--enforce", **QUICK).stdout
+        assert "killed (policy-unknown)" in me.run("scan", name, "--enforce", **QUICK).stdout
         kube.kubectl("annotate", "raycluster/chat-1", f"{PAUSE}-")
         assert me.run("scan", "raycluster/chat-1", "--enforce", **QUICK).returncode == 0
         assert ray.until_started("B") != orphan

@@ -76,7 +76,10 @@ class TestScan:
 
         code, world = scan_the_model(monkeypatch, arrange, mode="enforce")
         assert (code, world.kills) == (scan.LEAK, [])
-        assert "the GCS says that the worker is dead. Held (dead-in-gcs)" in capsys.readouterr().out
+        assert (
+            "the GCS says that the worker is dead. Not killed (dead-in-gcs)"
+            in capsys.readouterr().out
+        )
 
     def test_scan_waits_for_a_leak_that_an_earlier_dump_left_unlisted(self, monkeypatch):
         def arrange(world, node):

@@ -6,9 +6,11 @@ from collections import Counter
 
 import pytest
 
+from lease_reaper.model.endings import Ending
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Mode, Policy
+from lease_reaper.scanner.events import FindingCleared
 from tests.support.connection import Connection
 from tests.support.model import GPU, World
 from tests.support.seeds import seeds
@@ -77,7 +79,6 @@ class History:
                 tasks.create_task(self._tell(chance.choice(stories), chance))
         self.world.storms = False
         await asyncio.sleep(CALM)
-        await self.world.close()
 
     async def _tell(self, story, chance):
         await asyncio.sleep(chance.uniform(0, STORM))
@@ -103,3 +104,11 @@ async def test_every_leak_and_nothing_else_is_reaped_and_an_audit_says_the_same(
     assert not any(process.alive for process in leaks)
     assert audited.world.kills == []
     assert audited.judged(Outcome.WOULD_REAP) == enforced.judged(Outcome.REAPED)
+    # No true leak is said to have been healthy, even as a person ends it.
+    for process in audited.stories.leaked_at:
+        audited.world.end(process)
+    await audited.world.run(60)
+    cleared = [each.finding for each in audited.world.heard(FindingCleared)]
+    endings = {x.subject: x.ending for x in cleared if x.would_reap_since}
+    assert endings == {process.id: Ending.WORKER_GONE for process in audited.stories.leaked_at}
+    await asyncio.gather(enforced.world.close(), audited.world.close())

@@ -9,6 +9,7 @@ from aiohttp.test_utils import TestServer
 from prometheus_client import generate_latest
 
 from lease_reaper.controller.sidecars import ask_sidecar
+from lease_reaper.model.jobs import Job
 from lease_reaper.model.policy import Policy
 from lease_reaper.reports.build import fits_a_report
 from lease_reaper.sidecar.findings_endpoint import FindingsEndpoint
@@ -18,9 +19,9 @@ from lease_reaper.views.metrics import Metrics
 from tests.sidecar.test_policy import ENFORCE, source_after
 from tests.simulation.platform import on_virtual_time
 from tests.simulation.test_operator import Scenario, scenario
-from tests.support.model import GPU, World
+from tests.support.model import GPU, JOB, World
 
-NAMES = ("SecretModel", "secret-waiter")
+NAMES = ("SecretModel", "secret-waiter", "secret-job", "secret-user", "EndedModel")
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +29,14 @@ def statuses():
     async def leak_that_blocks_an_actor():
         world = World()
         world.policy, node = Policy(), world.add_node()
-        world.orphan(node, function=f"{NAMES[0]}.__init__")
+        world.jobs = {JOB: Job(JOB, submission_id=NAMES[2], user=NAMES[3])}
+        world.orphan(node, function=f"{NAMES[0]}.__init__", job_id=JOB)
+        ends = world.orphan(node, function=f"{NAMES[4]}.__init__", job_id=JOB)
         waiter = world.waiting_actor(node, GPU)
         world.actors[waiter] = replace(world.actors[waiter], name=NAMES[1])
         node.live_requests.append(GPU)
+        await world.run(60)
+        world.end(ends)
         status = await world.run(60)
         await world.close()
         return status
@@ -60,9 +65,11 @@ async def test_findings_have_names_only_with_the_key_but_always_show_the_leak(
     app = http.application(Metrics(statuses), findings=endpoint.handle)
     async with TestServer(app, host="127.0.0.1") as server:
         text = (await ask_sidecar("127.0.0.1", key, server.port)).decode()
-    assert [name in text for name in NAMES] == [has_names] * 2
+    assert [name in text for name in NAMES] == [has_names] * len(NAMES)
     [finding] = json.loads(text)["findings"]
     assert (finding["outcome"], fits_a_report(finding)) == ("would-reap", True)
+    [ended] = json.loads(text)["ended"]
+    assert (ended["ending"], fits_a_report(ended)) == ("worker-gone", True)
 
 
 def test_the_metrics_have_no_actor_or_class_names(statuses):

@@ -7,12 +7,24 @@ from datetime import UTC, datetime
 import pytest
 
 from lease_reaper.kube.annotations import PREFIX, Annotations, read_annotations
+from lease_reaper.model.jobs import Job
+from lease_reaper.model.names import ClusterNames
 from lease_reaper.model.policy import Mode, Policy
+from lease_reaper.model.waiting import Type, Waiting
 from lease_reaper.reports import build
+from lease_reaper.reports.action_needed import action_needed
 from lease_reaper.reports.history import History
 from lease_reaper.reports.models import ReportStatus, upgrade
 from lease_reaper.scanner.finding import PendingKill
 from lease_reaper.views.documents import finding_document
+
+
+def with_the_longest_names(finding, long):
+    node = replace(finding.node, resources={f"accelerator_type:{long}": 1}, worker_group=long)
+    waiting = Waiting(Type.ACTOR, "ab", long, [finding.evidence.resources], 1e9)
+    blocks = [replace(waiting, submission_id=long, user=long, since_is_first_seen=True)] * 3
+    job = Job("01000000", submission_id=long, user=long)
+    return replace(finding, node=node, job=job, cluster=ClusterNames(long), blocks=blocks)
 
 
 @pytest.mark.looptime
@@ -22,6 +34,8 @@ async def test_a_report_is_bounded_whatever_the_cluster_does(world, node):
         resources = {"GPU": 1} | {f"{number}{long}": 1 for number in range(30)}
         world.orphan(node, resources, function=f"{long}.__init__")
     status, history = await world.run(30), History(ReportStatus())
+    findings = [with_the_longest_names(each, long) for each in status.findings]
+    status = replace(status, findings=findings, names=findings[0].cluster)
     documents = [finding_document(finding) for finding in status.findings]
     history.remember(map(build.stored_finding, documents))
     history.record_sidecars(documents[0] | {"outcome": "reaped", "pid": pid} for pid in range(1200))
@@ -30,6 +44,7 @@ async def test_a_report_is_bounded_whatever_the_cluster_does(world, node):
 
     report = build.current_status(status, [])
     history.write_to(report, {})
+    report.action_needed = action_needed(report, long)
     fields = report.to_json()
     assert (fields["leakedGPUs"], fields["findingsOmitted"]) == (120, 70)
     fields["uninspectedNodes"] = ["f" * build.NODE_ID_DIGITS] * build.MAX_UNINSPECTED_NODES

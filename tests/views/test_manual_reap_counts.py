@@ -7,6 +7,7 @@ import pytest
 
 from lease_reaper.kinds.orphaned_task import OrphanedTask
 from lease_reaper.kinds.verdicts import Evidence
+from lease_reaper.model.endings import Ending
 from lease_reaper.model.facts import Node
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.reports.history import History
@@ -31,7 +32,7 @@ def manual(finding):
     ]
 
 
-def totals_after(*steps):
+def report_after(*steps):
     report = ReportStatus()
     history = History(report)
     for step in steps:
@@ -40,7 +41,11 @@ def totals_after(*steps):
         else:
             history.record(step)
     history.write_to(report, {})
-    fields = report.to_json()
+    return report
+
+
+def totals_after(*steps):
+    fields = report_after(*steps).to_json()
     return fields["totals"]["reaps"], fields["reclaimedGPUs"], fields["pastFindings"]
 
 
@@ -57,3 +62,16 @@ def test_a_manual_reap_is_not_also_listed_as_a_leak_that_ended_by_itself():
     assert len(totals_after(cleared)[2]) == 1
     assert totals_after(cleared, *manual(REAPED)) == (1, 2, [])
     assert totals_after(*manual(REAPED), cleared) == (1, 2, [])
+
+
+@pytest.mark.parametrize("is_event_first", [False, True])
+@pytest.mark.parametrize(
+    ("seen", "counted"),
+    [(Ending.WORKER_GONE, Ending.REAPED_BY_A_PERSON), (Ending.HEALTHY, Ending.HEALTHY)],
+)
+def test_a_would_be_reap_that_a_person_reaps_has_one_ending(seen, counted, is_event_first):
+    audited = replace(REAPED, outcome=Outcome.WOULD_REAP, would_reap_since=1e9, ending=seen)
+    steps = [events.FindingCleared(audited), manual(REAPED)[0]]
+    report = report_after(*steps[:: -1 if is_event_first else 1])
+    assert report.would_be_reaps == {counted: 1}
+    assert [each.ending for each in report.recent_reaps] == [Ending.REAPED_BY_A_PERSON]

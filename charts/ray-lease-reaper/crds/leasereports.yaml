@@ -18,11 +18,13 @@ spec:
         - {name: Nodes, type: integer, jsonPath: .status.nodes}
         - {name: Inspected, type: integer, jsonPath: .status.nodesInspected}
         - {name: Last scan, type: date, jsonPath: .status.lastScanTime}
+        - {name: Blocked, type: integer, jsonPath: .status.blockedRequests}
         - {name: State, type: string, jsonPath: .status.state}
         - {name: Owner, type: string, jsonPath: .status.owner.name}
         - {name: Mode from, type: string, jsonPath: .status.modeSource, priority: 1}
         - {name: Sidecars, type: integer, jsonPath: .status.sidecars.inspecting, priority: 1}
         - {name: Owner kind, type: string, jsonPath: .status.owner.kind, priority: 1}
+        - {name: Action needed, type: string, jsonPath: ".status.actionNeeded[0]", priority: 1}
       schema:
         openAPIV3Schema:
           type: object
@@ -31,7 +33,12 @@ spec:
             status:
               type: object
               properties:
+                actionNeeded:
+                  type: array
+                  description: The trouble in a few sentences, with the worst first, and what to do next. Absent if there is none.
+                  items: {type: string}
                 clusterUID: {type: string}
+                team: {type: string}
                 owner:
                   type: object
                   description: The RayService or RayJob that owns the cluster.
@@ -42,10 +49,11 @@ spec:
                 modeSource: {type: string, description: "The object whose annotation sets the mode, or the Helm value."}
                 annotatedAncestors:
                   type: array
-                  description: The Namespace and the RayCronJob, if they have annotations. While one of these cannot be read, kills are held.
+                  description: The Namespace and the RayCronJob, if they have annotations. While one of these cannot be read, nothing is killed.
                   items: {type: string}
-                state: {type: string, description: "Leaking, Gone, or else the reason of the condition Inspected."}
+                state: {type: string, description: "Leaking, WorkBlocked, Gone, or else the reason of the condition Inspected."}
                 leakedGPUs: {type: number, description: The GPUs that proven leaks hold now.}
+                blockedRequests: {type: integer, description: "How many actors, tasks and placement groups wait because of a finding. Each finding counts up to 100."}
                 reclaimedGPUs: {type: number, description: The GPUs that reaps have freed so far.}
                 nodes: {type: integer}
                 nodesInspected: {type: integer}
@@ -92,7 +100,7 @@ spec:
                       lastTransitionTime: {type: string, format: date-time}
                 findings:
                   type: array
-                  description: Up to 50 current findings, leaks of GPUs first.
+                  description: Up to 50 current findings, with leaks first, and then those that block work.
                   items: &finding
                     type: object
                     properties:
@@ -103,6 +111,12 @@ spec:
                       nodeID: {type: string}
                       nodeAddress: {type: string}
                       pod: {type: string}
+                      workerGroup: {type: string}
+                      gpuModel: {type: string}
+                      team: {type: string}
+                      jobID: {type: string}
+                      submissionID: {type: string, description: The job's id in Ray's Jobs API.}
+                      user: {type: string, description: The user that the job's metadata names.}
                       failover: {type: string, description: "The time of the failover that caused the leak, if known. This is when the new head started."}
                       blockedRequests: {type: integer, description: "How many actors, tasks and placement groups the finding blocks, up to 100."}
                       blocks:
@@ -114,6 +128,9 @@ spec:
                             type: {type: string}
                             name: {type: string}
                             since: {type: string}
+                            sinceIsFirstSeen: {type: boolean, description: "Ray has lost the time of the request, which may have waited for longer."}
+                            submissionID: {type: string}
+                            user: {type: string}
                             resources: {type: object, additionalProperties: {type: number}}
                       subject: {type: string, description: "What the finding is about, such as a worker's id. It is unique on its node."}
                       workerID: {type: string}
@@ -124,6 +141,8 @@ spec:
                         additionalProperties: {type: number}
                       firstSeen: {type: string}
                       changed: {type: string}
+                      wouldReapSince: {type: string, description: When an audit first found that enforce would reap it.}
+                      ending: {type: string, description: "How it was seen to end: healthy, reaped-by-a-person, reaped, worker-gone, node-gone, cluster-gone, went-away, unwatched or unknown."}
                       ended: {type: string, description: "In pastFindings: when the leak was found to have ended."}
                       seenBy: {type: string, description: "operator, sidecar, or person for a manual reap."}
                       unwatched: {type: boolean, description: "In pastFindings: the mode was set to off while the leak still existed."}
@@ -143,7 +162,7 @@ spec:
                   items: *finding
                 pastFindings:
                   type: array
-                  description: The latest 20 proven leaks that ended without a reap.
+                  description: The latest 20 proven leaks that ended without a reap. Would-be reaps that turned out to be healthy come first, and are dropped last.
                   items: *finding
                 totals:
                   type: object
@@ -154,6 +173,11 @@ spec:
                     gcsRestarts: {type: integer}
                     reclaimed: *amounts
                     leakedSeconds: *amounts
+                    watchedSeconds: {type: integer, description: The time in which the operator inspected every node. Absent while 0.}
+                    wouldBeReaps:
+                      type: object
+                      description: The number of would-be reaps that have ended, by their ending.
+                      additionalProperties: {type: integer}
                 countedSidecarReaps:
                   type: array
                   description: Digests and times that keep a sidecar's or a person's reap from being added to the totals twice.

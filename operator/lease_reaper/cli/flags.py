@@ -26,8 +26,8 @@ Listen = Annotated[
 Name = Annotated[
     str | None,
     typer.Argument(
-        metavar="[TYPE/NAME]",
-        help="raycluster/NAME, rayservice/NAME or rayjob/NAME, reached by port forwarding.",
+        metavar="[NAME]",
+        help="A RayCluster, rayservice/NAME or rayjob/NAME, reached by port forwarding.",
     ),
 ]
 Namespace = Annotated[

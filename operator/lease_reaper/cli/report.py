@@ -22,7 +22,7 @@ def run(
     settings: Settings, login: Login, name: str | None, since: str | None, *, everywhere: bool
 ) -> None:
     output = settings.output_format("table", "json", "csv", "markdown")
-    wanted = None if name is None else _parse_name(name)
+    wanted = None if name is None else RayName.parse(name)
     start = None if since is None else _parse_since(since)
     reports, scope = asyncio.run(_fetch(settings, login, everywhere))
     hint = "Is the operator running?" if everywhere else "Try -A for every namespace."
@@ -42,10 +42,6 @@ def run(
         audit_report.print_table(reports, table.console())
 
 
-def _parse_name(text: str) -> RayName:
-    return RayName.parse(text if "/" in text else f"raycluster/{text}")
-
-
 def _parse_since(text: str) -> float:
     given = text.strip().lower()
     if given and not _AGE.sub("", given):
@@ -63,5 +59,5 @@ async def _fetch(settings: Settings, login: Login, everywhere: bool) -> tuple[li
         if not await api.serves(REPORTS):
             raise UsageError("This cluster has no LeaseReport CRD. Install the chart first.")
         namespace = None if everywhere else settings.namespace or login.namespace()
-        reports = [Report.read(body) async for body in api.list(REPORTS, namespace)]
+        reports = [Report.read(body, login) async for body in api.list(REPORTS, namespace)]
     return reports, f"the namespace {namespace}" if namespace else "any namespace"

@@ -3,12 +3,13 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import AsyncIterator, Sequence
+import shlex
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from lease_reaper.kinds.registry import remote_kinds
 from lease_reaper.model.errors import UsageError
-from lease_reaper.model.names import RayName
+from lease_reaper.model.names import ClusterNames, RayName, arguments_for
 from lease_reaper.model.policy import Mode, PolicySource, StaticPolicy
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.raycluster.address import Address, gcs_address
@@ -48,13 +49,14 @@ class Way:
     # before the kill is sent, and the listeners record its result.
     announce: Journal | None = None
     listeners: Sequence[Listener] = ()
+    names: Callable[[], ClusterNames] = ClusterNames
 
     @property
     def held_notice(self) -> str | None:
         """A message for a user who has asked for --enforce, if every kill is being held."""
         policy = self.source.policy
         if policy.mode is Mode.ENFORCE and policy.hold:
-            return f"Kills are held ({policy.hold}). {policy.hold.explanation}"
+            return f"Nothing will be killed ({policy.hold}): {policy.hold.explanation}"
         return None
 
 
@@ -74,7 +76,12 @@ async def way_to(settings: Settings, where: Where) -> AsyncIterator[Way]:
         # call times out, instead of letting more nodes be read at once.
         tuning = replace(settings.tuning(), slow_node=settings.call_timeout_seconds)
         place = named.namespace, settings.cluster or where.name.name
-        yield Way(named.connect, named, tuning, place, named.announce, [named.record])
+        arguments = arguments_for(named.namespace, where.name, where.context, where.kubeconfig)
+
+        def names() -> ClusterNames:
+            return ClusterNames(None, arguments)
+
+        yield Way(named.connect, named, tuning, place, named.announce, [named.record], names)
 
 
 def _by_address(settings: Settings) -> Way:
@@ -90,8 +97,10 @@ def _by_address(settings: Settings) -> Way:
 
     # Read the credentials once now, so that a wrong file name ends the command at once.
     target()
-    source, place = StaticPolicy(settings.policy()), settings.cluster or str(gcs)
-    return Way(lambda: RayClient(target()), source, settings.tuning(), (settings.namespace, place))
+    source = StaticPolicy(settings.policy())
+    place = settings.namespace, settings.cluster or str(gcs)
+    names = ClusterNames(arguments=shlex.join(["--address", str(gcs)]))
+    return Way(lambda: RayClient(target()), source, settings.tuning(), place, names=lambda: names)
 
 
 def scanner(way: Way, listener: Listener, *, once: bool = False) -> ClusterScanner:
@@ -107,7 +116,9 @@ def scanner(way: Way, listener: Listener, *, once: bool = False) -> ClusterScann
         return await write_to_stderr(kill) and (not way.announce or await way.announce(kill))
 
     listeners = [listener, *way.listeners]
-    return ClusterScanner(way.connect, remote_kinds(), way.source, tuning, listeners, journal)
+    return ClusterScanner(
+        way.connect, remote_kinds(), way.source, tuning, listeners, journal, names=way.names
+    )
 
 
 def listen_address(settings: Settings, default: str) -> Address:

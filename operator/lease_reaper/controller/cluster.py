@@ -24,9 +24,11 @@ from lease_reaper.controller.sidecars import AskSidecar, Sidecars, ask_sidecar
 from lease_reaper.kube.api import Api, ApiError
 from lease_reaper.kube.objects import Cluster, Pod
 from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.names import ClusterNames, RayName, arguments_for
 from lease_reaper.raycluster.client import RayClient
 from lease_reaper.reads.shared import SharedRead
 from lease_reaper.reports import build
+from lease_reaper.reports.action_needed import action_needed
 from lease_reaper.reports.conditions import conditions
 from lease_reaper.reports.history import History
 from lease_reaper.reports.models import Condition, ReportStatus, StoredBreaker
@@ -99,6 +101,7 @@ class RayClusterController:
             settings.tuning(),
             [trail, self._record],
             journal=self._write_ahead,
+            names=self._names,
         )
         self._history = History(ReportStatus())
         self._outages = OutageWarnings()
@@ -157,6 +160,10 @@ class RayClusterController:
         if self._loaded.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._writes.fresh(), _FINAL_WRITE_SECONDS)
+
+    def _names(self) -> ClusterNames:
+        name = RayName("RayCluster", self.cluster.name)
+        return ClusterNames(arguments=arguments_for(self.cluster.namespace, name))
 
     def _record(self, event: events.Event) -> None:
         self._history.record(event)
@@ -250,6 +257,7 @@ class RayClusterController:
         dry_run = self._settings.dry_run
         self._conditions = conditions(status, decision, problems, self._conditions, dry_run=dry_run)
         report = build.current_status(status, sidecars.findings)
+        self._history.record_watching(is_inspected=status.inspected)
         self._history.write_to(report, total(status.tally.leaked_seconds))
         report.sidecars = build.sidecar_counts(self._head.pods, problems)
         report.mode_source = self._source.mode_source
@@ -259,6 +267,7 @@ class RayClusterController:
             open=breaker.is_open, failures=breaker.failures, last_reset=self._last_reset
         )
         report.state = build.state_of(report)
+        report.action_needed = action_needed(report, status.names.arguments)
         return report if await self._store.write(report) else None
 
     async def _count_manual_reaps(self) -> None:
@@ -285,6 +294,7 @@ class RayClusterController:
             pods = () if self._head.dormant else self._head.pods
             if await self._sidecars.poll(pods, self._store.uid):
                 self._history.record_sidecars(self._sidecars.findings)
+                self._history.record_sidecar_endings(self._sidecars.take_ended())
                 for node_id, subject in self._sidecars.taken_over():
                     self._scanner.hand_over(node_id, subject)
                 self._report_changed.set()

@@ -82,6 +82,8 @@ class EventRecorder:
             case events.KillSent(finding) if finding.outcome is Outcome.SUSPECT:
                 # Under `enforce`, a suspect is proven and killed in one step, so announce it here.
                 self.post(cluster, "LeakFound", f"{sentence(event)} {explanation(finding)}")
+            case events.FindingCleared(finding) if finding.was_wrongly_proven:
+                reason = "WouldBeReapWasHealthy"
             case events.FindingUnwatched(finding, False) if finding.outcome.is_leaking:
                 reason = "NoLongerWatched"
         if reason:

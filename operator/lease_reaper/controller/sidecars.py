@@ -18,7 +18,7 @@ from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Mode
 from lease_reaper.model.text import printable
 from lease_reaper.raycluster.address import Address
-from lease_reaper.reports.build import MALFORMED, fits_a_report
+from lease_reaper.reports.build import MALFORMED, fits_a_report, stored_finding
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.sidecar_contract import SIDECAR_PORT
 from lease_reaper.views.documents import Document
@@ -63,10 +63,19 @@ class Sidecars:
         self._ask = ask
         self._interval = interval
         self._by_host: dict[str, _Sidecar] = {}
+        self._ended: list[Document] = []
 
     @property
     def findings(self) -> list[Document]:
         return [finding for sidecar in self._by_host.values() for finding in sidecar.findings]
+
+    def take_ended(self) -> list[Document]:
+        """Return the would-be reaps that were seen to have ended since the last call.
+
+        A sidecar lists each of them in many answers.
+        """
+        ended, self._ended = self._ended, []
+        return ended
 
     def taken_over(self) -> Iterator[tuple[str, str]]:
         """Yield the node id and the subject of each finding that a sidecar has proven."""
@@ -81,20 +90,26 @@ class Sidecars:
         return {pod.name: self._by_host.get(pod.ips[0], unasked).problem for pod in asked}
 
     async def poll(self, pods: Sequence[Pod], key: str | None = None) -> bool:
-        """Ask the sidecars that are due, and return whether there were any."""
+        """Ask the sidecars that are due, and return whether there may be any news."""
         hosts = sorted({pod.ips[0] for pod in pods if pod.has_sidecar and pod.ips})
+        for host in self._by_host.keys() - set(hosts):
+            self._ended += _lost_from_sight(self._by_host[host].findings, ())
         self._by_host = {
             host: self._by_host.get(host) or _Sidecar(tasks.Backoff(5, self._interval))
             for host in hosts
         }
         due = [host for host in hosts if self._by_host[host].due <= clock.now()]
         await tasks.for_each(due, partial(self._poll, key=key), _CONCURRENT_REQUESTS)
-        return bool(due)
+        return bool(due or self._ended)
 
     async def _poll(self, host: str, key: str | None) -> None:
         sidecar = self._by_host[host]
         try:
-            sidecar.findings, sidecar.problem = _read(json.loads(await self._ask(host, key)))
+            reply = json.loads(await self._ask(host, key))
+            findings, sidecar.problem = _read(reply)
+            ended = list(filter(fits_a_report, reply.get("ended", ())))
+            self._ended += [*ended, *_lost_from_sight(sidecar.findings, [*findings, *ended])]
+            sidecar.findings = findings
         except ReadError as error:
             sidecar.problem = f"does not answer: {error}."
         except MALFORMED:
@@ -102,6 +117,17 @@ class Sidecars:
         if not sidecar.problem:
             sidecar.retries.reset()
         sidecar.due = clock.now() + (sidecar.retries.next() if sidecar.problem else self._interval)
+
+
+def _lost_from_sight(before: Sequence[Document], now: Sequence[Document]) -> list[Document]:
+    """The would-be reaps that a sidecar no longer lists, as after its restart or its pod's end."""
+    listed = [(each["node_id"], each["subject"]) for each in now]
+    return [
+        each
+        for each in before
+        if (each["node_id"], each["subject"]) not in listed
+        and stored_finding(each).is_a_would_be_reap
+    ]
 
 
 def _read(reply: Document) -> tuple[list[Document], str | None]:

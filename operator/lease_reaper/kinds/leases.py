@@ -62,7 +62,7 @@ async def judge_missing_lease(
     evidence = earlier.evidence
     row = await snapshot.find_worker_row(subject) if evidence.worker_id else None
     if row is None or row.dead:
-        return Gone(row.reaped_by if row else None)
+        return Gone(row.reaped_by, has_exited=True) if row else Gone()
     # A dump leaves out workers that wait in `ray.get`, so this one may have become such an actor.
     if not is_a_task and subject in (await live_actors(snapshot, earlier)).bound:
         return Healthy()
@@ -140,6 +140,7 @@ def lease_evidence(
         details={
             "lease": {"language": lease.language, "function": lease.function},
             "worker": worker.details() if worker else None,
+            "job_id": worker.job_id if worker else None,
             **details,
         },
         tentative=lease.listing is Listing.PRESUMED,

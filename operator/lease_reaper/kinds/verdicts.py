@@ -67,6 +67,13 @@ class Evidence:
     # How many tasks the lease's worker had started, if it answered.
     tasks_run: int | None = None
 
+    @property
+    def job_id(self) -> str | None:
+        """The job that the finding is about, if `details` names it, its actor or its group."""
+        # The id of an actor or a placement group ends with the id of its job.
+        ids = (self.details.get(key) for key in ("job_id", "actor_id", "placement_group_id"))
+        return next((each[-8:] for each in ids if each and isinstance(each, str)), None)
+
 
 @dataclass(frozen=True, slots=True)
 class Healthy:
@@ -79,6 +86,8 @@ class Gone:
 
     # The reaper that Ray's record of the worker's death names, if it names one.
     reaped_by: str | None = None
+    # Whether the GCS has recorded the worker's death.
+    has_exited: bool = False
 
 
 @dataclass(frozen=True, slots=True)

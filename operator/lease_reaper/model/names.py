@@ -1,12 +1,15 @@
-"""Parses the name of a Ray resource as kubectl takes it: `rayservice/chat`."""
+"""The names by which people and commands know a Ray cluster, such as `rayservice/chat`."""
 
 import re
+import shlex
 from typing import NamedTuple
 
 from lease_reaper.model.errors import UsageError
 
 _KINDS = {kind.lower(): kind for kind in ("RayCluster", "RayService", "RayJob")}
-_FORM = re.compile(r"(?P<kind>ray[a-z]+?)s?(?:(?:\.v1)?\.ray\.io)?/(?P<name>[a-z0-9][a-z0-9.-]*)")
+_FORM = re.compile(
+    r"(?:(?P<kind>ray[a-z]+?)s?(?:(?:\.v1)?\.ray\.io)?/)?(?P<name>[a-z0-9][a-z0-9.-]*)"
+)
 
 
 class RayName(NamedTuple):
@@ -20,8 +23,25 @@ class RayName(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "RayName":
+        """Parse a name as kubectl takes it. A name with no type is a RayCluster's."""
         parts = _FORM.fullmatch(text.strip().lower())
-        if parts and parts["kind"] in _KINDS:
-            return cls(_KINDS[parts["kind"]], parts["name"])
-        cure = "Give raycluster/NAME, rayservice/NAME or rayjob/NAME."
+        if parts and (kind := _KINDS.get(parts["kind"] or "raycluster")):
+            return cls(kind, parts["name"])
+        cure = "Give a RayCluster's name, rayservice/NAME or rayjob/NAME."
         raise UsageError(f"{text!r} names no Ray cluster. {cure}")
+
+
+class ClusterNames(NamedTuple):
+    """What a finding says about its cluster. Ray itself knows neither of these."""
+
+    team: str | None = None
+    # The arguments that choose this cluster on a command line, quoted for a shell.
+    arguments: str | None = None
+
+
+def arguments_for(
+    namespace: str, name: RayName, context: str | None = None, kubeconfig: str | None = None
+) -> str:
+    """The arguments that choose a cluster by its name, quoted for a shell."""
+    flags = {"-n": namespace, "--context": context, "--kubeconfig": kubeconfig}
+    return shlex.join([str(name), *(x for flag in flags.items() if flag[1] for x in flag if x)])

@@ -12,33 +12,36 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
+from lease_reaper.model.endings import Ending
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.resources import number
 from lease_reaper.model.text import counted, duration, printable
-from lease_reaper.reports.display import Report, items_of
+from lease_reaper.reports import change_request
+from lease_reaper.reports.display import Item, Report, items_of
 from lease_reaper.reports.models import BlockedRequest
 from lease_reaper.views.documents import SCHEMA, timestamp
+from lease_reaper.views.sentences import DO_NOT_ENFORCE
 from lease_reaper.views.table import print_grid
 
 _CLUSTER_HEADINGS = (
     *("Namespace", "Cluster", "Owner", "Mode", "Nodes inspected"),
     *("GPUs leaked", "GPU-hours lost", "GPUs reclaimed", "Reaps", "Last scan"),
 )
+_AUDIT_HEADINGS = ("Cluster", "Days watched", "Failovers seen", "Would-be reaps", "How they ended")
 _FINDING_HEADINGS = ("Cluster", "Kind", "Outcome", "Holds", "Node", "Pid", "First seen")
 _CSV_FIELDS = (
     *("kind", "outcome", "heldBecause", "nodeID", "nodeAddress", "workerID", "pid", "className"),
     *("firstSeen", "changed", "seenBy", "reason", "pod", "failover", "blockedRequests"),
 )
-_SECTIONS = {
+_CSV_NAMES = ("jobID", "submissionID", "user", "team", "workerGroup", "gpuModel", "wouldReapSince")
+_SECTIONS: dict[str, str] = {
+    Ending.HEALTHY: "Would-be reaps that turned out to be healthy",
     Outcome.WOULD_REAP: "What enforce would reap",
     Outcome.HELD: "Leaks that were not killed",
     Outcome.REAPED: "What was reaped",
     Outcome.FAILED: "Reaps that failed",
     Outcome.ADVICE: "Advice (not leaks, and never killed)",
 }
-# An owner's name is printed in a shell command. It comes from an ownerReference, which can hold any
-# text, so other characters are removed.
-_NOT_IN_A_NAME = re.compile(r"[^a-z0-9./-]")
 _MARKUP = re.compile(r"([\\`*_\[\]|~#!$@])")
 
 
@@ -54,8 +57,25 @@ def _caveats(reports: Sequence[Report]) -> Iterator[str]:
             yield f"{report.namespace}/{report.name}: the operator's log has {more}."
 
 
+def _warnings(reports: Sequence[Report]) -> Iterator[str]:
+    """Yield the warning that comes before all else, if a proof has been wrong."""
+    if healthy := sum(each.status.healthy_would_be_reaps for each in reports):
+        found = counted(healthy, "would-be reap")
+        yield f"{found} turned out to be healthy work. {DO_NOT_ENFORCE}"
+
+
+def _staying_in_audit(reports: Sequence[Report]) -> Iterator[str]:
+    for report in reports:
+        if why := change_request.why_it_stays_in_audit(report):
+            yield f"{report.namespace}/{report.name} stays in audit, because {why}"
+
+
 def print_table(reports: Sequence[Report], out: Console) -> None:
+    for warning in _warnings(reports):
+        out.print(f"{warning}\n", style="bold red", soft_wrap=True)
     print_grid(out, [each.upper() for each in _CLUSTER_HEADINGS], map(Report.row, reports))
+    out.print()
+    print_grid(out, [each.upper() for each in _AUDIT_HEADINGS], map(Report.audit_row, reports))
     if items := items_of(reports):
         rows = ((number, *item.row()) for number, item in enumerate(items, 1))
         out.print()
@@ -68,27 +88,27 @@ def print_table(reports: Sequence[Report], out: Console) -> None:
 
 def as_json(reports: Sequence[Report]) -> str:
     listed = [{"namespace": x.namespace, "name": x.name, **x.status.to_json()} for x in reports]
-    for each in listed:
+    proposed = {(each.namespace, each.name) for each in change_request.proposed(reports)}
+    for each, report in zip(listed, reports, strict=True):
         each.pop("countedSidecarReaps", None)
-    return json.dumps({"schema": SCHEMA, "reports": listed}, indent=2) + "\n"
+        days = report.days_watched
+        each["audit"] = {
+            "daysWatched": None if days is None else round(days, 5),
+            "failoversSeen": report.status.totals.gcs_restarts,
+            "wouldBeReaps": report.status.would_be_reaps,
+            "turnedOutHealthy": report.status.healthy_would_be_reaps,
+            "proposesEnforce": (report.namespace, report.name) in proposed,
+        }
+    healthy = sum(each.status.healthy_would_be_reaps for each in reports)
+    document = {"schema": SCHEMA, "turnedOutHealthy": healthy, "reports": listed}
+    return json.dumps(document, indent=2) + "\n"
 
 
 def as_csv(reports: Sequence[Report]) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(
-        [
-            "namespace",
-            "cluster",
-            "owner",
-            "state",
-            "gpus",
-            "cpus",
-            *_CSV_FIELDS,
-            "blocks",
-            "blockedSince",
-        ]
-    )
+    first = ("namespace", "cluster", "owner", "state", "gpus", "cpus")
+    writer.writerow([*first, *_CSV_FIELDS, "blocks", "blockedSince", *_CSV_NAMES, "ending"])
     for item in items_of(reports):
         report, finding = item.report, item.finding
         blocked = finding.blocks[0] if finding.blocks else BlockedRequest()
@@ -97,6 +117,8 @@ def as_csv(reports: Sequence[Report]) -> str:
             *(finding.gpus, finding.resources.get("CPU", 0)),
             *map(finding.to_json().get, _CSV_FIELDS),
             *(blocked.name, blocked.since),
+            *map(finding.to_json().get, _CSV_NAMES),
+            item.ending,
         )
         writer.writerow(map(_no_formula, cells))
     return out.getvalue()
@@ -117,52 +139,50 @@ def as_markdown(reports: Sequence[Report], now: str) -> str:
     leaked += f" when last scanned, up to {duration(max(ages))} ago" if ages else " now"
     lines = [
         "# Ray lease audit",
+        *(f"> **{warning}**" for warning in _warnings(reports)),
         f"As of {now}, across {counted(len(reports), 'Ray cluster')}: **{leaked}**, "
         f"{sum(report.gpu_hours_lost for report in reports):.2f} GPU-hours lost to leaks since "
         f"they were first seen, and {reclaimed} GPU reclaimed.",
         _markdown_table(_CLUSTER_HEADINGS, [report.row() for report in reports]),
+        "## What the audit has seen",
+        _markdown_table(_AUDIT_HEADINGS, [report.audit_row() for report in reports]),
     ]
-    for outcome, title in _SECTIONS.items():
-        if listed := [item for item in items if item.finding.outcome == outcome]:
-            rows = [(*item.row(), item.explanation) for item in listed]
+    sections: dict[str, list[Sequence[object]]] = {title: [] for title in _SECTIONS.values()}
+    for item in items:
+        if title := _SECTIONS.get(_section_of(item)):
+            sections[title].append((*item.row(), item.explanation))
+    for title, rows in sections.items():
+        if rows:
             lines += [f"## {title}", _markdown_table((*_FINDING_HEADINGS, "Evidence"), rows)]
     if caveats := list(_caveats(reports)):
-        lines += [
-            "## What this does not cover",
-            "\n".join(f"- {_escape_markdown(c)}" for c in caveats),
-        ]
-    if audited := [r for r in reports if r.status.mode == "audit"]:
-        lines += [
-            "## The change",
-            _CHANGE_REQUEST,
-            "```sh\n" + "\n".join(_commands(audited)) + "\n```",
-        ]
+        lines += ["## What this does not cover", _markdown_list(caveats)]
+    lines += _the_change(reports)
     return "\n\n".join(lines) + "\n"
 
 
-_CHANGE_REQUEST = (
-    "Switch these clusters from `audit` to `enforce`. The audit ran the same checks as `enforce`, "
-    "and only left out the kill. A worker is killed only if Ray's own records contradict each "
-    "other, still do after a grace period, and do so again just before the kill. A worker is never "
-    "killed for being idle. A rate limit and a circuit breaker limit the kills, and no pod is "
-    "restarted. To undo the change, set the annotation to `audit`."
-)
+def _section_of(item: Item) -> str:
+    if item.finding.was_wrongly_proven:
+        return Ending.HEALTHY
+    was_only_audited = item.state in ("ended", "unwatched") and item.finding.is_a_would_be_reap
+    return Outcome.WOULD_REAP if was_only_audited else item.finding.outcome
 
 
-def _commands(reports: Sequence[Report]) -> list[str]:
-    """The kubectl commands that switch these clusters to `enforce`."""
-    changes = set()
-    for each in reports:
-        cluster = f"raycluster/{each.name}"
-        changes.add((each.namespace, each.owner or cluster, "=enforce"))
-        if each.owner and each.status.mode_source == cluster:
-            # `audit` on the cluster overrides its owner's mode, so it has to be removed too.
-            changes.add((each.namespace, cluster, "-"))
-    return [
-        f"kubectl annotate --overwrite -n {namespace} {_NOT_IN_A_NAME.sub('', target.lower())} "
-        f"leasereaper.dev/mode{change}"
-        for namespace, target, change in sorted(changes)
-    ]
+def _the_change(reports: Sequence[Report]) -> Iterator[str]:
+    """Yield the paragraphs that propose `enforce`, or that say why the audit does not."""
+    if chosen := change_request.proposed(reports):
+        yield "## The change"
+        yield change_request.WHAT_ENFORCE_DOES
+        if untried := [each for each in chosen if not each.status.totals.gcs_restarts]:
+            names = _escape_markdown(", ".join(f"{x.namespace}/{x.name}" for x in untried))
+            yield f"Most leaks follow a failover, and the audit has seen none yet in: {names}."
+        yield "```sh\n" + "\n".join(change_request.commands(chosen)) + "\n```"
+    if staying := list(_staying_in_audit(reports)):
+        yield "## Clusters that stay in audit"
+        yield _markdown_list(staying)
+
+
+def _markdown_list(lines: Sequence[str]) -> str:
+    return "\n".join(f"- {_escape_markdown(line)}" for line in lines)
 
 
 def _markdown_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -3,13 +3,17 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from lease_reaper.kinds.registry import REMOTE_KINDS, kind_named
 from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.kube.objects import Pod
+from lease_reaper.model.endings import Ending
 from lease_reaper.model.facts import Node
+from lease_reaper.model.jobs import Job
 from lease_reaper.model.outcomes import Outcome
-from lease_reaper.model.resources import Resources, added, number
+from lease_reaper.model.resources import ACCELERATOR_TYPE, Resources, added, number
 from lease_reaper.model.text import printable
 from lease_reaper.reports.models import (
     BlockedRequest,
@@ -33,6 +37,8 @@ _MAX_RESOURCES = 16
 _MAX_BLOCKED_REQUESTS = 3
 _MAX_SKIP_REASONS = 5
 _MAX_EVIDENCE_BYTES = 700
+_NAMES = ("worker_group", "gpu_model", "team", "job_id", "submission_id", "user")
+_NOT_CURRENT = (Outcome.SUSPECT, Outcome.REAPED)
 
 _NO_IMAGE = "The sidecar's image cannot be pulled, so Ray does not start. Delete the pod."
 # The exceptions that reading JSON of the wrong shape can raise.
@@ -66,13 +72,21 @@ def stored_finding(finding: Document, seen_by: str = "operator") -> StoredFindin
         first_seen=text("first_seen"),
         changed=text("changed"),
         seen_by=seen_by,
+        **_texts(finding, *_NAMES, "would_reap_since", "ending"),
     )
 
 
 def _blocked_request(waiting: Document) -> BlockedRequest:
-    texts = {key: truncate(waiting[key], 60) for key in ("type", "name", "since") if waiting[key]}
-    first_two = dict(list(summed(waiting["resources"]).items())[:2])
-    return BlockedRequest(**texts, resources=first_two)
+    return BlockedRequest(
+        **_texts(waiting, "type", "name", "since", "submission_id", "user"),
+        since_is_first_seen=bool(waiting.get("since_is_first_seen")) or None,
+        resources=dict(list(summed(waiting["resources"]).items())[:2]),
+    )
+
+
+def _texts(document: Document, *keys: str) -> dict[str, Any]:
+    """The short texts under these keys, leaving out those that are empty or missing."""
+    return {key: truncate(document[key], 63) for key in keys if document.get(key)}
 
 
 def fits_a_report(finding: Document) -> bool:
@@ -82,6 +96,7 @@ def fits_a_report(finding: Document) -> bool:
         Outcome(finding["outcome"])
         # The history subtracts these amounts when it counts a reap.
         summed(finding["inherited"])
+        _blocked_requests([finding])
         # The API server would refuse the whole report for a NaN or an infinity.
         json.dumps(stored_finding(finding).to_json(), allow_nan=False)
     except MALFORMED:
@@ -91,25 +106,25 @@ def fits_a_report(finding: Document) -> bool:
 
 def current_status(status: Status, from_sidecars: Sequence[Document]) -> ReportStatus:
     """Start a report with the current findings, node counts and pending kills."""
-    own = [stored_finding(finding_document(finding)) for finding in status.findings]
-    own = [each for each in own if _is_current(each)]
+    documents = [finding_document(finding) for finding in status.findings]
+    own = [each for each in map(stored_finding, documents) if _is_current(each)]
     # A sidecar that cannot reach the operator audits the same leases, so drop its duplicates.
     known = {each.key for each in own}
-    theirs = (stored_finding(finding, seen_by="sidecar") for finding in from_sidecars)
+    team = status.names.team
+    theirs = (stored_finding({**each, "team": team}, seen_by="sidecar") for each in from_sidecars)
     current = own + [each for each in theirs if _is_current(each) and each.key not in known]
-    current.sort(key=lambda each: (not each.is_leak, -each.gpus))
+    current.sort(key=_worst_first)
 
     unread = (x.node.id[:NODE_ID_DIGITS] for x in status.nodes if x.error and not x.judged)
     # Kills that were already sent come first. A kill that does not fit is not sent, and is tried
     # again at the next check of its node.
     kills = sorted(status.pending_kills, key=lambda kill: not kill.sent)[:MAX_PENDING_KILLS]
-    pending = [
-        StoredKill(reaper=kill.reaper, finding=stored_finding(finding_document(kill.finding)))
-        for kill in kills
-    ]
+    pending = [StoredKill(reaper=kill.reaper, finding=_to_verify(kill.finding)) for kill in kills]
     return ReportStatus(
         mode=status.policy.mode.value,
         leaked_gpus=number(sum(each.gpus for each in current if each.is_leak)),
+        blocked_requests=_blocked_requests([*documents, *from_sidecars]),
+        team=team and truncate(team, 63),
         nodes=len(status.nodes),
         nodes_inspected=0 if status.error else sum(node.inspected for node in status.nodes),
         uninspected_nodes=sorted(unread)[:MAX_UNINSPECTED_NODES],
@@ -120,13 +135,29 @@ def current_status(status: Status, from_sidecars: Sequence[Document]) -> ReportS
     )
 
 
+def _to_verify(killed: Finding) -> StoredFinding:
+    """A pending kill's finding. The next leader has no use for its blocked work, which is large."""
+    return stored_finding(finding_document(replace(killed, blocks=())))
+
+
+def _worst_first(finding: StoredFinding) -> tuple[bool, bool, bool, float]:
+    is_right = not finding.was_wrongly_proven
+    return is_right, not finding.is_leak, not finding.blocked_requests, -finding.gpus
+
+
+def _blocked_requests(findings: Sequence[Document]) -> int:
+    """Count the requests that proven leaks and advice block. Several may block the same one."""
+    blocking = (each for each in findings if each["outcome"] not in _NOT_CURRENT)
+    return len({str(request.get("id")) for each in blocking for request in each["blocks"]})
+
+
 def _is_current(finding: StoredFinding) -> bool:
     """Whether a finding belongs in `status.findings`.
 
     Reaps have their own list. A suspect is not proven yet, and storing suspects would make the
     report of a busy cluster change all the time.
     """
-    return finding.outcome not in (Outcome.SUSPECT, Outcome.REAPED)
+    return finding.outcome not in _NOT_CURRENT
 
 
 def state_of(report: ReportStatus) -> str | None:
@@ -134,6 +165,8 @@ def state_of(report: ReportStatus) -> str | None:
     if any(finding.is_leak for finding in report.findings):
         return "Leaking"
     inspected = report.condition("Inspected")
+    if report.blocked_requests and inspected and inspected.status == "True":
+        return "WorkBlocked"
     return inspected.reason if inspected else None
 
 
@@ -196,11 +229,22 @@ def _restore(stored: StoredFinding) -> Finding | None:
         pid=stored.pid,
         class_name=stored.class_name,
     )
-    node = Node(stored.node_id, stored.node_address, pod=stored.pod)
+    model = {ACCELERATOR_TYPE + stored.gpu_model: 1} if stored.gpu_model else {}
+    place = stored.node_id, stored.node_address
+    node = Node(*place, resources=model, pod=stored.pod, worker_group=stored.worker_group)
+    job = None
+    if stored.job_id and (stored.submission_id or stored.user):
+        job = Job(stored.job_id, submission_id=stored.submission_id, user=stored.user)
     first_seen = moment(stored.first_seen) if stored.first_seen else clock.wall_time()
     failover = moment(stored.failover) if stored.failover else None
-    times = first_seen, first_seen
-    return Finding(kind, stored.subject, evidence, node, outcome, None, *times, failover=failover)
+    would_reap_since = moment(stored.would_reap_since) if stored.would_reap_since else first_seen
+    return Finding(
+        *(kind, stored.subject, evidence, node, outcome, None, first_seen, first_seen),
+        failover=failover,
+        job=job,
+        would_reap_since=would_reap_since if stored.is_a_would_be_reap else None,
+        ending=Ending.HEALTHY if stored.was_wrongly_proven else None,
+    )
 
 
 def summed(*parts: Resources) -> dict[str, float]:

@@ -113,7 +113,7 @@ def _kills_held(status: Status, decision: Decision) -> _State:
         return _State(True, _camel(status.policy.mode), f"Nothing is killed. To reap, {how}.")
     if status.policy.hold is Hold.PAUSED:
         until = timestamp(annotations.paused_until)
-        message = f"{PREFIX}paused-until of {decision.paused_by} holds kills until {until}."
+        message = f"{PREFIX}paused-until of {decision.paused_by} stops all kills until {until}."
         return _State(True, "Paused", message)
     holds = [status.policy.hold, *(finding.hold for finding in status.findings)]
     if hold := next(filter(None, holds), None):

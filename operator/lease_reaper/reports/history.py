@@ -11,9 +11,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TypeVar
 
+from lease_reaper.model.endings import Ending
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.resources import Resources
 from lease_reaper.reports.build import stored_finding, summed
+from lease_reaper.reports.ending_counts import EndingCounts
 from lease_reaper.reports.manual_reap import Posted
 from lease_reaper.reports.models import ReportStatus, StoredFinding, Totals
 from lease_reaper.runtime import clock
@@ -28,6 +30,9 @@ _MAX_REMEMBERED_REAPS = 1000
 _EARLIER = "and-earlier"
 # The value of `seenBy` for a manual reap.
 _PERSON = "person"
+# The controller says every few seconds whether it inspects the cluster. Nothing is known of a
+# longer gap than this, so that does not count as watched.
+_LONGEST_GAP_SECONDS = 60
 
 T = TypeVar("T")
 
@@ -44,6 +49,9 @@ class History:
         self._reaped = deque(((x.key, x.seen_by) for x in self._reaps), _MAX_REMEMBERED_REAPS)
         # The resources that the second reaper of one leak is about to report as reclaimed.
         self._claimed_twice: Resources = {}
+        self._endings = EndingCounts(self._totals.would_be_reaps or {}, self._past + self._reaps)
+        self._watched_seconds: float = self._totals.watched_seconds or 0
+        self._last_watched: float | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -67,6 +75,18 @@ class History:
                 self._add_reclaimed(total(resources))
             case events.GcsRestarted():
                 self._totals.gcs_restarts += 1
+
+    def record_watching(self, *, is_inspected: bool) -> None:
+        """Count the time since the last call, if every node was inspected both then and now."""
+        before, now = self._last_watched, clock.now()
+        if is_inspected and before is not None and now - before <= _LONGEST_GAP_SECONDS:
+            self._watched_seconds += now - before
+        self._last_watched = now if is_inspected else None
+
+    def record_sidecar_endings(self, findings: Iterable[Document]) -> None:
+        """Record the would-be reaps that have ended at a sidecar, each only once."""
+        new = self._take_new((_digest(x), str(x["changed"]), x) for x in findings)
+        self.remember(stored_finding(each, "sidecar") for each in new)
 
     def record_sidecars(self, findings: Iterable[Document]) -> None:
         """Count the sidecars' reaps. A sidecar lists a reap for an hour, but it counts once."""
@@ -110,11 +130,27 @@ class History:
             self._counted = [f"{digest} {time}".strip() for digest, time in kept]
         return new
 
-    def remember(self, ended: Iterable[StoredFinding]) -> None:
-        """Record leaks that ended without a reap, so that a week of audit does not forget them."""
-        now = {"ended": timestamp(clock.wall_time())}
-        leaks = (x for x in ended if x.is_leak and (x.key, _PERSON) not in self._reaped)
-        self._past = [*(x.model_copy(update=now) for x in leaks), *self._past][:_MAX_PAST_FINDINGS]
+    def remember(self, ended: Iterable[StoredFinding], ending: Ending = Ending.UNKNOWN) -> None:
+        """Record leaks that ended without a reap, so that a week of audit does not forget them.
+
+        `ending` applies to those that have no ending of their own.
+        """
+        now, past = timestamp(clock.wall_time()), []
+        for leak in (each.model_copy(update={"ended": now}) for each in ended if each.is_leak):
+            leak.ending = leak.ending or ending.value
+            if (leak.key, _PERSON) in self._reaped and not leak.was_wrongly_proven:
+                leak.ending = Ending.REAPED_BY_A_PERSON.value
+                self._join_to_its_reap(leak)
+            else:
+                past.append(leak)
+            self._endings.add(leak)
+        self._past = _latest([*past, *self._past])
+
+    def _join_to_its_reap(self, leak: StoredFinding) -> None:
+        """A person's command cannot know that the leak was a would-be reap, so add that."""
+        for reap in self._reaps:
+            if reap.key == leak.key:
+                reap.would_reap_since = leak.would_reap_since
 
     def count_unverified(self, kills: int) -> None:
         """Count kills whose result nobody saw."""
@@ -125,6 +161,8 @@ class History:
         """Set a report's history. `leaked_seconds` is what the running scanner has measured."""
         totals = self._totals
         lost = summed(totals.leaked_seconds, leaked_seconds)
+        back = self._endings.take_back(report.findings)
+        self._past = [each for each in self._past if each.key not in back]
         report.totals = Totals(
             reaps=totals.reaps,
             failed_reaps=totals.failed_reaps,
@@ -132,6 +170,8 @@ class History:
             gcs_restarts=totals.gcs_restarts,
             reclaimed=totals.reclaimed,
             leaked_seconds={name: round(seconds) for name, seconds in lost.items()},
+            watched_seconds=int(self._watched_seconds) or None,
+            would_be_reaps=self._endings.counts or None,
         )
         report.reclaimed_gpus = totals.reclaimed.get("GPU", 0)
         report.recent_reaps = self._reaps
@@ -145,6 +185,8 @@ class History:
         if finding["outcome"] != Outcome.REAPED:
             return
         stored = stored_finding(finding, by)
+        if not stored.was_wrongly_proven:
+            stored.ending = (Ending.REAPED_BY_A_PERSON if by == _PERSON else Ending.REAPED).value
         first = next((who for key, who in self._reaped if key == stored.key), None)
         if first and _PERSON in (first, by):
             # A person and another reaper both sent the remedy, and Ray's record of the death names
@@ -152,16 +194,24 @@ class History:
             self._claimed_twice = summed(self._claimed_twice, _freed_by(finding))
             return
         self._totals.reaps += 1
-        self._reaps = [stored, *self._reaps][:_MAX_PAST_FINDINGS]
+        self._endings.add(stored)
+        self._reaps = _latest([stored, *self._reaps])
         self._reaped.append((stored.key, by))
         if by == _PERSON:
             # The operator may have seen the leak end before it learned who had ended it.
-            self._past = [each for each in self._past if each.key != stored.key]
+            for leak in [x for x in self._past if x.key == stored.key and not x.was_wrongly_proven]:
+                self._past = [each for each in self._past if each is not leak]
+                self._join_to_its_reap(leak)
 
     def _add_reclaimed(self, resources: Resources) -> None:
         new = summed(resources, _negated(self._claimed_twice))
         self._claimed_twice = summed(self._claimed_twice, _negated(resources))
         self._totals.reclaimed = summed(self._totals.reclaimed, new)
+
+
+def _latest(newest_first: list[StoredFinding]) -> list[StoredFinding]:
+    """The findings that a report has room for. Those that were wrongly proven are dropped last."""
+    return sorted(newest_first, key=lambda each: not each.was_wrongly_proven)[:_MAX_PAST_FINDINGS]
 
 
 def _negated(resources: Resources) -> Resources:

@@ -8,11 +8,13 @@ default is never written: the JSON has only the fields that were read or explici
 """
 
 import copy
+from collections import Counter
 from typing import Any
 
 from pydantic import Field, NonNegativeInt, StrictBool
 
 from lease_reaper.kube.api import Body
+from lease_reaper.model.endings import Ending
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.reports.stored import Amount, StoredResource, Time, read_without_damaged_values
 from lease_reaper.reports.stored import Stored as _Stored
@@ -31,6 +33,10 @@ class BlockedRequest(_Stored):
     type: str = ""
     name: str | None = None
     since: Time | None = None
+    # Ray has lost the time of the request, so `since` is only when it was first seen to wait.
+    since_is_first_seen: bool | None = None
+    submission_id: str | None = Field(default=None, alias="submissionID")
+    user: str | None = None
     resources: Amounts = Field(default_factory=dict)
 
 
@@ -45,6 +51,12 @@ class StoredFinding(_Stored):
     node_id: str | None = Field(default=None, alias="nodeID")
     node_address: str | None = None
     pod: str | None = None
+    worker_group: str | None = None
+    gpu_model: str | None = None
+    team: str | None = None
+    job_id: str | None = Field(default=None, alias="jobID")
+    submission_id: str | None = Field(default=None, alias="submissionID")
+    user: str | None = None
     # What the finding is about, unique on its node. For a lease it is the worker's id.
     subject: str | None = None
     worker_id: str | None = Field(default=None, alias="workerID")
@@ -60,6 +72,10 @@ class StoredFinding(_Stored):
     changed: Time | None = None
     # "operator", "sidecar", or "person" for a manual reap.
     seen_by: str | None = None
+    # When an audit first found that `enforce` would reap it.
+    would_reap_since: Time | None = None
+    # A value of `Ending`. A current finding has one only if it has turned out to be healthy.
+    ending: str | None = None
     # These two are set only in `past_findings`.
     ended: Time | None = None
     unwatched: bool | None = None
@@ -72,6 +88,15 @@ class StoredFinding(_Stored):
     def is_leak(self) -> bool:
         """Whether the finding is a proven leak that has not been freed."""
         return self.outcome in _LEAKING_OUTCOMES
+
+    @property
+    def is_a_would_be_reap(self) -> bool:
+        """Whether an audit has found, now or earlier, that `enforce` would reap it."""
+        return bool(self.would_reap_since) or self.outcome == Outcome.WOULD_REAP
+
+    @property
+    def was_wrongly_proven(self) -> bool:
+        return self.is_a_would_be_reap and self.ending == Ending.HEALTHY
 
     @property
     def gpus(self) -> float:
@@ -106,6 +131,10 @@ class Totals(_Stored):
     gcs_restarts: NonNegativeInt = 0
     reclaimed: Amounts = Field(default_factory=dict)
     leaked_seconds: Amounts = Field(default_factory=dict)
+    # The time in which the operator inspected every node. Absent until it has counted a second.
+    watched_seconds: NonNegativeInt | None = None
+    # How many would-be reaps have ended in each way, by the value of `Ending`.
+    would_be_reaps: dict[str, NonNegativeInt] | None = None
 
 
 class StoredBreaker(_Stored):
@@ -150,7 +179,9 @@ class ReportStatus(_Stored):
     gone_since: Time | None = None
 
     # The current state, which the leader works out again for each write.
+    action_needed: list[str] | None = None
     state: str | None = None
+    team: str | None = None
     mode: str | None = None
     mode_source: str | None = None
     annotated_ancestors: list[str] = Field(default_factory=list)
@@ -161,6 +192,7 @@ class ReportStatus(_Stored):
     uninspected_nodes: list[str] = Field(default_factory=list)
     sidecars: SidecarCounts | None = None
     leaked_gpus: Amount = Field(default=0, alias="leakedGPUs")
+    blocked_requests: NonNegativeInt = 0
     findings: list[StoredFinding] = Field(default_factory=list)
     findings_omitted: NonNegativeInt = 0
     pending_kills: list[StoredKill] | None = None
@@ -175,6 +207,23 @@ class ReportStatus(_Stored):
 
     def condition(self, name: str) -> Condition | None:
         return next((each for each in self.conditions if each.type == name), None)
+
+    @property
+    def would_be_reaps(self) -> Counter[str]:
+        """How many would-be reaps have each ending, including those that are still leaking."""
+        counts = Counter(self.totals.would_be_reaps)
+        current = (each for each in self.findings if each.is_a_would_be_reap)
+        counts.update(each.ending or Ending.STILL_LEAKING for each in current)
+        # An entry with no ending was stored before endings were counted.
+        past = (each for each in self.past_findings if each.is_a_would_be_reap and not each.ending)
+        counts.update(Ending.UNWATCHED if each.unwatched else Ending.UNKNOWN for each in past)
+        return counts
+
+    @property
+    def healthy_would_be_reaps(self) -> int:
+        """How many have turned out to be healthy. Damage to the totals cannot hide a listed one."""
+        listed = (*self.findings, *self.recent_reaps, *self.past_findings)
+        return max(self.would_be_reaps[Ending.HEALTHY], sum(x.was_wrongly_proven for x in listed))
 
     def has_pending_kill(self, key: FindingKey) -> bool:
         return any(kill.finding.key == key for kill in self.pending_kills or ())

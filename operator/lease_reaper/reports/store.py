@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from lease_reaper.kube.api import CLUSTERS, REPORTS, Api, ApiError, Body
 from lease_reaper.kube.objects import Cluster, Place
+from lease_reaper.model.endings import Ending
 from lease_reaper.reports.history import History
 from lease_reaper.reports.models import ClusterOwner, Condition, LeaseReport, ReportStatus, upgrade
 from lease_reaper.runtime import clock
@@ -108,10 +109,11 @@ class LeaseReportStore:
 
 
 def _without_running_values(status: ReportStatus) -> Body:
-    """The status without the two values that change with every scan, and so cause no write."""
+    """The status without the values that change with every scan, and so cause no write."""
     content = status.to_json()
     content["lastScanTime"] = "lastScanTime" in content
-    content.get("totals", {}).pop("leakedSeconds", None)
+    for name in ("leakedSeconds", "watchedSeconds"):
+        content.get("totals", {}).pop(name, None)
     return content
 
 
@@ -149,7 +151,8 @@ async def _retire(api: Api, stored: Body) -> None:
         return
     status.gone_since = timestamp(clock.wall_time())
     status.mark_as_gone()
-    status.leaked_gpus = status.nodes = status.nodes_inspected = 0
+    status.leaked_gpus = status.blocked_requests = status.nodes = status.nodes_inspected = 0
+    status.action_needed = None
     status.conditions = [
         Condition(
             type="Inspected",
@@ -165,8 +168,8 @@ async def _retire(api: Api, stored: Body) -> None:
 def _close_history(status: ReportStatus) -> History:
     """Move the open findings and pending kills of a deleted cluster into its history."""
     history = History(status)
-    history.remember(status.findings)
+    history.remember(status.findings, Ending.CLUSTER_GONE)
     history.count_unverified(len(status.pending_kills or ()))
-    history.write_to(status, {})
     status.findings, status.pending_kills = [], None
+    history.write_to(status, {})
     return history

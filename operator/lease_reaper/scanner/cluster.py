@@ -9,11 +9,13 @@ import contextlib
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from lease_reaper.kinds.kind import Kind
 from lease_reaper.model.errors import Cause, ReadError, internal
 from lease_reaper.model.facts import Node
+from lease_reaper.model.names import ClusterNames
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import PolicySource
 from lease_reaper.model.tuning import Tuning
@@ -62,8 +64,10 @@ class ClusterScanner:
         listeners: Sequence[events.Listener] = (),
         journal: Journal | None = None,
         processes: NodeProcesses | None = None,
+        names: Callable[[], ClusterNames] = ClusterNames,
     ) -> None:
         self._connect = connect
+        self._names = names
         self._kinds = kinds
         self._processes = processes
         self._tuning = tuning
@@ -110,7 +114,8 @@ class ClusterScanner:
 
     def restore(self, stored: Finding, killed_by: str | None) -> None:
         """Keep reporting an earlier leader's finding until it is judged. Call before `start`."""
-        self._scanner_of(stored.node).findings.restore(stored, killed_by)
+        named = replace(stored, cluster=self._names())
+        self._scanner_of(stored.node).findings.restore(named, killed_by)
 
     def hand_over(self, node_id: str, subject: str) -> None:
         """Leave a leak to the node's sidecar, if this scanner can no longer read that node."""
@@ -148,6 +153,7 @@ class ClusterScanner:
             leaked=leaked,
             pending_kills=[kill for finding in findings if (kill := finding.pending_kill)],
             breaker_open=self.breaker.is_open,
+            names=self._names(),
         )
 
     # Connecting
@@ -338,7 +344,8 @@ class ClusterScanner:
 
     def _scanner_of(self, node: Node) -> NodeScanner:
         if node.id not in self._nodes:
-            self._nodes[node.id] = NodeScanner(node, self._kinds, self._reaper, self._tally)
+            parts = self._kinds, self._reaper, self._tally, self._names
+            self._nodes[node.id] = NodeScanner(node, *parts)
         return self._nodes[node.id]
 
     def _findings(self) -> Iterator[TrackedFinding]:

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 from lease_reaper.kinds.kind import Kind
 from lease_reaper.kinds.verdicts import Evidence
+from lease_reaper.model.endings import Ending
 from lease_reaper.model.facts import Actor, Node
+from lease_reaper.model.jobs import Job
+from lease_reaper.model.names import ClusterNames
 from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.waiting import Waiting
 
@@ -32,10 +35,26 @@ class Finding:
     blocks: Sequence[Waiting] = ()
     # The time of the failover that caused it.
     failover: float | None = None
+    cluster: ClusterNames = field(default_factory=ClusterNames)
+    # None until the job has been looked up, and if the evidence names no job.
+    job: Job | None = None
+    # When an audit first found that `enforce` would reap it. A later outcome does not undo this.
+    would_reap_since: float | None = None
+    # Set when it closes without this reaper's kill, and as soon as it turns out to be healthy.
+    ending: Ending | None = None
 
     @property
     def amounts(self) -> AmountsByKind:
         return {(self.kind.name, name): x for name, x in self.evidence.resources.items()}
+
+    @property
+    def job_id(self) -> str | None:
+        return self.job.id if self.job else self.evidence.job_id
+
+    @property
+    def was_wrongly_proven(self) -> bool:
+        """Whether `enforce` would have reaped it, and it has since turned out to be healthy."""
+        return self.would_reap_since is not None and self.ending is Ending.HEALTHY
 
     @property
     def summary(self) -> tuple[str, Outcome, Hold | None]:

@@ -9,7 +9,7 @@ reap. `schedule.py` decides when to call the two methods.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from lease_reaper.account.node import DumpAccount
@@ -20,6 +20,7 @@ from lease_reaper.kinds.verdicts import Leak, Unknown
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.errors import GcsError, ReadError, internal
 from lease_reaper.model.facts import Node
+from lease_reaper.model.names import ClusterNames
 from lease_reaper.reads.ports import RayControl
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock
@@ -42,7 +43,14 @@ class NodeScanner:
     It outlives a GCS, so that a leak stays reported, and a kill is verified, after a failover.
     """
 
-    def __init__(self, node: Node, kinds: Sequence[Kind], reaper: Reaper, tally: Tally) -> None:
+    def __init__(
+        self,
+        node: Node,
+        kinds: Sequence[Kind],
+        reaper: Reaper,
+        tally: Tally,
+        names: Callable[[], ClusterNames],
+    ) -> None:
         self.node = node
         self.findings = OpenFindings(tally)
         self.coverage = Coverage(tally, self.findings, reaper.source)
@@ -54,6 +62,7 @@ class NodeScanner:
         self._kinds = kinds
         self._reaper = reaper
         self._tally = tally
+        self._names = names
         self._wrong_kills = WrongKillCheck()
         self._unlisted_history = UnlistedHistory()
         self._account: DumpAccount | None = None
@@ -189,11 +198,13 @@ class NodeScanner:
             if isinstance(verdict, Unknown):
                 failures.add(verdict.why, of_a_finding=subject in self.findings.open)
         for finding in [each for each in self.findings.open.values() if each.subject in new]:
+            finding.name(self._names(), finding.job)
             finding.observe(*new.pop(finding.subject), snapshot.dump, now)
             self.findings.publish(finding)
         for subject, (kind, verdict) in new.items():
             if isinstance(verdict, Leak):
                 finding = self.findings.add(kind, subject, verdict.evidence, self.node)
+                finding.name(self._names(), None)
                 was_empty = self._restarts_when_empty == snapshot.dump.gcs_restarts - 1
                 finding.failover = failover_behind(kind, snapshot, queue_was_empty_before=was_empty)
                 finding.may_be_overdue |= snapshot.follows_an_outage

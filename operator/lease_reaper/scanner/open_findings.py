@@ -3,6 +3,8 @@
 Nothing here decides anything. It only follows what the kinds and the reaper have done to a finding.
 """
 
+from dataclasses import replace
+
 from lease_reaper.account.snapshot import KnownLeak
 from lease_reaper.kinds.kind import Kind
 from lease_reaper.kinds.verdicts import Evidence
@@ -148,11 +150,12 @@ class OpenFindings:
             return
         if not before or before.summary != reported.summary:
             self._tally.emit(events.FindingChanged(reported, before.outcome if before else None))
+        ended = replace(reported, ending=finding.ending)
         match finding.state:
             case State.CLEARED:
-                self._tally.emit(events.FindingCleared(reported))
+                self._tally.emit(events.FindingCleared(ended))
             case State.UNWATCHED:
-                self._tally.emit(events.FindingUnwatched(reported, handed_over))
+                self._tally.emit(events.FindingUnwatched(ended, handed_over))
             case State.UNVERIFIED:
                 self._tally.emit(events.KillUnverified(reported))
 

@@ -14,17 +14,26 @@ from lease_reaper.account.node import AmountsByHolder, DumpAccount
 from lease_reaper.kinds.kind import Kind
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node
+from lease_reaper.model.names import ClusterNames
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Policy
 from lease_reaper.model.resources import plain
 from lease_reaper.model.waiting import Type
-from lease_reaper.scanner.events import Event, FindingChanged, GcsRestarted, Listener, Reclaimed
+from lease_reaper.scanner.events import (
+    Event,
+    FindingChanged,
+    FindingCleared,
+    GcsRestarted,
+    Listener,
+    Reclaimed,
+)
 from lease_reaper.scanner.finding import AmountsByKind, Finding, PendingKill
 
 log = logging.getLogger(__name__)
 
 # How long a reaped finding stays in the status.
 _KEEP_REAPED_SECONDS = 3600
+_MOST_ENDED = 100
 
 
 @dataclass
@@ -56,6 +65,8 @@ class Tally:
         self.scan_duration = Histogram((0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60))
         self.last_scan = 0.0
         self.last_complete_scan = 0.0
+        # The latest would-be reaps that have ended. A sidecar lists them for the operator's report.
+        self.ended: deque[Finding] = deque(maxlen=_MOST_ENDED)
         self._reaped: deque[Finding] = deque()
         self._listeners = [self._count, *listeners]
 
@@ -73,6 +84,8 @@ class Tally:
                 self.reaps[finding.kind.name, finding.outcome] += 1
                 if finding.outcome is Outcome.REAPED:
                     self._reaped.append(finding)
+            case FindingCleared(finding) if finding.would_reap_since:
+                self.ended.append(finding)
             case Reclaimed(resources):
                 for key, amount in resources.items():
                     self.reclaimed[key] += amount
@@ -122,6 +135,7 @@ class Status:
     leaked: AmountsByKind = field(default_factory=dict)
     pending_kills: Sequence[PendingKill] = ()
     breaker_open: bool = False
+    names: ClusterNames = field(default_factory=ClusterNames)
 
     @property
     def inspected(self) -> bool:

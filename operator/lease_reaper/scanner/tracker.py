@@ -25,11 +25,15 @@ from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds.kind import Earlier, Kind
 from lease_reaper.kinds.verdicts import Evidence, Gone, Healthy, Leak, Unknown, Verdict
 from lease_reaper.model.dump import Dump
+from lease_reaper.model.endings import Ending
 from lease_reaper.model.facts import Node
+from lease_reaper.model.jobs import Job
+from lease_reaper.model.names import ClusterNames
 from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.waiting import Waiting
 from lease_reaper.remedies.remedy import HOLD_TIMEOUT_SECONDS, SECONDS_FOR_RAY_TO_KILL, Remedy
 from lease_reaper.runtime import clock
+from lease_reaper.scanner.endings import ending_of
 from lease_reaper.scanner.finding import AmountsByKind, Finding, PendingKill
 from lease_reaper.scanner.grace import GracePeriod
 
@@ -102,6 +106,11 @@ class TrackedFinding:
         self.inherited: AmountsByKind = {}
         self.blocks: Sequence[Waiting] = ()
         self.failover: float | None = None
+        # These four are only passed on to `Finding`, which describes them.
+        self.cluster = ClusterNames()
+        self.job: Job | None = None
+        self.would_reap_since: float | None = None
+        self.ending: Ending | None = None
         # The reaper whose kill has not been verified yet, and when that kill was sent.
         self.killed_by: str | None = None
         self.killed_at = 0.0
@@ -126,6 +135,8 @@ class TrackedFinding:
         finding = cls(stored.kind, stored.subject, stored.evidence, stored.node, stored.first_seen)
         finding.killed_by, finding.killed_at = killed_by, now
         finding.blocks, finding.failover = stored.blocks, stored.failover
+        finding.cluster, finding.job = stored.cluster, stored.job
+        finding.would_reap_since, finding.ending = stored.would_reap_since, stored.ending
         finding._unconfirm(now)
         return finding
 
@@ -197,8 +208,10 @@ class TrackedFinding:
                 # The finding was handed over while its last check was under way.
                 return
             case Healthy():
+                self.ending = self.ending or ending_of(self.kind, self.evidence, verdict)
                 self._move(State.CLEARED)
             case Gone(reaped_by):
+                self.ending = self.ending or ending_of(self.kind, self.evidence, verdict)
                 self._end(reaped_by, now)
             case Unknown():
                 self.restart_grace(now)
@@ -224,8 +237,13 @@ class TrackedFinding:
         self.blocks = waiting
         self.reported = self.reported and replace(self.reported, blocks=waiting)
 
+    def name(self, cluster: ClusterNames, job: Job | None) -> None:
+        self.cluster, self.job = cluster, job
+        self.reported = self.reported and replace(self.reported, cluster=cluster, job=job)
+
     def abandon(self, *, still_there: bool) -> None:
         """Close the finding because its node has gone, or this reaper has stopped watching it."""
+        self.ending = self.ending or (Ending.UNWATCHED if still_there else Ending.NODE_GONE)
         if self.killed_by:
             self._move(State.UNVERIFIED)
         else:
@@ -263,6 +281,11 @@ class TrackedFinding:
     def spare(self, outcome: Outcome, hold: Hold | None, now: float) -> None:
         self._move(State.PROVEN)
         self.killed_by = None
+        if outcome is Outcome.WOULD_REAP:
+            self.would_reap_since = self.would_reap_since or now
+        elif hold is Hold.WORKER_IN_USE and self.would_reap_since:
+            # Work has reached the worker since, so the earlier kill would have been wrong.
+            self.ending = Ending.HEALTHY
         self._report(outcome, hold, now)
 
     def record_kill(self, reaper: str, now: float, sender: Self | None = None) -> Finding:
@@ -320,6 +343,7 @@ class TrackedFinding:
             self.inherited = {}
             self._move(State.CLEARED)
         elif reaped_by or self.state is State.KILLED:
+            self.ending = self.ending if self.ending is Ending.HEALTHY else Ending.REAPED
             self._move(State.REAPED)
             self._report(Outcome.REAPED, None, now, like=self.reported)
         else:
@@ -353,7 +377,8 @@ class TrackedFinding:
         source = like or self
         kind, evidence, before = source.kind, source.evidence, self.reported
         history = self.first_seen, now, self.inherited, self.blocks, self.failover
-        new = Finding(kind, self.subject, evidence, self._node, outcome, hold, *history)
+        context = self.cluster, self.job, self.would_reap_since, self.ending
+        new = Finding(kind, self.subject, evidence, self._node, outcome, hold, *history, *context)
         if not before or before.summary != new.summary:
             self.reported = new
         elif outcome is Outcome.SUSPECT or evidence.resources != before.evidence.resources:

@@ -16,7 +16,8 @@ from lease_reaper.sidecar_contract import key_digest
 from lease_reaper.views.documents import Document, Statuses, findings_document
 
 _REASON_WITHOUT_KEY = "The sidecar's log has the names and the evidence."
-_BLANKED_FIELDS = {"name": "", "deployment": None, "job_id": None, "reason": None}
+_NO_JOB = dict.fromkeys(("job_id", "submission_id", "user"))
+_BLANKED_FIELDS = {"name": "", "deployment": None, "application": None, "reason": None, **_NO_JOB}
 
 
 class FindingsEndpoint:
@@ -35,7 +36,8 @@ class FindingsEndpoint:
     async def handle(self, request: web.Request) -> web.Response:
         document = findings_document(self._statuses())
         if not (self._is_private or self._has_the_key(request)):
-            document["findings"] = [_without_names(each) for each in document["findings"]]
+            for key in ("findings", "ended"):
+                document[key] = [_without_names(each) for each in document[key]]
         return web.json_response(document)
 
     def _has_the_key(self, request: web.Request) -> bool:
@@ -55,4 +57,5 @@ def _without_names(finding: Document) -> Document:
         "class_name": None,
         "evidence": {},
         "blocks": blocks,
+        **_NO_JOB,
     }

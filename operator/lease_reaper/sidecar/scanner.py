@@ -14,6 +14,7 @@ from functools import partial
 
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node
+from lease_reaper.model.names import ClusterNames, RayName, arguments_for
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.processes.node import NodeProcesses
 from lease_reaper.processes.raylet import find_raylet
@@ -78,7 +79,13 @@ def sidecar_scanner(
             yield ray
 
     kinds, tuning = sidecar_kinds(source), sidecar_tuning(settings)
-    return ClusterScanner(connect, kinds, source, tuning, [listener], journal(listener), processes)
+    names = ClusterNames()
+    if settings.namespace and settings.cluster:
+        cluster = RayName("RayCluster", settings.cluster)
+        names = ClusterNames(arguments=arguments_for(settings.namespace, cluster))
+    return ClusterScanner(
+        connect, kinds, source, tuning, [listener], journal(listener), processes, lambda: names
+    )
 
 
 def sidecar_tuning(settings: Settings) -> Tuning:

@@ -13,6 +13,7 @@ from lease_reaper.model.resources import Resources, number, plain
 from lease_reaper.model.waiting import Waiting
 from lease_reaper.scanner.finding import AmountsByKind, Finding
 from lease_reaper.scanner.status import Status
+from lease_reaper.views.next_steps import next_step
 
 SCHEMA = 1
 Document = dict[str, Any]
@@ -63,7 +64,7 @@ def waiting_document(waiting: Waiting) -> Document:
 
 
 def finding_document(finding: Finding) -> Document:
-    evidence = finding.evidence
+    evidence, job, would_reap = finding.evidence, finding.job, finding.would_reap_since
     return {
         "kind": finding.kind.name,
         "outcome": finding.outcome.value,
@@ -72,6 +73,12 @@ def finding_document(finding: Finding) -> Document:
         "node_id": finding.node.id,
         "node_address": finding.node.address,
         "pod": finding.node.pod,
+        "worker_group": finding.node.worker_group,
+        "gpu_model": finding.node.gpu_model,
+        "team": finding.cluster.team,
+        "job_id": evidence.job_id,
+        "submission_id": job.submission_id if job else None,
+        "user": job.user if job else None,
         "subject": finding.subject,
         "worker_id": evidence.worker_id,
         "pid": evidence.pid,
@@ -82,6 +89,9 @@ def finding_document(finding: Finding) -> Document:
         "failover": timestamp(finding.failover) if finding.failover else None,
         "first_seen": timestamp(finding.first_seen),
         "changed": timestamp(finding.changed),
+        "would_reap_since": timestamp(would_reap) if would_reap else None,
+        "ending": finding.ending.value if finding.ending else None,
+        "next_step": next_step(finding.kind.name, finding.outcome, finding.cluster.arguments),
         "evidence": {**evidence.details, "grace_seconds": number(evidence.grace)},
     }
 
@@ -133,6 +143,11 @@ def findings_document(statuses: Statuses, not_scanning: str | None = None) -> Do
             {"namespace": cluster["namespace"], "cluster": cluster["name"], **finding}
             for cluster in clusters
             for finding in cluster.pop("findings")
+        ],
+        "ended": [
+            {"namespace": namespace, "cluster": name, **finding_document(finding)}
+            for (namespace, name), status in statuses.items()
+            for finding in status.tally.ended
         ],
         "clusters": clusters,
     }

@@ -110,6 +110,8 @@ def why_not_writable() -> str | None:
 def is_warning(event: events.Event) -> bool:
     if isinstance(event, events.FindingChanged):
         return event.finding.outcome.is_leaking or event.finding.outcome is Outcome.ADVICE
+    if isinstance(event, events.FindingCleared):
+        return event.finding.was_wrongly_proven
     if isinstance(event, events.FindingUnwatched):
         return event.finding.outcome.is_leaking and not event.handed_over
     return isinstance(event, _WARNINGS)

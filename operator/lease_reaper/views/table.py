@@ -11,11 +11,20 @@ from rich.text import Text
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.resources import describe
 from lease_reaper.model.text import counted, printable
+from lease_reaper.scanner.finding import Finding
 from lease_reaper.scanner.status import Status
 from lease_reaper.views.documents import total
-from lease_reaper.views.sentences import explanation, place
+from lease_reaper.views.next_steps import next_step
+from lease_reaper.views.sentences import explanation, not_killed, place
 
-_COLOURS = {"reaped": "green", "would-reap": "yellow", "held": "yellow", "failed": "red"}
+# A cell's style, by the words that it begins with.
+_STYLES = {
+    "reaped": "green",
+    "would-reap": "yellow",
+    "not killed": "yellow",
+    "failed": "red",
+    "HEALTHY": "bold red",
+}
 
 
 def console(*, stderr: bool = False, narrow: bool = False) -> Console:
@@ -52,7 +61,13 @@ def print_grid(out: Console, headings: Sequence[str], rows: Iterable[Sequence[ob
 
 def _cell(value: object) -> Text:
     text = printable("-" if value is None else str(value), limit=1000)
-    return Text(text, style=_COLOURS.get(text, ""))
+    styles = (style for words, style in _STYLES.items() if text.startswith(words))
+    return Text(text, style=next(styles, ""))
+
+
+def outcome_cell(outcome: str, held_because: str | None) -> str:
+    """An outcome for a table, which spells out the outcome `held`."""
+    return f"not killed ({held_because})" if held_because else outcome
 
 
 def print_findings(status: Status, out: Console, *, complete: bool) -> None:
@@ -61,7 +76,7 @@ def print_findings(status: Status, out: Console, *, complete: bool) -> None:
             (
                 number,
                 each.kind.name,
-                each.outcome,
+                outcome_cell(each.outcome, each.hold),
                 describe(each.evidence.resources),
                 each.evidence.pid,
                 place(each.node),
@@ -71,11 +86,18 @@ def print_findings(status: Status, out: Console, *, complete: bool) -> None:
         print_grid(out, ("#", "KIND", "OUTCOME", "HOLDS", "PID", "NODE"), rows)
         out.print()
     for number, each in enumerate(status.findings, 1):
-        hold = f" Held ({each.hold}): {each.hold.explanation}" if each.hold else ""
-        out.print(printable(f"{number}. {explanation(each)}{hold}", limit=2000), soft_wrap=True)
+        out.print(printable(f"{number}. {_note(each)}", limit=2000), soft_wrap=True)
     if status.findings:
         out.print()
     out.print(printable(_summary(status, complete), limit=2000), soft_wrap=True)
+
+
+def _note(finding: Finding) -> str:
+    parts = [explanation(finding), finding.hold and not_killed(finding.hold)]
+    # The summary gives the next step for all the would-be reaps together.
+    if finding.outcome is not Outcome.WOULD_REAP:
+        parts.append(next_step(finding.kind.name, finding.outcome, finding.cluster.arguments))
+    return " ".join(filter(None, parts))
 
 
 def _summary(status: Status, complete: bool) -> str:
