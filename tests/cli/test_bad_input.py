@@ -104,3 +104,8 @@ def test_a_kubeconfig_in_the_home_of_no_user():
 def test_the_kubectl_plugin_has_the_help_and_version_of_the_whole(flag, said):
     plugin = Path(sys.executable).with_name("kubectl-lease_reaper")
     assert said in subprocess.check_output([plugin, flag], env=product.environment(), text=True)
+
+
+def test_gpus_refuses_the_object_store_which_no_holder_has():
+    line = refusal("gpus", "--address", "127.0.0.1:1", "--resource", "object_store_memory")
+    assert "objects hold that" in line

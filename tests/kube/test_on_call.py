@@ -74,11 +74,13 @@ def test_the_alert_the_event_and_the_report_of_a_leak_say_whose_it_is_and_what_t
 
         [stored] = [x for x in site.until_status(blockedRequests=1)["findings"] if x.get("pid")]
         event = message_of(site, "LeakFound")
-        print(alert, event, json.dumps(site.report()), sep="\n")
+        print(event, json.dumps(site.report()), sep="\n")
         assert command_in(event) == ["scan", *arguments]
         assert f"on node {stored['pod']}" in event
         assert "Its node has worker group gpu, GPU model H100." in event
-        assert (stored["workerGroup"], stored["gpuModel"]) == ("gpu", "H100")
+        assert "team research." in event
+        names = [stored[key] for key in ("team", "workerGroup", "gpuModel")]
+        assert names == ["research", "gpu", "H100"]
         [logged] = [x for x in operator.logged("finding") if x["message"] == event]
         assert logged["finding"]["gpu_model"] == "H100"
 

@@ -144,3 +144,15 @@ async def test_names_stay_text_within_80_columns(world, node, name):
     assert max(map(cell_len, text.splitlines())) <= 80
     assert text.count(name[:3]) >= 4
     assert json.loads(json.dumps(allocation_document(allocation)))["waiting"][0]["name"] == name
+
+
+async def test_two_applications_with_a_deployment_of_one_name_get_a_row_each(world, node):
+    for number, application in enumerate(("chat", "chat", "search", "default")):
+        class_name = f"ServeReplica:{application}:Model"
+        actor(
+            world, node, name=f"SERVE_REPLICA::{number}", namespace="serve", class_name=class_name
+        )
+    text = printed(await read(world))
+    assert text.count("Serve Model") == 3
+    assert "Serve Model (chat) x2" in text
+    assert "Serve Model (search) " in text

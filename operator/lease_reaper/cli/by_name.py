@@ -25,6 +25,7 @@ from lease_reaper.kube.credentials import LAPTOP, HeadPod
 from lease_reaper.kube.hosts import PodHosts
 from lease_reaper.kube.objects import Cluster, Owner, Pod
 from lease_reaper.kube.port_forward import Tunnel
+from lease_reaper.kube.team import team_of
 from lease_reaper.kube.view import view_of
 from lease_reaper.model.errors import Cause, GcsError, ReadError, UsageError
 from lease_reaper.model.facts import Node
@@ -142,6 +143,11 @@ class NamedCluster:
     def cluster(self) -> Cluster:
         assert self._hosts.cluster
         return self._hosts.cluster
+
+    @property
+    def team(self) -> str:
+        labels = self._ancestors.labels_of_namespace(self.namespace)
+        return team_of(self.cluster, self._hosts.owner, labels, self._settings.team_label)
 
     @property
     def policy(self) -> Policy:

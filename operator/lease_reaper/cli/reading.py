@@ -7,7 +7,7 @@ from rich.console import Console
 
 from lease_reaper.account.holders import Allocation
 from lease_reaper.cli import wiring
-from lease_reaper.model.errors import Cause, ReadError
+from lease_reaper.model.errors import Cause, ReadError, UsageError
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import tasks
 from lease_reaper.runtime.signals import StopSignal
@@ -32,6 +32,11 @@ async def read_allocation(
     `most_to_ask` limits the raylets that are asked only for task names. With `quiet`, as for a
     server, no progress is shown and signals are left to the caller.
     """
+    if resource.lower() == "object_store_memory":
+        raise UsageError(
+            "--resource cannot be object_store_memory, because objects hold that, and no actor or "
+            "task does. To see the objects, run `ray memory` in the head pod."
+        )
     progress = _Progress(table.console(stderr=True))
 
     async def read() -> Allocation:

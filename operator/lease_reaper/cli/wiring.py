@@ -79,7 +79,7 @@ async def way_to(settings: Settings, where: Where) -> AsyncIterator[Way]:
         arguments = arguments_for(named.namespace, where.name, where.context, where.kubeconfig)
 
         def names() -> ClusterNames:
-            return ClusterNames(None, arguments)
+            return ClusterNames(named.team, arguments)
 
         yield Way(named.connect, named, tuning, place, named.announce, [named.record], names)
 

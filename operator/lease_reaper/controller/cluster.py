@@ -163,7 +163,7 @@ class RayClusterController:
 
     def _names(self) -> ClusterNames:
         name = RayName("RayCluster", self.cluster.name)
-        return ClusterNames(arguments=arguments_for(self.cluster.namespace, name))
+        return ClusterNames(self._source.team, arguments_for(self.cluster.namespace, name))
 
     def _record(self, event: events.Event) -> None:
         self._history.record(event)

@@ -62,7 +62,8 @@ class AllocationReader:
 
     async def read(self) -> Allocation:
         everywhere = (await self._session.nodes.fresh()).values()
-        names = sorted({name for node in everywhere for name in plain(node.resources)})
+        offered = {name for node in everywhere for name in plain(node.resources)}
+        names = sorted(offered - {"object_store_memory"})
         alike = (name for name in names if name.lower() == self._resource.lower())
         if self._resource not in names:
             self._resource = next(alike, self._resource)

@@ -76,7 +76,7 @@ def finding_document(finding: Finding) -> Document:
         "worker_group": finding.node.worker_group,
         "gpu_model": finding.node.gpu_model,
         "team": finding.cluster.team,
-        "job_id": evidence.job_id,
+        "job_id": finding.job_id,
         "submission_id": job.submission_id if job else None,
         "user": job.user if job else None,
         "subject": finding.subject,
