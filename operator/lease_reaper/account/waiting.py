@@ -4,23 +4,48 @@ The GCS lists the actors and the groups. Of tasks, the raylets' queues have only
 task events have their names and times, but a failover wipes those, and then the owners are asked.
 """
 
+import asyncio
+import contextlib
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from typing import NamedTuple
 
 from lease_reaper.account import owners
+from lease_reaper.account.creators import Origin, with_deadlocks
+from lease_reaper.account.holders_of_rooms import HoldersOfRooms
 from lease_reaper.account.snapshot import NodeSnapshot
-from lease_reaper.model.facts import Actor, Loads, PlacementGroup, Shape, Task
-from lease_reaper.model.fit import Part, Request, Strategy
-from lease_reaper.model.resources import shape
+from lease_reaper.account.waiting_tasks import read_tasks
+from lease_reaper.model.errors import GcsError, ReadError
+from lease_reaper.model.facts import (
+    MOST_WAITING_OF_A_SHAPE,
+    Actor,
+    Load,
+    Loads,
+    Node,
+    PlacementGroup,
+    Shape,
+    Task,
+)
+from lease_reaper.model.fit import Part, Request
+from lease_reaper.model.jobs import Job
+from lease_reaper.model.resources import Resources, shape
 from lease_reaper.model.rooms import Room, Rooms
-from lease_reaper.model.text import short
-from lease_reaper.model.waiting import Type, Waiting, WaitingWork, queued_beyond, why_it_waits
+from lease_reaper.model.text import printable, short
+from lease_reaper.model.wait_queues import Queues, demands_for
+from lease_reaper.model.wait_reasons import Explanation
+from lease_reaper.model.waiting import Type, WaitCause, Waiting, WaitingWork, queued_beyond
 from lease_reaper.reads.session import Session
+from lease_reaper.runtime import clock
 
-_MOST_UNNAMED = 1000
+# The limit on each sort of read that is made for single nodes or placement groups.
+_MOST_EXTRA_READS = 16
+# The GCS puts only so many waiting placement groups into the loads. Some versions allow more.
+_MOST_GROUPS_IN_LOADS = 100
+_NODE_TIMEOUT_SECONDS = 3
+_NOT_IN_A_LOAD = (WaitCause.PINNED, WaitCause.STARTING, WaitCause.WORKER_NOT_REGISTERED)
+_GROUP_NOT_READ = WaitCause.UNKNOWN, "the cause is unknown: its placement group was not read"
 
 
 async def waiting_work(snapshot: NodeSnapshot, max_age: float = math.inf) -> WaitingWork:
@@ -35,64 +60,181 @@ async def _read(session: Session) -> WaitingWork:
 
 
 async def read_waiting(session: Session, loads: Loads, *, fetch_dumps: bool = False) -> WaitingWork:
-    queued = sum((Counter(load.queued) for load in loads.values()), Counter[Shape]())
-    waiting = [_group(each) for each in loads.waiting_groups]
-    if queued:
-        actors = await session.ray.waiting_actors()
-        events = await session.ray.tasks("PENDING_NODE_ASSIGNMENT")
-        waiting += _actors(actors, events)
-        for_tasks = queued_beyond(queued, (each.resources for each in actors))
-        waiting += await _tasks(session, loads, for_tasks, events)
-
-    everywhere = list(loads.values())
-    why = cache(lambda part: why_it_waits(dict(sorted(part)), everywhere))
-
-    def with_reason(each: Waiting) -> Waiting:
-        if each.type is not Type.PLACEMENT_GROUP:
-            return replace(each, reason=why(shape(each.parts[0])))
-        stuck = (x for x in each.parts if not loads.has_room_for(x))
-        part = next(stuck, None)
-        return replace(each, reason=why(shape(part)) if part else "its bundles do not all fit")
-
-    nodes = (await session.nodes.recent()).values() if waiting else ()
-    rooms = Rooms(Room.of(x, session.known_dumps.get(x.id), loads.get(x.id)) for x in nodes)
-    return WaitingWork(map(with_reason, waiting), rooms)
+    """Read the waiting work. A scan has the dumps already, and must not wait for one that fails."""
+    return await _Reader(session, loads).read(fetch_dumps=fetch_dumps)
 
 
-def _group(group: PlacementGroup) -> Waiting:
-    name, since = group.name or short(group.id), group.created or None
-    parts = tuple(Part.of(x.resources, x.selectors) for x in group.bundles if not x.node_id)
-    strategy = Strategy(group.strategy)
-    taken = frozenset(group.reserved if strategy is Strategy.STRICT_SPREAD else ())
-    asked = Request(parts, strategy, None, taken, group.same_label)
-    known = Type.PLACEMENT_GROUP, group.id, name, group.unplaced, since
-    return Waiting(*known, job_id=group.job_id, asked=asked)
+def queues_of(session: Session, loads: Loads, nodes: Iterable[Node]) -> Queues:
+    dumps = session.known_dumps
+    rooms = Rooms(Room.of(node, dumps.get(node.id), loads.get(node.id)) for node in nodes)
+    return Queues(rooms, loads, dumps, HoldersOfRooms(session.known_actors, dumps))
 
 
-def _actors(actors: Iterable[Actor], events: Iterable[Task]) -> Iterator[Waiting]:
-    asked = {each.actor_id: each.since for each in events if each.actor_id}
-    for actor in actors:
-        name, since = actor.name or actor.class_name, asked.get(actor.id)
+class _Known(NamedTuple):
+    """What is known of some work before its wait is explained."""
+
+    type: Type
+    id: str
+    name: str
+    parts: Sequence[Resources]
+    since: float | None
+    job_id: str | None
+
+
+class _Reader:
+    """One reading of the waiting work."""
+
+    def __init__(self, session: Session, loads: Loads) -> None:
+        self._session, self._ray = session, session.ray
+        self._loads = Loads(loads, loads.waiting_groups)
+        self._nodes: Mapping[str, Node] = {}
+        self._jobs: Mapping[str, Job] = {}
+        self._waiting: list[Waiting] = []
+        self._origins: dict[str, Origin] = {}
+        self._not_listed: Counter[Shape] = Counter()
+
+    async def read(self, *, fetch_dumps: bool) -> WaitingWork:
+        session, loads = self._session, self._loads
+        actors = await self._ray.waiting_actors()
+        in_loads = any(load.demands for load in loads.values())
+        # A task with a node affinity is in no load. It shows only in a count in its node's dump.
+        in_dumps = fetch_dumps or any(dump.queued for dump in session.known_dumps.values())
+        is_queued = actors or in_loads or in_dumps
+        events = await self._ray.tasks("PENDING_NODE_ASSIGNMENT") if is_queued else ()
+        if not (actors or in_loads or events or loads.waiting_groups or session.known_actors.unready):
+            return WaitingWork()
+        self._nodes = await session.nodes.recent()
+        actors = await self._confirm_unreported(actors)
+        if session.tuning.reads_one_node:
+            self._nodes = {**(await self._ray.node_table()).alive, **self._nodes}
+        elif fetch_dumps:
+            unread = self._nodes.keys() - session.known_dumps.keys()
+            if len(unread) > _MOST_EXTRA_READS:
+                unread &= {actor.node_id for actor in actors}
+            await self._on_some_nodes(unread, self._fetch_dump)
+        if len(loads.waiting_groups) >= _MOST_GROUPS_IN_LOADS:
+            loads.waiting_groups = [x for x in await self._ray.placement_groups() if x.unplaced]
+        # The jobs give only names. `gpus` reports a failure of that read by itself.
+        with contextlib.suppress(ReadError):
+            self._jobs = await session.jobs.recent(age=60)
+
+        queues = queues_of(session, loads, self._nodes.values())
+        for group in loads.waiting_groups:
+            self._add_group(group, queues.of_group(group))
+        self._add_actors(actors, events, queues)
+        await self._add_tasks(actors, [x for x in events if not x.actor_id], queues)
+        await self._explain_missing_groups(queues.rooms)
+        waiting = await with_deadlocks(session, self._waiting, self._origins, queues.rooms)
+        return WaitingWork(waiting, queues.rooms, +self._not_listed)
+
+    async def _confirm_unreported(self, actors: Sequence[Actor]) -> Sequence[Actor]:
+        """An actor that its node's load lacks may only be newer than the load. So ask the raylet."""
+
+        async def read_load(node: Node) -> None:
+            self._loads[node.id] = await self._ray.load(node)
+
+        loads = self._loads
+        where = {x.node_id or "" for x in actors if not demands_for(x, loads.get(x.node_id or "", Load()))}
+        if not where & self._nodes.keys():
+            return actors
+        await self._on_some_nodes(where, read_load)
+        # An actor that has started or moved meanwhile is missing from the load for that reason.
+        now = {actor.id: actor.node_id for actor in await self._ray.waiting_actors()}
+        return [x if now[x.id] == x.node_id else replace(x, node_id=None) for x in actors if x.id in now]
+
+    async def _fetch_dump(self, node: Node) -> None:
+        await self._session.current_dump(node)
+
+    async def _on_some_nodes(self, ids: set[str], read: Callable[[Node], Awaitable[None]]) -> None:
+        """Make a read that only sharpens a reason. What the GCS says will do if the read fails."""
+
+        async def attempt(node: Node) -> None:
+            with contextlib.suppress(ReadError, TimeoutError):
+                async with asyncio.timeout(_NODE_TIMEOUT_SECONDS):
+                    await read(node)
+
+        chosen = sorted(ids & self._nodes.keys())[:_MOST_EXTRA_READS]
+        await asyncio.gather(*(attempt(self._nodes[key]) for key in chosen))
+
+    def _add(self, known: _Known, why: Explanation, origin: Origin, actor: Actor | None = None) -> None:
+        job = self._jobs.get(known.job_id or "")
+        self._origins[known.id] = origin
+        self._waiting.append(
+            Waiting(
+                *known[:5],
+                reason=why.reason,
+                job_id=known.job_id,
+                deployment=actor.deployment if actor else None,
+                application=actor.application if actor else None,
+                submission_id=job.submission_id if job else None,
+                user=job.user if job else None,
+                cause=why.cause,
+                verdicts=why.verdicts,
+                asked=why.request,
+                needs_room=why.needs_room,
+            )
+        )
+
+    def _add_group(self, group: PlacementGroup, why: Explanation) -> None:
+        known = group.id, group.name or short(group.id), group.unplaced, group.created or None
+        self._add(_Known(Type.PLACEMENT_GROUP, *known, group.job_id), why, Origin(group.creator))
+
+    def _add_actors(self, actors: Sequence[Actor], events: Iterable[Task], queues: Queues) -> None:
+        asked = {each.actor_id: each for each in events if each.actor_id}
+        since = {key: each.since for key, each in asked.items()}
+        alike: dict[object, list[Actor]] = defaultdict(list)
+        for actor in sorted(actors, key=lambda x: (since.get(x.id) or 0, x.id)):
+            alike[actor.node_id, shape(actor.resources), actor.selectors].append(actor)
+        now = clock.wall_time()
+        for each in alike.values():
+            waited = [(began := since.get(x.id)) and now - began for x in each]
+            for actor, why in zip(each, queues.of_actors(each, waited), strict=True):
+                parent = asked[actor.id].parent_id if actor.id in asked else None
+                self._add_actor(actor, since.get(actor.id), why, Origin(None, actor.creator, parent))
+        listed = {actor.id for actor in actors}
+        for actor in (x for x in self._session.known_actors.unready if x.id not in listed):
+            request = Request((Part.of(actor.resources, actor.selectors),))
+            reason = "the arguments of its constructor are not ready"
+            why = Explanation(request, WaitCause.ARGUMENTS, reason, needs_room=False)
+            self._add_actor(actor, None, why, Origin())
+
+    def _add_actor(self, actor: Actor, since: float | None, why: Explanation, origin: Origin) -> None:
         # One that asks for nothing still needs a CPU to be placed.
-        parts = [actor.resources or {"CPU": 1}]
-        request = Request((Part.of(parts[0], actor.selectors),))
-        whose = actor.job_id, actor.deployment, actor.application
-        yield Waiting(Type.ACTOR, actor.id, name, parts, since, "", *whose, asked=request)
+        known = actor.id, actor.name or actor.class_name, [actor.resources or {"CPU": 1}], since
+        self._add(_Known(Type.ACTOR, *known, actor.job_id), why, origin, actor)
 
+    async def _add_tasks(self, actors: Sequence[Actor], events: Sequence[Task], queues: Queues) -> None:
+        pinned = Counter(x.request.node_id for x in self._waiting if x.cause is WaitCause.PINNED)
+        absent = {x.id for x in self._waiting if x.cause in _NOT_IN_A_LOAD}
+        in_loads = [actor for actor in actors if actor.id not in absent]
+        found = await read_tasks(self._session, queues, events, in_loads, pinned)
+        self._not_listed = found.not_listed
+        for why, tasks in found.alike:
+            for x in tasks:
+                known = _Known(Type.TASK, x.id, x.name, [x.resources], x.since, x.job_id)
+                self._add(known, why, Origin(task_id=x.parent_id))
 
-async def _tasks(
-    session: Session, loads: Loads, queued: Counter[Shape], events: Sequence[Task]
-) -> list[Waiting]:
-    tasks = [x for x in events if not x.actor_id and shape(x.resources) in queued]
-    unnamed = queued_beyond(queued, (each.resources for each in tasks))
-    nodes = await session.nodes.recent()
-    where = (key for key, load in loads.items() if unnamed.keys() & load.queued.keys())
-    if any(key in nodes and session.outlived_a_gcs(nodes[key]) for key in where):
-        # Such a request may be stale, with nobody behind it.
-        known = {each.id for each in tasks}
-        owned = (await owners.ask_what_waits(session, fresh=False)).waiting
-        tasks += [x for x in owned if x.id not in known and shape(x.resources) in unnamed]
-    else:
-        requests = zip(range(_MOST_UNNAMED), unnamed.elements(), strict=False)
-        tasks += [Task(f"request {n}", "unknown", dict(sorted(key))) for n, key in requests]
-    return [Waiting(Type.TASK, x.id, x.name, [x.resources], x.since, "", x.job_id) for x in tasks]
+    async def _explain_missing_groups(self, rooms: Rooms) -> None:
+        """Work for a placement group that no node has waits for the group, and not for room in it."""
+        groups = {x.id: x for x in self._waiting if x.type is Type.PLACEMENT_GROUP}
+        reasons: dict[str, tuple[WaitCause, str] | None] = {}
+        for at, each in enumerate(self._waiting):
+            if each.cause is not WaitCause.BUNDLE_TOO_SMALL or not (key := each.request.group_id):
+                continue
+            if group := groups.get(key):
+                reason = f"its placement group {printable(group.name, 60)} is not placed: {group.reason}"
+                reasons[key] = WaitCause.GROUP_NOT_PLACED, reason
+            elif key not in reasons:
+                may_read = len(reasons.keys() - groups.keys()) < _MOST_EXTRA_READS
+                reasons[key] = await self._fate_of(key, rooms) if may_read else _GROUP_NOT_READ
+            if why := reasons[key]:
+                self._waiting[at] = replace(each, cause=why[0], reason=why[1], verdicts=())
+
+    async def _fate_of(self, group_id: str, rooms: Rooms) -> tuple[WaitCause, str] | None:
+        group = await self._ray.placement_group(group_id)
+        name = printable(group.name, 60) if group and group.name else short(group_id)
+        if group is None or group.state == "REMOVED":
+            return WaitCause.GROUP_REMOVED, f"its placement group {name} has been removed"
+        if f"bundle_group_{group_id}" in rooms.having and not group.unplaced:
+            return None
+        return WaitCause.GROUP_NOT_PLACED, f"its placement group {name} is being placed just now"

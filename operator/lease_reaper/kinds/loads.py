@@ -4,9 +4,12 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from lease_reaper.account.snapshot import NodeSnapshot
+from lease_reaper.account.waiting import queues_of
 from lease_reaper.kinds.kind import Earlier
 from lease_reaper.model.facts import Loads
 from lease_reaper.model.resources import accelerators
+from lease_reaper.model.rooms import Rooms
+from lease_reaper.model.wait_reasons import Explanation
 from lease_reaper.reads.session import Session
 
 T = TypeVar("T")
@@ -25,6 +28,16 @@ async def _read_loads(session: Session) -> Loads:
     # A sidecar asks only its own raylet, so it does not see the requests that wait on other nodes.
     nodes = await session.nodes.recent()
     return Loads({node_id: await session.load_of(x, fresh=True) for node_id, x in nodes.items()})
+
+
+async def read_unmet_requests(session: Session) -> tuple[Rooms, list[Explanation]]:
+    """Each different request in the loads, explained. Empty while no accelerator is free."""
+    loads = await shared_loads(session)
+    is_any_queued = loads.waiting_groups or any(load.queued for load in loads.values())
+    if not (is_any_queued and any(accelerators(load.available) for load in loads.values())):
+        return Rooms(), []
+    queues = queues_of(session, loads, (await session.nodes.recent()).values())
+    return queues.rooms, list(queues.explain_all())
 
 
 def has_accelerators_to_give(snapshot: NodeSnapshot) -> bool:

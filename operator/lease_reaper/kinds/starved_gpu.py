@@ -8,13 +8,14 @@ from collections.abc import Iterable
 
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds.kind import THE_NODE, Advice, AdviceKind, Earlier
-from lease_reaper.kinds.loads import has_accelerators_to_give, read_for_advice, shared_loads
+from lease_reaper.kinds.loads import has_accelerators_to_give, read_for_advice, read_unmet_requests
 from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.model.dump import Dump, Lease
 from lease_reaper.model.facts import LiveActors, Loads
+from lease_reaper.model.fit import obstacle
 from lease_reaper.model.resources import Resources, describe, fits, number, plain
 from lease_reaper.model.text import printable
-from lease_reaper.model.waiting import Waiting, WaitingWork
+from lease_reaper.model.waiting import WaitCause, Waiting, WaitingWork
 from lease_reaper.reads.session import Session
 
 _MOST_HOLDERS_NAMED = 5
@@ -31,14 +32,17 @@ class StarvedGpu(AdviceKind):
     async def advise(
         self, snapshot: NodeSnapshot, subject: str, earlier: Earlier | None
     ) -> Advice | None:
-        loads, unmet = await read_for_advice(snapshot, earlier, _read_unmet_requests)
-        load = loads.get(snapshot.node.id)
-        if not (unmet and load and has_accelerators_to_give(snapshot)):
+        rooms, unmet = await read_for_advice(snapshot, earlier, read_unmet_requests)
+        room = rooms.by_id.get(snapshot.node.id)
+        starved = (x.request for x in unmet if x.cause is WaitCause.STARVED)
+        parts = [part for request in starved for part in request.units if "GPU" in part.resources]
+        if not (parts and room and has_accelerators_to_give(snapshot)):
             return None
         in_the_way = _cpu_only_leases(snapshot.dump)
-        free_cpus = load.available.get("CPU", 0)
-        without_them = {**load.available, "CPU": free_cpus + _cpus_of(in_the_way)}
-        want = next((want for want in unmet if fits(want, without_them)), None)
+        free_cpus = room.has_free("CPU")
+        without_them = room.with_freed({"CPU": _cpus_of(in_the_way)})
+        cured = (x for x in parts if obstacle(x, room) and not obstacle(x, without_them))
+        want = next((part.resources for part in cured), None)
         if want is None:
             return None
 
@@ -46,11 +50,11 @@ class StarvedGpu(AdviceKind):
         listed = [x if n == 1 else f"{n} of {x}" for x, n in names.most_common(_MOST_HOLDERS_NAMED)]
         more = " and others" if len(names) > _MOST_HOLDERS_NAMED else ""
         return Advice(
-            reason=f"{number(load.available['GPU'])} GPU is free and a request for "
+            reason=f"{number(room.free['GPU'])} GPU is free and a request for "
             f"{describe(want)} waits, but work that uses no GPU ({', '.join(listed)}{more}) leaves "
             f"only {number(max(free_cpus, 0))} CPU. Give the GPU work num_cpus=0, or have the "
             "other work ask for a custom resource that only nodes without GPUs have.",
-            resources={"GPU": load.available["GPU"]},
+            resources={"GPU": room.free["GPU"]},
             details={"request": plain(want), "free_cpus": number(free_cpus), "in_the_way": listed},
         )
 
@@ -60,12 +64,6 @@ class StarvedGpu(AdviceKind):
         taken = {"CPU": _cpus_of(_cpu_only_leases(snapshot.dump))}
         blocked = waiting.blocked_by(taken, snapshot.room, {})
         return tuple(each for each in blocked if "GPU" in each.resources)
-
-
-async def _read_unmet_requests(session: Session) -> tuple[Loads, list[Resources]]:
-    """The loads, and the shapes of the GPU requests and bundles that no node has room for now."""
-    loads = await shared_loads(session)
-    return loads, [want for want in loads.wanted if "GPU" in want and not loads.has_room_for(want)]
 
 
 def _cpu_only_leases(dump: Dump) -> list[Lease]:

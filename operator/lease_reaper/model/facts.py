@@ -31,6 +31,11 @@ def _job_of(ray_id: str) -> str:
     return ray_id[-8:]
 
 
+def actor_in(ray_id: str) -> str | None:
+    """The id of a task ends with that of its actor. In place of no actor, Ray puts only `f`s."""
+    return ray_id[-32:] if ray_id[-32:-8].strip("f") else None
+
+
 @dataclass(frozen=True, slots=True)
 class Gcs:
     """Which GCS this is, and the parts of its system config that matter here."""
@@ -145,6 +150,8 @@ class LiveActors:
         self.bound: dict[str, Actor] = {}
         self.waiting: dict[str, list[Actor]] = {}
         self.detached: list[Actor] = []
+        # Those whose constructors' arguments are not ready, so that they have asked for nothing yet.
+        self.unready: list[Actor] = []
         for actor in actors:
             self.add(actor)
 
@@ -153,6 +160,8 @@ class LiveActors:
             return
         if actor.detached:
             self.detached.append(actor)
+        if actor.state is ActorState.DEPENDENCIES_UNREADY:
+            self.unready.append(actor)
         if actor.worker_id:
             self.bound[actor.worker_id] = actor
         elif actor.node_id:
@@ -245,9 +254,6 @@ class Loads(dict[str, Load]):
         shapes = {key for load in self.values() for key in load.queued}
         shapes |= {shape(part) for group in self.waiting_groups for part in group.unplaced}
         return [dict(each) for each in sorted(map(sorted, shapes))]
-
-    def has_room_for(self, want: Resources) -> bool:
-        return any(fits(want, load.available) for load in self.values())
 
 
 @dataclass(frozen=True, slots=True)

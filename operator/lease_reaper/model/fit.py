@@ -59,6 +59,19 @@ class Request:
     taken_nodes: frozenset[str] = frozenset()
     # A label in which all the nodes of a group must agree, such as that of a rack.
     same_label: str | None = None
+    # The index of each part's bundle.
+    indexes: tuple[int, ...] = ()
+
+    @property
+    def group_id(self) -> str | None:
+        """The placement group in which an actor or a task wants to run."""
+        return next(filter(None, (Name.parse(x).group_id for x, _ in self.parts[0].amounts)), None)
+
+    def name_of(self, unit: Part) -> str:
+        """What a sentence calls one of the `units`."""
+        if self.strategy is Strategy.STRICT_PACK and len(self.parts) > 1:
+            return "all its bundles together (STRICT_PACK)"
+        return f"bundle {self.indexes[self.parts.index(unit)]}" if self.indexes else "it"
 
     @property
     def whole(self) -> Part:

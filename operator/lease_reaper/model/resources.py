@@ -101,6 +101,10 @@ def shape(resources: Resources) -> frozenset[tuple[str, float]]:
     return frozenset((name, round(amount, 4)) for name, amount in resources.items() if amount > 0)
 
 
+def is_one_cpu(amounts: Iterable[tuple[str, float]]) -> bool:
+    return plain(dict(amounts)) == {"CPU": 1}
+
+
 def number(amount: float) -> float:
     """1 rather than 1.0, and 0.3 rather than 0.30000000000000004."""
     rounded = round(amount, 4)

@@ -8,6 +8,7 @@ from functools import cached_property
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.facts import Load, Node
 from lease_reaper.model.resources import REPLICA_LIMIT, Resources, added
+from lease_reaper.model.text import printable
 
 _ROUNDING_ERROR = 0.00005
 
@@ -36,7 +37,7 @@ class Room:
             # A dump that disagrees with the newer load says nothing about the devices now.
             if abs(sum(free) - load.available.get(name, 0)) < _ROUNDING_ERROR:
                 devices[name] = free
-        name = node.pod or node.address
+        name = printable(node.pod or node.address, 70)
         return cls(node.id, load.total, load.available, node.labels, devices, node.draining, name)
 
     def has(self, name: str) -> float:

@@ -21,6 +21,7 @@ from lease_reaper.model.resources import (
     beyond,
     describe,
     fits,
+    is_one_cpu,
     plain,
     shape,
 )
@@ -215,38 +216,8 @@ def queued_beyond(queued: Mapping[Shape, int], wanted: Iterable[Resources]) -> C
     left = Counter(queued)
     for want, count in Counter(map(shape, wanted)).most_common():
         # An actor that asks for no CPUs of its own may still need one to be placed.
-        alike = [key for key in left if want < key and _is_one_cpu(key - want)]
+        alike = [key for key in left if want < key and is_one_cpu(key - want)]
         for key in [want, *alike]:
             struck = min(count, left[key])
             left[key], count = left[key] - struck, count - struck
     return +left
-
-
-def _is_one_cpu(part: Shape) -> bool:
-    return plain(dict(part)) == {"CPU": 1}
-
-
-def is_in_a_group(want: Resources) -> bool:
-    return any(Name.parse(name).group_id for name in want)
-
-
-def why_it_waits(want: Resources, loads: Sequence[Load]) -> str:
-    """The reason for a wait, from the amounts alone. It completes "It waits because ..."."""
-    if any(fits(want, load.available) for load in loads):
-        if any(amount < 1 for amount in accelerators(plain(want)).values()):
-            return "no single device has that much free, or its worker is starting"
-        return "its worker is starting, or a label, an affinity or its arguments hold it back"
-    possible = [load for load in loads if fits(want, load.total)]
-    if is_in_a_group(want):
-        return "its placement group is full" if possible else "its placement group is not placed"
-    if not possible:
-        return f"no node has {describe(want) if plain(want) else 'the address that it names'}"
-    # Explain the wait by the node that lacks least. A lack of accelerators weighs most.
-    lacks = (beyond(want, load.available) for load in possible)
-    lack = min(lacks, key=lambda each: (bool(accelerators(each)), len(each)))
-    wanted = accelerators(want)
-    if wanted and not accelerators(lack):
-        return f"no node with {describe(wanted)} free has enough {' and '.join(lack)}"
-    if wanted and fits(wanted, added(accelerators(load.available) for load in loads)):
-        return f"no one node has {describe(wanted)} free"
-    return f"too little {' and '.join(accelerators(lack) or lack)} is free"

@@ -16,6 +16,7 @@ from lease_reaper.model.facts import (
     PlacementGroup,
     Task,
     WorkerRow,
+    actor_in,
 )
 from lease_reaper.model.labels import LabelRule, Selector, Selectors, any_of, parse_selector
 from lease_reaper.model.resources import ACCELERATORS, Name, Resources
@@ -139,13 +140,8 @@ def group(row: Any) -> PlacementGroup:
         detached=row.is_detached,
         strategy=name_of(row, "strategy"),
         same_label=next(iter(getattr(row, "topology_strategy", ())), None),
-        creator=_actor_in(row.creator_actor_id.hex()),
+        creator=actor_in(row.creator_actor_id.hex()),
     )
-
-
-def _actor_in(ray_id: str) -> str | None:
-    """Return the actor's id with which an id ends. In place of no actor, Ray puts only `f`s."""
-    return ray_id[-32:] if ray_id[-32:-8].strip("f") else None
 
 
 def task(

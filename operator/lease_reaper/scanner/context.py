@@ -5,6 +5,7 @@ from dataclasses import replace
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.account.waiting import waiting_work
 from lease_reaper.kinds.kind import Kind
+from lease_reaper.model.waiting import Waiting
 from lease_reaper.runtime import clock
 from lease_reaper.scanner.tracker import State, TrackedFinding
 
@@ -33,5 +34,11 @@ async def find_blocked_work(finding: TrackedFinding, snapshot: NodeSnapshot) -> 
     if is_wanted():
         blocked = finding.kind.blocks(snapshot, finding.own_subject, finding.evidence, waiting)
         # If Ray has lost the time of a request, it has waited at least since we first saw it.
-        seen = {each.id: each.since for each in finding.blocks}
-        finding.block([replace(x, since=x.since or seen.get(x.id) or clock.now()) for x in blocked])
+        seen = {each.id: each for each in finding.blocks}
+        finding.block([x if x.since else _dated(x, seen.get(x.id)) for x in blocked])
+
+
+def _dated(waiting: Waiting, before: Waiting | None) -> Waiting:
+    if before and before.since:
+        return replace(waiting, since=before.since, since_is_first_seen=before.since_is_first_seen)
+    return replace(waiting, since=clock.now(), since_is_first_seen=True)
