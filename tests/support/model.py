@@ -16,6 +16,7 @@ from lease_reaper.model.facts import (
     Actor,
     ActorState,
     Bundle,
+    Demand,
     Gcs,
     Load,
     Node,
@@ -113,6 +114,8 @@ class Raylet:
     # Requests of a dead GCS, each granted when a lease ends.
     stale_requests: list = field(default_factory=list)
     live_requests: list = field(default_factory=list)
+    # More entries for its load, such as requests with labels or with a backlog.
+    demands: list = field(default_factory=list)
     link: GcsLink = field(default_factory=GcsLink)
     kills: bool = True
     # Overrides for the `available` and `total` of the raylet's load, for tests of advice.
@@ -154,7 +157,8 @@ class Raylet:
     def load(self):
         total, free = self.amounts
         queued = Counter(map(shape, self.stale_requests + self.live_requests))
-        return Load(queued, **{"total": total, "available": free} | self.resources)
+        demands = [Demand(key, ready=count) for key, count in queued.items()] + self.demands
+        return Load(queued, demands=demands, **{"total": total, "available": free} | self.resources)
 
     def ask(self, resources=GPU):
         """Add a live request to the raylet's queue."""

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lease_reaper.account.holders_of_rooms import call_actor
-from lease_reaper.model.deadlocks import Creator, deadlocked, reason_for
-from lease_reaper.model.facts import actor_in
+from lease_reaper.model.why.deadlocks import Creator, deadlocked, reason_for
+from lease_reaper.model.facts import Actor, actor_in
 from lease_reaper.model.fit import Request
 from lease_reaper.model.resources import shape
 from lease_reaper.model.rooms import Rooms
@@ -48,12 +48,14 @@ async def with_deadlocks(
         if each.request in stuck.get(creator, ())
     }
     cause = WaitCause.DEADLOCK
-    return [replace(x, cause=cause, reason=reasons[x.id]) if x.id in reasons else x for x in waiting]
+    return [
+        replace(x, cause=cause, reason=reasons[x.id]) if x.id in reasons else x for x in waiting
+    ]
 
 
 async def _read_creators(session: Session, origins: Sequence[Origin]) -> dict[Origin, Creator]:
     bound, creators, of_tasks = session.known_actors.bound, {}, {}
-    actors = {}
+    actors: dict[str, Actor | None] = {}
     for origin in origins:
         known = bound.get(origin.worker_id or "")
         actor_id = origin.actor_id or (known and known.id) or actor_in(origin.task_id or "")

@@ -1,4 +1,4 @@
-"""Names who holds a node's resources, for the reason of a wait. It uses only what was already read."""
+"""Names who holds a node's resources, for the reason of a wait. It makes no read."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from lease_reaper.model.facts import Actor, LiveActors
 from lease_reaper.model.resources import Name
 from lease_reaper.model.rooms import Room
 from lease_reaper.model.text import printable, short
-from lease_reaper.model.wait_verdicts import Held
+from lease_reaper.model.why.verdicts import Held
 
 
 def call_actor(actor: Actor, class_name: str | None = None) -> str:

@@ -12,14 +12,12 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from lease_reaper.account import owners
 from lease_reaper.account.creators import Origin, with_deadlocks
 from lease_reaper.account.holders_of_rooms import HoldersOfRooms
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.account.waiting_tasks import read_tasks
-from lease_reaper.model.errors import GcsError, ReadError
+from lease_reaper.model.errors import ReadError
 from lease_reaper.model.facts import (
-    MOST_WAITING_OF_A_SHAPE,
     Actor,
     Load,
     Loads,
@@ -33,9 +31,9 @@ from lease_reaper.model.jobs import Job
 from lease_reaper.model.resources import Resources, shape
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import printable, short
-from lease_reaper.model.wait_queues import Queues, demands_for
-from lease_reaper.model.wait_reasons import Explanation
-from lease_reaper.model.waiting import Type, WaitCause, Waiting, WaitingWork, queued_beyond
+from lease_reaper.model.why.queues import Queues, demands_for
+from lease_reaper.model.why.reasons import Explanation
+from lease_reaper.model.waiting import Type, WaitCause, Waiting, WaitingWork
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock
 
@@ -101,7 +99,9 @@ class _Reader:
         in_dumps = fetch_dumps or any(dump.queued for dump in session.known_dumps.values())
         is_queued = actors or in_loads or in_dumps
         events = await self._ray.tasks("PENDING_NODE_ASSIGNMENT") if is_queued else ()
-        if not (actors or in_loads or events or loads.waiting_groups or session.known_actors.unready):
+        if not (
+            actors or in_loads or events or loads.waiting_groups or session.known_actors.unready
+        ):
             return WaitingWork()
         self._nodes = await session.nodes.recent()
         actors = await self._confirm_unreported(actors)
@@ -128,19 +128,25 @@ class _Reader:
         return WaitingWork(waiting, queues.rooms, +self._not_listed)
 
     async def _confirm_unreported(self, actors: Sequence[Actor]) -> Sequence[Actor]:
-        """An actor that its node's load lacks may only be newer than the load. So ask the raylet."""
+        """An actor that is missing from its node's load may only be newer. So ask the raylet."""
 
         async def read_load(node: Node) -> None:
             self._loads[node.id] = await self._ray.load(node)
 
         loads = self._loads
-        where = {x.node_id or "" for x in actors if not demands_for(x, loads.get(x.node_id or "", Load()))}
+        where = {
+            x.node_id or ""
+            for x in actors
+            if not demands_for(x, loads.get(x.node_id or "", Load()))
+        }
         if not where & self._nodes.keys():
             return actors
         await self._on_some_nodes(where, read_load)
         # An actor that has started or moved meanwhile is missing from the load for that reason.
         now = {actor.id: actor.node_id for actor in await self._ray.waiting_actors()}
-        return [x if now[x.id] == x.node_id else replace(x, node_id=None) for x in actors if x.id in now]
+        return [
+            x if now[x.id] == x.node_id else replace(x, node_id=None) for x in actors if x.id in now
+        ]
 
     async def _fetch_dump(self, node: Node) -> None:
         await self._session.current_dump(node)
@@ -156,7 +162,9 @@ class _Reader:
         chosen = sorted(ids & self._nodes.keys())[:_MOST_EXTRA_READS]
         await asyncio.gather(*(attempt(self._nodes[key]) for key in chosen))
 
-    def _add(self, known: _Known, why: Explanation, origin: Origin, actor: Actor | None = None) -> None:
+    def _add(
+        self, known: _Known, why: Explanation, origin: Origin, actor: Actor | None = None
+    ) -> None:
         job = self._jobs.get(known.job_id or "")
         self._origins[known.id] = origin
         self._waiting.append(
@@ -190,7 +198,9 @@ class _Reader:
             waited = [(began := since.get(x.id)) and now - began for x in each]
             for actor, why in zip(each, queues.of_actors(each, waited), strict=True):
                 parent = asked[actor.id].parent_id if actor.id in asked else None
-                self._add_actor(actor, since.get(actor.id), why, Origin(None, actor.creator, parent))
+                self._add_actor(
+                    actor, since.get(actor.id), why, Origin(None, actor.creator, parent)
+                )
         listed = {actor.id for actor in actors}
         for actor in (x for x in self._session.known_actors.unready if x.id not in listed):
             request = Request((Part.of(actor.resources, actor.selectors),))
@@ -198,12 +208,16 @@ class _Reader:
             why = Explanation(request, WaitCause.ARGUMENTS, reason, needs_room=False)
             self._add_actor(actor, None, why, Origin())
 
-    def _add_actor(self, actor: Actor, since: float | None, why: Explanation, origin: Origin) -> None:
+    def _add_actor(
+        self, actor: Actor, since: float | None, why: Explanation, origin: Origin
+    ) -> None:
         # One that asks for nothing still needs a CPU to be placed.
         known = actor.id, actor.name or actor.class_name, [actor.resources or {"CPU": 1}], since
         self._add(_Known(Type.ACTOR, *known, actor.job_id), why, origin, actor)
 
-    async def _add_tasks(self, actors: Sequence[Actor], events: Sequence[Task], queues: Queues) -> None:
+    async def _add_tasks(
+        self, actors: Sequence[Actor], events: Sequence[Task], queues: Queues
+    ) -> None:
         pinned = Counter(x.request.node_id for x in self._waiting if x.cause is WaitCause.PINNED)
         absent = {x.id for x in self._waiting if x.cause in _NOT_IN_A_LOAD}
         in_loads = [actor for actor in actors if actor.id not in absent]
@@ -215,14 +229,16 @@ class _Reader:
                 self._add(known, why, Origin(task_id=x.parent_id))
 
     async def _explain_missing_groups(self, rooms: Rooms) -> None:
-        """Work for a placement group that no node has waits for the group, and not for room in it."""
+        """Work for a placement group that is on no node waits for the group itself."""
         groups = {x.id: x for x in self._waiting if x.type is Type.PLACEMENT_GROUP}
         reasons: dict[str, tuple[WaitCause, str] | None] = {}
         for at, each in enumerate(self._waiting):
             if each.cause is not WaitCause.BUNDLE_TOO_SMALL or not (key := each.request.group_id):
                 continue
             if group := groups.get(key):
-                reason = f"its placement group {printable(group.name, 60)} is not placed: {group.reason}"
+                reason = (
+                    f"its placement group {printable(group.name, 60)} is not placed: {group.reason}"
+                )
                 reasons[key] = WaitCause.GROUP_NOT_PLACED, reason
             elif key not in reasons:
                 may_read = len(reasons.keys() - groups.keys()) < _MOST_EXTRA_READS

@@ -9,8 +9,8 @@ from lease_reaper.account import owners
 from lease_reaper.model.facts import Actor, Shape, Task
 from lease_reaper.model.fit import Part
 from lease_reaper.model.labels import Selectors
-from lease_reaper.model.wait_queues import Queues
-from lease_reaper.model.wait_reasons import Explanation
+from lease_reaper.model.why.queues import Queues
+from lease_reaper.model.why.reasons import Explanation
 from lease_reaper.model.waiting import queued_beyond
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock
@@ -51,14 +51,17 @@ async def read_tasks(
         tasks, backlog = named.pop(part, []), sum(demand.backlog for _, demand in places)
         if part in unnamed and not may_be_stale:
             missing = min(queued[part] + backlog - len(tasks), _MOST_UNNAMED)
-            tasks += [Task(f"request {n}", "unknown", part.resources) for n in islice(numbers, missing)]
+            tasks += [
+                Task(f"request {n}", "unknown", part.resources) for n in islice(numbers, missing)
+            ]
         if backlog:
             not_listed[frozenset(part.amounts)] += max(queued[part] + backlog - len(tasks), 0)
         if tasks:
             latest = max(task.since or 0 for task in tasks)
-            found.append((queues.of_task(part, clock.wall_time() - latest if latest else None), tasks))
-    found += _unreported(session, queues, named, pinned_actors)
-    return WaitingTasks(found, not_listed)
+            found.append(
+                (queues.of_task(part, clock.wall_time() - latest if latest else None), tasks)
+            )
+    return WaitingTasks([*found, *_unreported(session, queues, named, pinned_actors)], not_listed)
 
 
 def _by_part(tasks: Iterable[Task]) -> dict[Part, list[Task]]:
@@ -66,7 +69,7 @@ def _by_part(tasks: Iterable[Task]) -> dict[Part, list[Task]]:
     alike: dict[tuple[int, Selectors], list[Task]] = defaultdict(list)
     for task in tasks:
         alike[id(task.resources), task.selectors].append(task)
-    by_part = defaultdict(list)
+    by_part: dict[Part, list[Task]] = defaultdict(list)
     for each in alike.values():
         by_part[Part.of(each[0].resources, each[0].selectors)] += each
     return by_part
@@ -76,7 +79,9 @@ def _queued_for_tasks(queues: Queues, actors: Sequence[Actor]) -> Counter[Part]:
     """The requests that are left in the queues after each actor has taken its own."""
     queued: dict[Selectors, Counter[Shape]] = defaultdict(Counter)
     for part, places in queues.demands.items():
-        queued[part.selectors][frozenset(part.amounts)] += sum(x.ready + x.infeasible for _, x in places)
+        queued[part.selectors][frozenset(part.amounts)] += sum(
+            x.ready + x.infeasible for _, x in places
+        )
     wanted = defaultdict(list)
     for actor in actors:
         wanted[actor.selectors].append(actor.resources)

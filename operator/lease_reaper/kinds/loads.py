@@ -9,7 +9,7 @@ from lease_reaper.kinds.kind import Earlier
 from lease_reaper.model.facts import Loads
 from lease_reaper.model.resources import accelerators
 from lease_reaper.model.rooms import Rooms
-from lease_reaper.model.wait_reasons import Explanation
+from lease_reaper.model.why.reasons import Explanation
 from lease_reaper.reads.session import Session
 
 T = TypeVar("T")

@@ -11,12 +11,11 @@ from lease_reaper.kinds.kind import THE_NODE, Advice, AdviceKind, Earlier
 from lease_reaper.kinds.loads import has_accelerators_to_give, read_for_advice, read_unmet_requests
 from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.model.dump import Dump, Lease
-from lease_reaper.model.facts import LiveActors, Loads
+from lease_reaper.model.facts import LiveActors
 from lease_reaper.model.fit import obstacle
-from lease_reaper.model.resources import Resources, describe, fits, number, plain
+from lease_reaper.model.resources import describe, number, plain
 from lease_reaper.model.text import printable
 from lease_reaper.model.waiting import WaitCause, Waiting, WaitingWork
-from lease_reaper.reads.session import Session
 
 _MOST_HOLDERS_NAMED = 5
 

@@ -1,4 +1,4 @@
-"""`unschedulable-request`: accelerators are free, but work waits for something that no node can give.
+"""`unschedulable-request`: accelerators are free, but work waits for what no node can give.
 
 The cluster is not simply full: no node is of the right size or sort, or what is free is scattered.
 This is advice, and it is not given while the autoscaler adds a node.
@@ -15,8 +15,8 @@ from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.model.fit import Request
 from lease_reaper.model.resources import Resources, accelerators, added, describe, plain
 from lease_reaper.model.text import printable
-from lease_reaper.model.wait_cures import CURES
-from lease_reaper.model.wait_reasons import Explanation
+from lease_reaper.model.why.cures import CURES
+from lease_reaper.model.why.reasons import Explanation
 from lease_reaper.model.waiting import WaitCause, Waiting, WaitingWork
 from lease_reaper.reads.session import Session
 

@@ -111,6 +111,8 @@ class Dump:
     pinned_bytes: int = 0
     # The size of the objects that were created on this node, and that their owners still need.
     primary_object_bytes: int = 0
+    # How many workers have ever been started here and then not registered in time.
+    failed_registrations: int = 0
 
     @property
     def unlisted_workers(self) -> int:

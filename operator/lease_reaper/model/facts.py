@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any
 
 from lease_reaper.model.labels import Selectors
-from lease_reaper.model.resources import ACCELERATOR_TYPE, Resources, added, fits, shape
+from lease_reaper.model.resources import ACCELERATOR_TYPE, Resources, added, shape
 
 Shape = frozenset[tuple[str, float]]
 # Of the tasks that wait for the same resources, only this many are kept by name. That is still
@@ -150,7 +150,7 @@ class LiveActors:
         self.bound: dict[str, Actor] = {}
         self.waiting: dict[str, list[Actor]] = {}
         self.detached: list[Actor] = []
-        # Those whose constructors' arguments are not ready, so that they have asked for nothing yet.
+        # Those that have asked for nothing yet, because their arguments are not ready.
         self.unready: list[Actor] = []
         for actor in actors:
             self.add(actor)

@@ -11,16 +11,11 @@ from enum import StrEnum
 from functools import cached_property
 from heapq import nsmallest
 
-from lease_reaper.model.facts import Load, Shape
+from lease_reaper.model.facts import Shape
 from lease_reaper.model.fit import Part, Request, Strategy, fits_on, lacking, obstacle
 from lease_reaper.model.resources import (
-    Name,
     Resources,
-    accelerators,
     added,
-    beyond,
-    describe,
-    fits,
     is_one_cpu,
     plain,
     shape,
@@ -125,21 +120,6 @@ class Waiting:
     def behind_a_leak(self) -> "Waiting":
         reason = "a leak holds what it needs"
         return replace(self, cause=WaitCause.LEAK, reason=reason) if self.needs_room else self
-
-    def fits_on_new_nodes(
-        self,
-        count: int,
-        resources: Resources,
-        labels: Mapping[str, str],
-        beside: Iterable[Room] = (),
-    ) -> bool:
-        """Whether it could start if so many empty nodes joined the nodes that are `beside` them.
-
-        Work that is tied to a node's address, to a node's id or to a placement group fits on none.
-        """
-        useful = range(min(count, len(self.parts)))
-        new = (Room(f"new {n}", resources, resources, labels) for n in useful)
-        return fits_on(self.request, Rooms([*beside, *new]))
 
 
 class WaitingWork:

@@ -109,6 +109,7 @@ def parse_dump(content: bytes, earlier: Dump | None = None) -> Dump:
         total=total,
         free=free,
         devices=devices,
+        failed_registrations=_count(r"process_failed_pending_registration", after, default=0),
         waiting_for_memory=_count(r"\nnum_waiting_for_plasma_memory", before, default=0),
         pinned_bytes=_count(r"\nTotal size of pinned (?:task|lease) arguments", before, default=0),
         primary_object_bytes=_count(r"\n- pinned objects size", after, default=0),

@@ -247,7 +247,9 @@ class GcsClient(RpcClient):
         def read(reply: Any) -> list[Task]:
             known = (x for x in reply.events_by_task if x.HasField("task_info"))
             # A call to an actor holds no resources, and waits for none.
-            return [rows.task_event(x) for x in known if name_of(x.task_info, "type") != "ACTOR_TASK"]
+            return [
+                rows.task_event(x) for x in known if name_of(x.task_info, "type") != "ACTOR_TASK"
+            ]
 
         if "state_filters" not in await self.request_fields(_TASKS, "filters"):
             return []

@@ -51,7 +51,9 @@ def amount(name: str, size: float) -> str:
 
 def by_importance(names: Iterable[str]) -> list[str]:
     """Each resource once, GPUs first. In a group, the bundle's own amount stands for it."""
-    parsed = sorted(((Name.parse(x), x) for x in names), key=lambda x: x[0].bundle_index is not None)
+    parsed = sorted(
+        ((Name.parse(x), x) for x in names), key=lambda x: x[0].bundle_index is not None
+    )
     once = {name.plain: full for name, full in parsed}
     return [once[x] for x in sorted(once, key=lambda x: (x != "GPU", x == BUNDLE_MARKER, x))]
 
@@ -74,10 +76,11 @@ def shortage(part: Part, room: Room, holders: Holders | None) -> str:
         text = f"has {amount(name, free)} free"
     else:
         text = f"has {number(free)} of {total} free"
-    held = Counter[str]()
+    held: dict[str, float] = defaultdict(float)
     for each in holders(room) if holders else ():
         held[each.who] += each.resources.get(name, 0)
-    who = [f"{x} holds {amount(name, size)}" for x, size in (+held).most_common()]
+    largest = sorted(held.items(), key=lambda each: (-each[1], each[0]))
+    who = [f"{x} holds {amount(name, size)}" for x, size in largest if size]
     return f"{text} ({listed(who, 2)})" if who else text
 
 
@@ -104,7 +107,7 @@ def verdicts(
     for (cause, reason), each in rows.items():
         count = sum(map(len, each))
         if count == 1 and obstacle(part, each[0][0]) is Obstacle.FULL:
-            reason = shortage(part, each[0][0], holders)  # noqa: PLW2901
+            reason = shortage(part, each[0][0], holders)
         names = [room.name for room in islice((x for y in each for x in y), _MOST_NAMES)]
         found.append(NodeVerdict(count, names, cause, reason))
     found.sort(key=lambda row: (-row.count, row.nodes))
@@ -115,7 +118,9 @@ def verdicts(
         found[_MOST_ROWS:] = [NodeVerdict(sum(x.count for x in rest), names, cause, "not shown")]
     if others := len(rooms) - sum(map(len, sets)):
         tried = {room.id for alike in sets for room in alike}
-        names = list(islice((x.name for x in rooms.by_id.values() if x.id not in tried), _MOST_NAMES))
+        names = list(
+            islice((x.name for x in rooms.by_id.values() if x.id not in tried), _MOST_NAMES)
+        )
         found.append(NodeVerdict(others, names, NOT_ASKED_FOR, "is not a node that it can use"))
     return found
 

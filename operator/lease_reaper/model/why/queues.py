@@ -13,8 +13,8 @@ from lease_reaper.model.facts import Actor, Demand, Load, Loads, PlacementGroup,
 from lease_reaper.model.fit import Obstacle, Part, Request, Strategy, fits_on, obstacle
 from lease_reaper.model.resources import added, fits, is_one_cpu, shape, without_memory
 from lease_reaper.model.rooms import Room, Rooms
-from lease_reaper.model.wait_reasons import Explainer, Explanation
-from lease_reaper.model.wait_verdicts import Holders
+from lease_reaper.model.why.reasons import Explainer, Explanation
+from lease_reaper.model.why.verdicts import Holders
 from lease_reaper.model.waiting import WaitCause
 
 # A raylet reports only this many different requests, unless the cluster has changed that.
@@ -64,14 +64,14 @@ class Queues:
         queued = [(room, x) for room, x in places if x.ready or x.infeasible]
         if places and not queued:
             room, demand = min(places, key=lambda place: place[1].backlog)
-            if not demand.backlog or len(places) == 1 and not obstacle(part, room.emptied()):
+            if not demand.backlog or (len(places) == 1 and not obstacle(part, room.emptied())):
                 return self._starting(part, room, waited)
         # A full node soon passes a task on, so only shared devices count as keeping it there.
         stuck = (x for x in queued if x[1].infeasible or obstacle(part, x[0]) is Obstacle.DEVICES)
         return self._queued(part, *next(stuck, (None, None)))
 
     def of_unreported_task(self, part: Part, node_ids: Sequence[str]) -> Explanation:
-        """Explain a task that no load shows. `node_ids` have more in their queues than they report."""
+        """Explain a task that no load shows. `node_ids` queue more than they report."""
         rooms = [self.rooms.by_id[key] for key in node_ids]
         full = [x for x in rooms if obstacle(part, x) in (Obstacle.FULL, Obstacle.DEVICES)]
         if len(rooms) == len(full) == 1 and not _is_cut(self.loads.get(full[0].id, Load())):
@@ -79,7 +79,9 @@ class Queues:
         reason = "no raylet reports it, and Ray does not say which node it waits for"
         return self._unknown(Request((part,)), reason)
 
-    def of_actors(self, actors: Sequence[Actor], waited: Sequence[float | None]) -> list[Explanation]:
+    def of_actors(
+        self, actors: Sequence[Actor], waited: Sequence[float | None]
+    ) -> list[Explanation]:
         """Explain actors that ask for the same on one node. The longest wait comes first."""
         first = actors[0]
         room, load = self.rooms.by_id.get(first.node_id or ""), self.loads.get(first.node_id or "")
@@ -142,7 +144,9 @@ class Queues:
             # It is only passing through this node.
             return self._queued(part, None, None)
         dump, held = self._dumps.get(room.id), self._holders(room) if self._holders else ()
-        unexplained = added([room.total, *(_negated(x) for x in (room.free, *(y.resources for y in held)))])
+        unexplained = added(
+            [room.total, *(_negated(x) for x in (room.free, *(y.resources for y in held)))]
+        )
         if fits(part.resources, unexplained) and (not dump or fits(part.resources, dump.free)):
             # What is in use may be its own grant.
             reason = f"{room.name} has changed since its raylet's last dump. Ask again in a moment"

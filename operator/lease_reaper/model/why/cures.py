@@ -13,7 +13,7 @@ CURES: Mapping[str, str] = {
     WaitCause.NOT_MOVED: "Submit it again, or wait for that node.",
     WaitCause.REPLICA_LIMIT: "Add a node, raise max_replicas_per_node, or lower num_replicas.",
     WaitCause.BUNDLE_FULL: "Reserve more in the bundle, or ask for less inside it.",
-    WaitCause.DEADLOCK: "Have the creator ask for less, or put it and its work in one placement group.",
+    WaitCause.DEADLOCK: "Have the creator ask for less, or reserve room for both beforehand.",
     WaitCause.LEAK: "Run `scan` to prove the leak.",
     WaitCause.TOO_LARGE: "Add a node that is large enough, or ask for less.",
     WaitCause.TOO_FEW_NODES: "Add nodes, or ask for fewer bundles or a looser strategy.",

@@ -17,7 +17,7 @@ from lease_reaper.model.labels import NODE_ID_LABEL, describe_selectors, matches
 from lease_reaper.model.resources import ACCELERATOR_TYPE, describe, is_a_node_address
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import counted, printable, short
-from lease_reaper.model.wait_verdicts import (
+from lease_reaper.model.why.verdicts import (
     accelerator_types,
     amount,
     by_importance,
@@ -102,7 +102,9 @@ def _no_label(part: Part, what: str, rooms: Rooms) -> Why:
         if rule.key == NODE_ID_LABEL and not rule.negated:
             ids = listed(map(short, rule.values))
             return WaitCause.NO_SUCH_NODE, f"{what} is tied to node {ids}, which is not alive"
-        reason = f"no node has {printable(str(rule), 100)}{for_part}; {_values(rule.key, everywhere)}"
+        reason = (
+            f"no node has {printable(str(rule), 100)}{for_part}; {_values(rule.key, everywhere)}"
+        )
         if any(value != value.strip() for value in rule.values):
             reason += ", and Ray takes a space after a comma as part of the value"
         return WaitCause.NO_SUCH_LABEL, reason
@@ -123,9 +125,9 @@ def _values(key: str, rooms: Sequence[Room]) -> str:
 def _too_few_nodes(request: Request, misfit: Misfit, empty: Rooms) -> Why:
     """Explain a placement group each of whose bundles would fit by itself."""
     rooms, bundles = list(empty.by_id.values()), len(request.parts)
-    if draining := [room.name for room in rooms if room.draining]:
-        if fits_on(request, Rooms(replace(room, draining=False) for room in rooms)):
-            return WaitCause.DRAINING, f"it needs a node that is draining: {listed(draining)}"
+    draining = [room.name for room in rooms if room.draining]
+    if draining and fits_on(request, Rooms(replace(room, draining=False) for room in rooms)):
+        return WaitCause.DRAINING, f"it needs a node that is draining: {listed(draining)}"
     if key := request.same_label:
         if not any(key in room.labels for room in rooms):
             reason = f"its nodes must share a value of {printable(key, 70)}"
@@ -147,7 +149,9 @@ def _too_few_nodes(request: Request, misfit: Misfit, empty: Rooms) -> Why:
             reason = f"it needs {amount(name, wanted[name])} in all"
             those = "the nodes that could take a bundle"
             return WaitCause.TOO_FEW_NODES, f"{reason}, and {those} have {amount(name, have)}"
-    reason = f"even on empty nodes, Ray finds room for only {misfit.placed} of its {bundles} bundles"
+    reason = (
+        f"even on empty nodes, Ray finds room for only {misfit.placed} of its {bundles} bundles"
+    )
     return WaitCause.TOO_FEW_NODES, reason
 
 
@@ -156,6 +160,8 @@ def usable(request: Request, rooms: Rooms) -> list[list[Room]]:
     units = request.units
 
     def could_take_one(room: Room) -> bool:
-        return any(obstacle(part, room) in (None, Obstacle.FULL, Obstacle.DEVICES) for part in units)
+        return any(
+            obstacle(part, room) in (None, Obstacle.FULL, Obstacle.DEVICES) for part in units
+        )
 
     return [alike for alike in candidates(request, rooms) if could_take_one(alike[0])]

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from lease_reaper.model.fit import Request, fits_on
 from lease_reaper.model.facts import Shape
+from lease_reaper.model.fit import Request, fits_on
 from lease_reaper.model.resources import Name, describe
 from lease_reaper.model.rooms import Rooms
 from lease_reaper.model.text import printable
@@ -24,7 +24,9 @@ class Creator(NamedTuple):
     holds: Shape
 
 
-def deadlocked(asked: Mapping[Creator, Collection[Request]], empty: Rooms) -> dict[Creator, set[Request]]:
+def deadlocked(
+    asked: Mapping[Creator, Collection[Request]], empty: Rooms
+) -> dict[Creator, set[Request]]:
     """The requests that cannot start even after all other work has ended, by their creators.
 
     A creator whose requests could then all start may end, which can free the next one in turn.
@@ -41,8 +43,9 @@ def deadlocked(asked: Mapping[Creator, Collection[Request]], empty: Rooms) -> di
 
 
 def reason_for(creator: Creator) -> str:
+    held = printable(describe(_kept(creator)), 70)
     return (
-        f"it is in a deadlock: its creator, {creator.who}, holds {printable(describe(_kept(creator)))}, "
+        f"it is in a deadlock: its creator, {creator.who}, holds {held}, "
         "and it cannot start until that creator, or another that also waits, ends"
     )
 

@@ -25,8 +25,8 @@ from lease_reaper.model.resources import (
 )
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import counted, printable
-from lease_reaper.model.wait_never import Why, usable, which_nodes, why_never
-from lease_reaper.model.wait_verdicts import (
+from lease_reaper.model.why.never import Why, usable, which_nodes, why_never
+from lease_reaper.model.why.verdicts import (
     Holders,
     amount,
     by_importance,
@@ -111,7 +111,9 @@ class Explainer:
     def _inside_a_group(self, request: Request) -> Explanation:
         [part] = request.parts
         indexes = {Name.parse(name).bundle_index for name, _ in part.amounts} - {None}
-        bundle = f"bundle {indexes.pop()} of its placement group" if indexes else "its placement group"
+        bundle = (
+            f"bundle {indexes.pop()} of its placement group" if indexes else "its placement group"
+        )
         if not (sets := usable(request, self.rooms)):
             nodes = [alike[0] for alike in candidates(request, self.rooms)]
             draining = [x.name for x in nodes if obstacle(part, x) is Obstacle.DRAINING]
@@ -155,7 +157,7 @@ class Explainer:
             nearest = f"{room.name} {shortage(part, room, self._holders)}"
             reason = f"enough is free in total, but not on one node{those}; at best, {nearest}"
             return WaitCause.FRAGMENTED if devices else WaitCause.FULL, reason
-        reason = f"the free resources have room for only {now.placed} of its {len(request.parts)} bundles"
+        reason = f"there is room for only {now.placed} of its {len(request.parts)} bundles"
         if request.strategy is Strategy.STRICT_SPREAD:
             reason += ", since each needs a node of its own (STRICT_SPREAD)"
         return WaitCause.FRAGMENTED if devices else WaitCause.FULL, reason

@@ -1,0 +1,1 @@
+"""Puts into words why work waits. `model/fit.py` decides, and these modules explain."""
