@@ -1,4 +1,4 @@
-"""Times a scan of a real cluster, and `gpus`, against scripts that use Ray's State API."""
+"""Times a scan of a real cluster, `gpus` and `why`, against scripts that use Ray's State API."""
 
 import statistics
 
@@ -52,7 +52,9 @@ def main():
         gpus = [*COMMAND, "gpus", "--address", cluster.address]
         script = [cluster.python, "-c", LISTING, cluster.address]
         answer, listing = (command_seconds(each, cluster.env, ROUNDS) for each in (gpus, script))
+        why = command_seconds([*COMMAND, "why", "--address", cluster.address], cluster.env, ROUNDS)
     show(f"gpus, {count} real nodes", f"{answer:.2f} s, against the script's {listing:.2f} s")
+    show(f"why, {count} real nodes", f"{why:.2f} s")
     summary = f"{ours * 1000:.1f} ms, {ours / theirs:.2f} x the script's {theirs * 1000:.1f} ms"
     show(f"Cost per node, {count} real nodes", summary)
 

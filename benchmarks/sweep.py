@@ -1,6 +1,7 @@
 """Times a scan of simulated nodes against a bare fetch of dumps, and reaps while nodes hang."""
 
 import asyncio
+import itertools
 import random
 import statistics
 import time
@@ -48,10 +49,10 @@ def sweep(fleet, folder, size):
         f"Sweep of {size} nodes",
         f"{seconds:.2f} s, {seconds / floor:.2f} x the floor of {floor:.2f} s",
     )
-    for output in ("table", "json"):
-        command = [*COMMAND, "gpus", "--address", f"{ips[0]}:{GCS_PORT}", "--output", output]
+    for name, output in itertools.product(("gpus", "why"), ("table", "json")):
+        command = [*COMMAND, name, "--address", f"{ips[0]}:{GCS_PORT}", "--output", output]
         answer = command_seconds(command, environment(), ROUNDS)
-        show(f"gpus as {output}, {size} nodes", f"{answer:.2f} s, {answer / floor:.2f} x the floor")
+        show(f"{name} as {output}, {size} nodes", f"{answer:.2f} s, {answer / floor:.2f} x the floor")
     return seconds
 
 

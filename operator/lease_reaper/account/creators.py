@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lease_reaper.account.holders_of_rooms import call_actor
-from lease_reaper.model.why.deadlocks import Creator, deadlocked, reason_for
 from lease_reaper.model.facts import Actor, actor_in
 from lease_reaper.model.fit import Request
 from lease_reaper.model.resources import shape
 from lease_reaper.model.rooms import Rooms
 from lease_reaper.model.text import printable
 from lease_reaper.model.waiting import WaitCause, Waiting
+from lease_reaper.model.why.deadlocks import Creator, deadlocked, reason_for
 from lease_reaper.reads.session import Session
 
 # With more creators than this, some deadlocks are reported as a full cluster.

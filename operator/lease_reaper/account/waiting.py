@@ -31,9 +31,9 @@ from lease_reaper.model.jobs import Job
 from lease_reaper.model.resources import Resources, shape
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import printable, short
+from lease_reaper.model.waiting import Type, WaitCause, Waiting, WaitingWork
 from lease_reaper.model.why.queues import Queues, demands_for
 from lease_reaper.model.why.reasons import Explanation
-from lease_reaper.model.waiting import Type, WaitCause, Waiting, WaitingWork
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock
 

@@ -9,9 +9,9 @@ from lease_reaper.account import owners
 from lease_reaper.model.facts import Actor, Shape, Task
 from lease_reaper.model.fit import Part
 from lease_reaper.model.labels import Selectors
+from lease_reaper.model.waiting import queued_beyond
 from lease_reaper.model.why.queues import Queues
 from lease_reaper.model.why.reasons import Explanation
-from lease_reaper.model.waiting import queued_beyond
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock
 

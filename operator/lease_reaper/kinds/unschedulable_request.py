@@ -15,9 +15,9 @@ from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.model.fit import Request
 from lease_reaper.model.resources import Resources, accelerators, added, describe, plain
 from lease_reaper.model.text import printable
+from lease_reaper.model.waiting import WaitCause, Waiting, WaitingWork
 from lease_reaper.model.why.cures import CURES
 from lease_reaper.model.why.reasons import Explanation
-from lease_reaper.model.waiting import WaitCause, Waiting, WaitingWork
 from lease_reaper.reads.session import Session
 
 _MOST_REQUESTS = 20
@@ -73,8 +73,8 @@ class UnschedulableRequest(AdviceKind):
         first, wanted = waiting[0], why.request.whole.resources
         return Advice(
             reason=f"{describe(misfits.free)} is free, and {first.type} "
-            f"{printable(first.name, 60)} ({first.id}) waits for {printable(describe(wanted))}, "
-            f"but {why.reason}. {CURES[why.cause]}",
+            f"{printable(first.name, 60)} ({first.id}) waits for {printable(describe(wanted))} "
+            f"because {why.reason}. {CURES[why.cause]}",
             details={"request": plain(wanted), "cause": why.cause.value},
         )
 

@@ -17,6 +17,7 @@ from lease_reaper.model.labels import NODE_ID_LABEL, describe_selectors, matches
 from lease_reaper.model.resources import ACCELERATOR_TYPE, describe, is_a_node_address
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import counted, printable, short
+from lease_reaper.model.waiting import WaitCause
 from lease_reaper.model.why.verdicts import (
     accelerator_types,
     amount,
@@ -24,7 +25,6 @@ from lease_reaper.model.why.verdicts import (
     listed,
     node_named_by,
 )
-from lease_reaper.model.waiting import WaitCause
 
 Why = tuple[WaitCause, str]
 

@@ -13,9 +13,9 @@ from lease_reaper.model.facts import Actor, Demand, Load, Loads, PlacementGroup,
 from lease_reaper.model.fit import Obstacle, Part, Request, Strategy, fits_on, obstacle
 from lease_reaper.model.resources import added, fits, is_one_cpu, shape, without_memory
 from lease_reaper.model.rooms import Room, Rooms
+from lease_reaper.model.waiting import WaitCause
 from lease_reaper.model.why.reasons import Explainer, Explanation
 from lease_reaper.model.why.verdicts import Holders
-from lease_reaper.model.waiting import WaitCause
 
 # A raylet reports only this many different requests, unless the cluster has changed that.
 _MOST_DEMANDS = 100

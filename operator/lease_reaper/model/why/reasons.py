@@ -25,6 +25,7 @@ from lease_reaper.model.resources import (
 )
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import counted, printable
+from lease_reaper.model.waiting import NodeVerdict, WaitCause
 from lease_reaper.model.why.never import Why, usable, which_nodes, why_never
 from lease_reaper.model.why.verdicts import (
     Holders,
@@ -35,7 +36,6 @@ from lease_reaper.model.why.verdicts import (
     shortage,
     verdicts,
 )
-from lease_reaper.model.waiting import NodeVerdict, WaitCause
 
 # The rooms that one reading may look at. It bounds the time with very many different requests.
 _MOST_EFFORT = 60_000
@@ -135,7 +135,7 @@ class Explainer:
         part, sets = now.part, usable(request, self.rooms)
         shared = (x[0] for x in sets if not request.strategy and not lacking(part, x[0]))
         if room := now.refused_by or next(shared, None):
-            reason = f"enough is free on {room.name} in total, but it {shortage(part, room, None)}"
+            reason = f"{room.name} has enough free in total, but {shortage(part, room, None)}"
             return WaitCause.DEVICES_SHARED, reason
         limits = [name for name, _ in part.amounts if name.startswith(REPLICA_LIMIT)]
         if limits and fits_on(_without(request, limits), self.rooms):

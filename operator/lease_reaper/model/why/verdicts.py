@@ -1,6 +1,6 @@
 """Says in words what one node lacks for a request, and who has it. Alike nodes share one row."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
