@@ -172,7 +172,8 @@ class TestUnschedulableRequest:
         world.end(full[0])
         [finding] = await advice(world)
         assert named([finding]) == [("unschedulable-request", ["wide"])]
-        assert finding.evidence.reason.endswith("what one can give: 1 GPU.")
+        assert "enough is free in total, but not on one node" in finding.evidence.reason
+        assert (finding.evidence.resources, finding.node.is_head) == ({}, True)
 
     @pytest.mark.parametrize(
         ("autoscaler", "count"),

@@ -1,6 +1,5 @@
 """Prints waiting work for a person: briefly for `gpus`, and with each node's verdict for `why`."""
 
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
@@ -10,6 +9,7 @@ from lease_reaper.model.resources import describe
 from lease_reaper.model.text import counted, duration, printable
 from lease_reaper.model.waiting import NodeVerdict, Type, Waiting
 from lease_reaper.model.why.cures import CURES
+from lease_reaper.views.keepers import wrapped
 
 WIDTH = 80
 _MOST_BRIEF_ROWS, _MOST_LONG_ROWS = 8, 40
@@ -68,10 +68,7 @@ def whose(work: Waiting | Holder) -> str:
 
 
 def indented(text: str, indent: int, style: str = "") -> Text:
-    """Wrap one sentence. Unlike rich's wrapping, this keeps the indent."""
-    first, later = " " * indent, " " * (indent + 2 * (not style))
-    wrapper = textwrap.TextWrapper(WIDTH, first, later, break_on_hyphens=False)
-    return Text(wrapper.fill(printable(text, 600)), style)
+    return wrapped(printable(text, 900), indent, style)
 
 
 def _heading(row: Sequence[Waiting], now: float) -> Text:
@@ -90,7 +87,9 @@ def display_name(work: Waiting | Holder) -> str:
     """Serve's replicas go by their application and deployment."""
     if not work.deployment:
         return work.name
-    return f"Serve {'/'.join(filter(None, (work.application, work.deployment)))}"
+    # Serve calls an application `default` unless it is given a name.
+    application = f" ({work.application})" if work.application not in (None, "default") else ""
+    return f"Serve {work.deployment}{application}"
 
 
 def _verdict(verdict: NodeVerdict) -> Text:

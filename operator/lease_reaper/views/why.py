@@ -16,6 +16,7 @@ from lease_reaper.model.text import counted, duration, printable
 from lease_reaper.model.waiting import Waiting, longest_first
 from lease_reaper.views.allocation_document import holder_document, node_document
 from lease_reaper.views.documents import SCHEMA, Document, error_document, waiting_document
+from lease_reaper.views.keepers import keeper_sentence
 from lease_reaper.views.waiting_table import (
     WIDTH,
     alike_rows,
@@ -70,7 +71,7 @@ def answer_for(allocation: Allocation, name: str | None) -> Answer:
 
 
 def _goes_by(name: str, work: Waiting | Holder) -> bool:
-    serve = work.deployment, work.application, display_name(work).removeprefix("Serve ")
+    serve = work.deployment, work.application
     return name in (work.name, work.job_id, work.submission_id, *serve) or _is_id(name, work.id)
 
 
@@ -156,8 +157,7 @@ def _node(each: NodeAllocation, resource: str, now: float) -> Iterator[Text]:
     if each.unaccounted:
         yield Text(f"  No holder can be named for {each.unaccounted} {resource}.")
     for keeper in each.kept_by:
-        since = f", for {duration(now - keeper.since)}" if keeper.since else ""
-        yield indented(f"It stays ({keeper.cause}{since}): {keeper.reason}", 2)
+        yield indented(f"Why it stays ({keeper.cause}): {keeper_sentence(keeper, now)}", 2)
     if not (each.holders or each.unaccounted or each.kept_by):
         yield Text("  It is unknown what keeps it from scaling down.")
 
