@@ -95,7 +95,10 @@ def test_gpus_explains_every_gpu_of_a_full_node_and_advice_names_each_holders_jo
             each["since"] for each in [*holders.values(), *holders["busy"]["inside"], urgent]
         )
         assert (node["pod"], urgent["name"]) == ("gpu-pod", "urgent")
-        assert urgent["reason"] == "too little GPU is free"
+        assert (urgent["cause"], "gpu-pod, has 0 of 8 GPU free" in urgent["reason"]) == (
+            "full",
+            True,
+        )
         table = gpus(ray)
         assert "gpu-pod  [AAAGGGGG]  8 of 8 in use" in table
         assert (max(map(len, table.splitlines())) <= 80, "\x1b" in table) == (True, False)
@@ -130,12 +133,10 @@ def test_gpus_and_advice_explain_fractions_unschedulable_requests_and_a_stale_re
         seen_by_the_gcs(ray, lambda load: len(load.queued) == 3)
         until_task_events(ray, waiting=["nap", "whole"])
         findings = {each["blocks"][0]["name"]: each for each in advice(ray)}
-        assert {
-            name: (x["kind"], x["reason"].partition("give: ")[2]) for name, x in findings.items()
-        } == {
-            "half": ("unschedulable-request", "0.4 GPU, 1 CPU."),
-            "nap": ("unschedulable-request", "2 GPU."),
-            "huge": ("unschedulable-request", "0.1 GPU, 4 CPU."),
+        assert {name: (x["kind"], x["evidence"]["cause"]) for name, x in findings.items()} == {
+            "half": ("unschedulable-request", "devices-shared"),
+            "nap": ("unschedulable-request", "too-large"),
+            "huge": ("unschedulable-request", "too-large"),
         }
 
         async def add_a_node(client, _):

@@ -71,7 +71,12 @@ class Reading:
 
 def allocation_of(node: Node, resource: str, reading: Reading, tables: Tables) -> NodeAllocation:
     load, claims = reading.load, _claims(node, reading, tables)
-    shares = [x for x in draw_up(load.total, load.available, claims) if resource in x.resources]
+    every_share = draw_up(load.total, load.available, claims)
+    shares = [x for x in every_share if resource in x.resources]
+    # A group whose work holds only other resources is not empty. That work shows with 0.
+    empty = {x.source for x in shares if isinstance(x.source, str)} - {x.inside for x in shares}
+    others = (x for x in every_share if x.inside in empty and x.type is not Type.LEAK)
+    shares += [replace(x, resources={resource: 0}) for x in others]
     by_group: dict[str | None, list[Holder]] = defaultdict(list)
     # The work inside a placement group is named before the group, and the groups are listed last.
     for share in sorted(shares, key=lambda each: isinstance(each.source, str)):

@@ -15,6 +15,7 @@ from lease_reaper.cli.commands.inject import inject
 from lease_reaper.cli.commands.reaping import operator, scan, sidecar, watch
 from lease_reaper.cli.commands.release import release
 from lease_reaper.cli.commands.report import report
+from lease_reaper.cli.commands.why import why
 from lease_reaper.model.errors import ReaperError
 from lease_reaper.runtime import streams
 
@@ -48,6 +49,7 @@ def _common(
 
 app.command(short_help="Cause the leak on a local Ray cluster, and reap it.")(demo)
 app.command()(gpus)
+app.command()(why)
 app.command()(report)
 app.command(short_help="End an actor or a placement group, after asking.")(release)
 app.command()(scan)

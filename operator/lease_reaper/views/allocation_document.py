@@ -21,14 +21,14 @@ def allocation_document(allocation: Allocation) -> Document:
         "complete": allocation.complete,
         "error": error_document(next(iter(allocation.errors), None)),
         "resource": allocation.resource,
-        "nodes": [_node(each) for each in allocation.nodes],
+        "nodes": [node_document(each) for each in allocation.nodes],
         "waiting": [waiting_document(each) for each in allocation.waiting],
         "waiting_count": len(allocation.waiting) + allocation.waiting_not_listed,
         "notices": list(allocation.notices),
     }
 
 
-def _node(each: NodeAllocation) -> Document:
+def node_document(each: NodeAllocation) -> Document:
     return {
         "node_id": each.node.id,
         "node_address": each.node.address,
@@ -38,7 +38,7 @@ def _node(each: NodeAllocation) -> Document:
         "total": number(each.total),
         "free": each.free,
         "unaccounted": each.unaccounted,
-        "holders": [_holder(holder) for holder in each.holders],
+        "holders": [holder_document(holder) for holder in each.holders],
         "busy_without_a_holder": list(each.busy_without_a_holder),
         "kept_by": [_keeper(keeper) for keeper in each.kept_by],
         "error": error_document(each.error),
@@ -49,7 +49,7 @@ def _keeper(keeper: Keeper) -> Document:
     return {**asdict(keeper), "since": timestamp(keeper.since) if keeper.since else None}
 
 
-def _holder(holder: Holder) -> Document:
+def holder_document(holder: Holder) -> Document:
     document: Document = {
         "type": holder.type.value,
         "name": holder.name,
@@ -72,7 +72,7 @@ def _holder(holder: Holder) -> Document:
         "kind": holder.kind,
     }
     if holder.inside or holder.type is Type.PLACEMENT_GROUP:
-        document["inside"] = [_holder(each) for each in holder.inside]
+        document["inside"] = [holder_document(each) for each in holder.inside]
     return document
 
 

@@ -15,14 +15,15 @@ from rich.text import Text
 
 from lease_reaper.account.holders import Allocation, Holder, NodeAllocation
 from lease_reaper.model.rays_own import Manager
-from lease_reaper.model.resources import describe, number
+from lease_reaper.model.resources import number
 from lease_reaper.model.text import counted, duration, printable, short
 from lease_reaper.model.waiting import Type, Waiting
 from lease_reaper.views import allocation_use
-from lease_reaper.views.keepers import keeper_lines, notice_lines, wrapped
+from lease_reaper.views.keepers import keeper_lines, notice_lines
+from lease_reaper.views.waiting_table import brief_lines
 
 MOST_NODES = 12
-_MAX_HOLDERS, _MAX_INSIDE, _MAX_WAITING, _MAX_DEVICES = 8, 4, 8, 16
+_MAX_HOLDERS, _MAX_INSIDE, _MAX_DEVICES = 8, 4, 16
 _WIDTH = 80
 _STYLES = {
     Type.ACTOR: ("A", "actor", "cyan"),
@@ -53,9 +54,7 @@ def _lines(allocation: Allocation, now: float) -> Iterator[Text]:
     if rest := nodes[MOST_NODES:]:
         more = f"And {counted(len(rest), 'more node')}, with {_in_use(rest)} in use."
         yield Text(f"\n{more} --output json has them all.")
-    if allocation.waiting:
-        yield Text("\nWaiting", "bold")
-        yield from _waiting(allocation.waiting, now)
+    yield from brief_lines(allocation.waiting, allocation.waiting_not_listed, now)
     yield from keeper_lines(allocation, now)
     yield from notice_lines(allocation.notices)
     if any(map(_device_map, nodes[:MOST_NODES])):
@@ -75,7 +74,7 @@ def _summary(allocation: Allocation, resource: str) -> str:
         "idle": allocation_use.idle_amount(nodes),
         "leaked": sum(each.amount for each in holders if each.type is Type.LEAK),
         "unaccounted": sum(each.unaccounted for each in nodes),
-        "waiting": len(allocation.waiting),
+        "waiting": len(allocation.waiting) + allocation.waiting_not_listed,
     }
     parts += [f"{number(figure)} {word}" for word, figure in figures.items() if figure]
     if unread := sum(bool(each.error) for each in nodes):
@@ -210,19 +209,3 @@ def _ranges(indexes: Sequence[int]) -> str:
     runs = [[x for _, x in run] for _, run in groupby(enumerate(indexes), lambda x: x[1] - x[0])]
     listed = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"#{listed}" if listed else ""
-
-
-def _waiting(waiting: Sequence[Waiting], now: float) -> Iterator[Text]:
-    rows: dict[object, list[Waiting]] = {}
-    for each in waiting:
-        row_key = each.type, _name(each), describe(each.resources), each.reason
-        rows.setdefault(row_key, []).append(each)
-    for first, *others in list(rows.values())[:_MAX_WAITING]:
-        _, word, colour = _STYLES[first.type]
-        name = printable(_name(first), 40) + (f" x{len(others) + 1}" if others else "")
-        waited = f", for {duration(now - first.since)}" if first.since else ""
-        wants = f" {name} wants {printable(describe(first.resources), 60)}{waited}:"
-        yield Text.assemble("  ", (word, colour), wants)
-        yield wrapped(printable(first.reason, 700), 4, "dim")
-    if rest := sum(map(len, list(rows.values())[_MAX_WAITING:])):
-        yield Text(f"  And {rest} more.")
