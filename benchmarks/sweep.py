@@ -52,7 +52,9 @@ def sweep(fleet, folder, size):
     for name, output in itertools.product(("gpus", "why"), ("table", "json")):
         command = [*COMMAND, name, "--address", f"{ips[0]}:{GCS_PORT}", "--output", output]
         answer = command_seconds(command, environment(), ROUNDS)
-        show(f"{name} as {output}, {size} nodes", f"{answer:.2f} s, {answer / floor:.2f} x the floor")
+        show(
+            f"{name} as {output}, {size} nodes", f"{answer:.2f} s, {answer / floor:.2f} x the floor"
+        )
     return seconds
 
 

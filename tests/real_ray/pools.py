@@ -125,7 +125,10 @@ class Pools:
     def drain(self, name):
         """Drain a node as for a preemption. It stays for as long as it has work."""
         call = "autoscaler.AutoscalerStateService/DrainNode"
-        fields = {"node_id": bytes.fromhex(self.ids[name]), "reason": "DRAIN_NODE_REASON_PREEMPTION"}
+        fields = {
+            "node_id": bytes.fromhex(self.ids[name]),
+            "reason": "DRAIN_NODE_REASON_PREEMPTION",
+        }
 
         async def drain(client):
             await client.gcs_rpc.call(call, lambda _: None, **fields)

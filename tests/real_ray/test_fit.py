@@ -32,7 +32,9 @@ def cluster():
     with pools() as found:
         t4, h100 = {"accelerator_type:T4": 1}, {"accelerator_type:H100": 1}
         found.add("a", {"pool": "red", "zone": "a"}, f"--memory={4 * GIB}", **t4)
-        found.add("b", {"pool": "blue", "zone": "b"}, f"--memory={8 * GIB}", gpus=2, licence=2, **h100)
+        found.add(
+            "b", {"pool": "blue", "zone": "b"}, f"--memory={8 * GIB}", gpus=2, licence=2, **h100
+        )
         found.add("c", {"zone": "a"}, f"--memory={2 * GIB}", cpus=2, gpus=2, licence=1, **t4)
         found.connect()
         yield found
@@ -54,8 +56,19 @@ class Trial:
             rooms, loads = [], await client.loads()
             for node in await client.nodes():
                 load, dump = await client.load(node), await client.dump(node)
-                views = (load.available, dump.free, loads[node.id].available if node.id in loads else {})
-                free = {frozenset((x, round(n, 4)) for x, n in each.items() if n and "object" not in x and REPLICA_LIMIT not in x) for each in views}
+                views = (
+                    load.available,
+                    dump.free,
+                    loads[node.id].available if node.id in loads else {},
+                )
+                free = {
+                    frozenset(
+                        (x, round(n, 4))
+                        for x, n in each.items()
+                        if n and "object" not in x and REPLICA_LIMIT not in x
+                    )
+                    for each in views
+                }
                 if dump.queued or load.demands or len(free) > 1:
                     return None
                 rooms.append(Room.of(node, dump, load))
@@ -87,7 +100,9 @@ class Trial:
         extras = [self.random.choice(self.extras())]
         bundles = [self.amounts(extras) for _ in range(self.random.randint(1, 4))]
         selectors, strategy = [self.selector() for _ in bundles], self.random.choice(list(Strategy))
-        parts = [Part.of(x, any_of(parse_selector(y))) for x, y in zip(bundles, selectors, strict=True)]
+        parts = [
+            Part.of(x, any_of(parse_selector(y))) for x, y in zip(bundles, selectors, strict=True)
+        ]
         # Ray breaks a tie between two nodes, or between two bundles, in no fixed order.
         answers = {
             fits_on(Request(tuple(x), strategy), Rooms(y))
@@ -121,12 +136,23 @@ class Trial:
             group = self.random.choice(sorted(self.groups))
             index = self.random.randrange(len(self.groups[group]))
             bundle = self.groups[group][index]
-            amounts = {x: bundle[x] if bundle[x] % 2 else bundle[x] / 2 for x in ("GPU", "CPU") if x in bundle}
+            amounts = {
+                x: bundle[x] if bundle[x] % 2 else bundle[x] / 2
+                for x in ("GPU", "CPU")
+                if x in bundle
+            }
             group_id = self.run(f"groups[{group!r}].id.hex()")
-            named = {f"{x}_group_{at}{group_id}": n for x, n in amounts.items() for at in ("", f"{index}_")}
+            named = {
+                f"{x}_group_{at}{group_id}": n
+                for x, n in amounts.items()
+                for at in ("", f"{index}_")
+            }
             selectors, strategy = [{}], f"Inside(groups[{group!r}], {index})"
         elif self.sometimes(0.3):
-            room, soft = self.random.choice([x for x in rooms if "GPU" in x.total]), self.sometimes(0.5)
+            room, soft = (
+                self.random.choice([x for x in rooms if "GPU" in x.total]),
+                self.sometimes(0.5),
+            )
             is_possible = not obstacle(Part.of(amounts), room.emptied())
             # Ray fails a request whose hard affinity can never be met, and drops a soft one.
             selectors, strategy = [{}], f"On({room.id!r}, soft={soft or not is_possible})"
@@ -165,7 +191,9 @@ class Trial:
     def go(self):
         for number in range(REQUESTS_PER_SEED):
             attempt = self.try_group if self.sometimes(0.4) else self.try_actor
-            self.tally[attempt.__name__, attempt(f"{self.seed}-{number}", self.settled_rooms())] += 1
+            self.tally[
+                attempt.__name__, attempt(f"{self.seed}-{number}", self.settled_rooms())
+            ] += 1
         print("Outcomes:", dict(self.tally))
 
 

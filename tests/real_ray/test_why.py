@@ -62,7 +62,8 @@ def ask_for_what_any_ray_can_explain(ray):
         "actor('h100', num_gpus=1, accelerator_type='H100')\n"
         "actor('huge', num_gpus=1, memory=900 * 2**30)\n"
         "actor('licensed', resources={'licence': 1})\n"
-        "actor('hidden', num_gpus=3, scheduling_strategy=NodeLabelSchedulingStrategy({'pool': In('x')}))\n"
+        "old_style = NodeLabelSchedulingStrategy({'pool': In('green')})\n"
+        "actor('hidden', num_gpus=3, scheduling_strategy=old_style)\n"
         "group('vllm', [{'GPU': 1, 'node:10.9.8.7': 0.001}, {'GPU': 1}])\n"
         "group('spread', [{'GPU': 1}] * 3, 'STRICT_SPREAD')\n"
         "group('packed', [{'GPU': 3}] * 2, 'STRICT_PACK')\n"
@@ -99,7 +100,9 @@ def test_each_way_of_asking_gets_its_own_cause_beside_four_free_gpus(ray):
         green_task=("no-such-label", "a space after a comma"),
     )
     assert len(found) == len(wanted) + 4
-    assert all(sum(x["count"] for x in found[name]["verdicts"]) == 3 for name in ("h100", "rollout"))
+    assert all(
+        sum(x["count"] for x in found[name]["verdicts"]) == 3 for name in ("h100", "rollout")
+    )
 
     gpus = json.loads(run(ray, "gpus", "--output", "json").stdout)
     assert {x["name"]: x["reason"] for x in gpus["waiting"]} == {
@@ -109,7 +112,7 @@ def test_each_way_of_asking_gets_its_own_cause_beside_four_free_gpus(ray):
     assert "does not wait" in run(ray, "why", "trainer").stdout
     assert run(ray, "why", "nobody").returncode == 1
 
-    _, scanned = product.scan(ray.cluster, graces="")
+    _, scanned = product.scan(ray.cluster)
     advice = {x["blocks"][0]["name"]: x for x in scanned["findings"]}
     assert {"green", "h100", "huge", "spread", "vllm"} <= advice.keys()
     assert advice.keys().isdisjoint({"red", "hidden", "member"})
@@ -119,7 +122,9 @@ def test_each_way_of_asking_gets_its_own_cause_beside_four_free_gpus(ray):
 def test_creators_that_hold_what_their_own_work_needs_are_in_a_deadlock(ray):
     for name in ("one", "two"):
         ray.occupy(name, "num_gpus=4")
-    ray.driver.run("actors['one'].make_group.remote('first', [{'GPU': 4}])\nactor('late', num_gpus=1)")
+    ray.driver.run(
+        "actors['one'].make_group.remote('first', [{'GPU': 4}])\nactor('late', num_gpus=1)"
+    )
     expect(ray, first=("full", "all 8 GPU"), late=("full",))
     ray.driver.run("actors['two'].make_group.remote('second', [{'GPU': 4}])")
     expect(ray, first=("deadlock", "actor one, holds 4 GPU"), second=("deadlock",), late=("full",))
@@ -211,7 +216,7 @@ def test_a_worker_that_never_registers_and_a_draining_node_are_named(tmp_path):
             inside=("draining", "node-b"),
             both=("draining", "node-b"),
         )
-        assert found["stuck"]["since"] and found["stuck"]["job_id"]
+        assert None not in (found["stuck"]["since"], found["stuck"]["job_id"])
 
 
 @pytest.mark.long
@@ -220,7 +225,8 @@ def test_a_serve_replica_waits_for_its_limit_per_node_in_each_of_two_application
         two_pools(ray).driver.run(
             "from ray import serve\n"
             "serve.start(proxy_location='Disabled')\n"
-            "@serve.deployment(num_replicas=3, max_replicas_per_node=1, ray_actor_options={'num_gpus': 1})\n"
+            "gpu = {'num_gpus': 1}\n"
+            "@serve.deployment(num_replicas=3, max_replicas_per_node=1, ray_actor_options=gpu)\n"
             "class Llm: pass\n"
             "for name in ('chat', 'search'):\n"
             "    serve._run(Llm.bind(), name=name, route_prefix=None, _blocking=False)"

@@ -18,7 +18,9 @@ NOT_FOUND = 1
 def run(settings: Settings, where: wiring.Where, resource: str, name: str | None) -> int:
     output = settings.output_format("table", "json")
     # The raylets are asked only for the jobs of running tasks, which matter only with a name.
-    most_to_ask = 0 if name is None else math.inf if output == "json" else allocation_table.MOST_NODES
+    most_to_ask = (
+        0 if name is None else math.inf if output == "json" else allocation_table.MOST_NODES
+    )
     allocation = asyncio.run(read_allocation(settings, where, resource, most_to_ask))
     answer = answer_for(allocation, name)
     if output == "json":

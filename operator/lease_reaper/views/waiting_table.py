@@ -49,7 +49,9 @@ def long_lines(waiting: Sequence[Waiting], not_listed: int, now: float) -> Itera
     for row in rows[:_MOST_LONG_ROWS]:
         first = row[0]
         yield Text.assemble("\n", _heading(row, now))
-        yield indented(f"{first.id if len(row) == 1 else f'First: {first.id}'}{whose(first)}", 2, "dim")
+        yield indented(
+            f"{first.id if len(row) == 1 else f'First: {first.id}'}{whose(first)}", 2, "dim"
+        )
         yield indented(f"Why ({first.cause}): {first.reason}.", 2)
         yield from map(_verdict, first.verdicts)
         if cure := CURES.get(first.cause):

@@ -53,7 +53,11 @@ def answer_for(allocation: Allocation, name: str | None) -> Answer:
     not_listed = allocation.waiting_not_listed + allocation.other_waiting_not_listed
     if name is None:
         return Answer(allocation, None, waiting, not_listed, notices=allocation.notices)
-    nodes = [x for x in allocation.nodes if name in (x.node.pod, x.node.address) or _is_id(name, x.node.id)]
+    nodes = [
+        x
+        for x in allocation.nodes
+        if name in (x.node.pod, x.node.address) or _is_id(name, x.node.id)
+    ]
     running = [
         (node, each)
         for node in allocation.nodes
@@ -65,7 +69,9 @@ def answer_for(allocation: Allocation, name: str | None) -> Answer:
     # A pod that is not a node yet appears only in sentences.
     mentions = re.compile(rf"\b[Pp]od {re.escape(name)}(?![\w-])").search
     ids = {each.node.id for each in nodes}
-    named = named or [x for x in waiting if mentions(x.reason) or (x.asked and x.asked.node_id in ids)]
+    named = named or [
+        x for x in waiting if mentions(x.reason) or (x.asked and x.asked.node_id in ids)
+    ]
     notices = [each for each in allocation.notices if mentions(each)]
     return Answer(allocation, name, named, 0, running, nodes, notices)
 
@@ -139,7 +145,9 @@ def _lines(answer: Answer, now: float) -> Iterator[Text]:
             0,
         )
     if answer.name and unnamed and not answer.nodes:
-        yield Text(f"The cluster also has {counted(unnamed, 'waiting task')} that Ray does not name.")
+        yield Text(
+            f"The cluster also has {counted(unnamed, 'waiting task')} that Ray does not name."
+        )
     for notice in answer.notices:
         yield Text()
         yield indented(notice, 0, "yellow")
