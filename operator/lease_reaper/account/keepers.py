@@ -18,7 +18,7 @@ from lease_reaper.model.kubernetes import FinishedJob, KubernetesView
 from lease_reaper.model.resources import Resources, added, beyond, common, describe
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import printable
-from lease_reaper.model.waiting import Waiting
+from lease_reaper.model.waiting import WaitCause, Waiting
 
 FINISHED_RAYJOB = "finished-rayjob"
 # The autoscaler runs every 5 seconds, and then a pod takes a moment to be deleted.
@@ -53,7 +53,8 @@ class Keepers:
         self._requested = added({k: x * n for k, x in each} for each, n in requested.items())
         self._needed_by_the_request = self._nodes_for_the_request(nodes) if requested else set()
         self._waiting: dict[Part, Waiting] = {}
-        for each in (x for x in waiting if x.needs_room and len(self._waiting) < _MOST_SHAPES):
+        wanting = (x for x in waiting if x.needs_room or x.cause == WaitCause.TOO_FEW_NODES)
+        for each in (x for x in wanting if len(self._waiting) < _MOST_SHAPES):
             self._waiting = dict.fromkeys(each.request.parts, each) | self._waiting
 
     def of(self, node: Node) -> list[Keeper]:
