@@ -130,7 +130,7 @@ async def test_a_gap_in_the_samples_starts_the_window_again(stage):
     stage.world.cards.clear()
     [use] = await stage.run(30)
     assert (use.state, use.utilization) == (UNKNOWN, None)
-    assert use.reason == "its node's agent sends no samples"
+    assert use.reason == "no recent sample has come from its node"
     stage.show(0, 0)
     assert await stage.states(WINDOW - BETWEEN_ACCOUNTS) == [UNKNOWN]
     assert await stage.states(60) == [IDLE]
@@ -173,6 +173,13 @@ async def test_a_holder_whose_calls_cannot_be_read_is_not_idle(stage):
     assert await stage.states(30) == [IDLE]
     process.exists = False
     assert await stage.states(LONG) == [UNKNOWN]
+
+
+async def test_raylets_that_hang_do_not_hold_up_the_account(stage):
+    stage.actor(0)
+    assert await stage.states(LONG) == [IDLE]
+    stage.world.before["node_stats"] += [asyncio.Event().wait] * 2
+    assert await asyncio.wait_for(stage.states(30), 150) == [UNKNOWN]
 
 
 async def test_a_node_that_was_not_read_in_full_has_no_idle_holder(stage):

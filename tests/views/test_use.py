@@ -35,7 +35,7 @@ def test_holders_that_are_alike_share_a_row_only_if_their_use_is_the_same():
         "      1 actor    Model               #3     job 03000000          119m unknown",
         "      2 actor    Model x2            #0-1   job 03000000          119m busy 100%",
         "  Working without a holder: #7. Look for a process that was started outside Ray,",
-        "  or without num_gpus.",
+        "    or without num_gpus.",
         "  Use unknown for Model: it is new.",
     ]
 

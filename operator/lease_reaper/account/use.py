@@ -71,7 +71,7 @@ def with_use(allocation: Allocation, history: History, now: float) -> Allocation
 def _node(account: NodeAllocation, history: History, now: float) -> _Node:
     own = history.nodes.get(account.node.id) or NodeHistory()
     if not own.is_current(now):
-        return _Node(account, own, history.failure or "its node's agent sends no samples")
+        return _Node(account, own, history.failure or "no recent sample has come from its node")
     if doubt := _doubt_about_slots(account, own):
         return _Node(account, own, doubt)
     held = {x for holder in account.holders for x in holder.devices}

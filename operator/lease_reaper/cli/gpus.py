@@ -13,11 +13,12 @@ from lease_reaper.views import allocation_table, sentences, table
 from lease_reaper.views.allocation_document import allocation_document
 
 
-def run(settings: Settings, where: wiring.Where, resource: str) -> int:
+def run(settings: Settings, where: wiring.Where, resource: str, sample: float | None) -> int:
     output = settings.output_format("table", "json")
     # A table shows only a few nodes, so tasks are read only for that many.
     most_to_ask = math.inf if output == "json" else allocation_table.MOST_NODES
-    allocation = asyncio.run(read_allocation(settings, where, resource, most_to_ask))
+    reading = read_allocation(settings, where, resource, most_to_ask, sample_seconds=sample)
+    allocation = asyncio.run(reading)
     if output == "json":
         print(json.dumps(allocation_document(allocation), indent=2))
     elif allocation.nodes or allocation.other_resources:

@@ -2,16 +2,20 @@
 
 import asyncio
 import math
+from functools import partial
 
 from rich.console import Console
 
 from lease_reaper.account.holders import Allocation
 from lease_reaper.cli import wiring
 from lease_reaper.model.errors import Cause, ReadError, UsageError
+from lease_reaper.model.tuning import Tuning
+from lease_reaper.reads.ports import Ray
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import tasks
 from lease_reaper.runtime.signals import StopSignal
 from lease_reaper.scanner.allocation import AllocationReader
+from lease_reaper.scanner.sampler import sample
 from lease_reaper.settings import Settings
 from lease_reaper.views import table
 
@@ -26,11 +30,13 @@ async def read_allocation(
     most_to_ask: float = math.inf,
     *,
     quiet: bool = False,
+    sample_seconds: float | None = None,
 ) -> Allocation:
     """Read the cluster once. A read that fails is among the errors of the result.
 
     `most_to_ask` limits the raylets that are asked only for task names. With `quiet`, as for a
-    server, no progress is shown and signals are left to the caller.
+    server, no progress is shown and signals are left to the caller. With `sample_seconds`, the use
+    of the GPUs is measured for that long.
     """
     if resource.lower() == "object_store_memory":
         raise UsageError(
@@ -39,11 +45,17 @@ async def read_allocation(
         )
     progress = _Progress(table.console(stderr=True))
 
+    async def read_once(ray: Ray, tuning: Tuning) -> Allocation:
+        progress.reader = AllocationReader(Session(ray, tuning), resource, most_to_ask)
+        allocation = await progress.reader.read()
+        progress.sample_seconds = sample_seconds
+        return allocation
+
     async def read() -> Allocation:
         try:
             async with wiring.way_to(settings, where) as way, way.connect() as ray:
-                progress.reader = AllocationReader(Session(ray, way.tuning), resource, most_to_ask)
-                return await progress.reader.read()
+                once = partial(read_once, ray, way.tuning)
+                return await (sample(ray, once, sample_seconds) if sample_seconds else once())
         except ReadError as error:
             return Allocation(resource, errors=[error])
 
@@ -66,9 +78,12 @@ class _Progress:
 
     def __init__(self, console: Console) -> None:
         self.reader: AllocationReader | None = None
+        self.sample_seconds: float | None = None
         self._console = console
 
     def __str__(self) -> str:
+        if self.sample_seconds:
+            return f"Measuring the use of the GPUs for {self.sample_seconds:g} s"
         if not (self.reader and self.reader.nodes):
             return "Connecting to the GCS"
         return f"Read the dumps of {self.reader.done} of {len(self.reader.nodes)} nodes"

@@ -17,6 +17,7 @@ from lease_reaper.reads.ports import Connect, Dormant
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner.allocation import AllocationReader, LeaksByNode
+from lease_reaper.scanner.sampler import Sampler
 from lease_reaper.scanner.status import Status
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,7 @@ class Accountant:
         self._scanner_status = scanner_status
         self._sidecar_leaks = sidecar_leaks
         self._early_reads = early_reads or EarlyReads()
+        self._sampler = Sampler(tuning.use_window)
         self._reconnect = asyncio.Event()
         self._first_seen: dict[str, float] = {}
 
@@ -117,6 +119,7 @@ class Accountant:
         async with self._connect() as ray, asyncio.TaskGroup() as group:
             with contextlib.closing(Session(ray, self._tuning)) as session:
                 group.create_task(ray.until_broken())
+                group.create_task(self._sampler.follow(ray))
                 while True:
                     due, before = clock.now() + self._interval, await self._summary(session)
                     allocation = await self._read(session)
@@ -135,6 +138,7 @@ class Accountant:
         finally:
             # The tables are large, and the next read takes new ones.
             session.close()
+        allocation = await self._sampler.measure(session.ray, allocation)
         return self._with_first_seen(_with_coverage(allocation, status))
 
     def _leaks(self, status: Status) -> LeaksByNode:

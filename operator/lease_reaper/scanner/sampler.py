@@ -5,13 +5,12 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
 from typing import NoReturn
 
 from lease_reaper.account.holders import Allocation, NodeAllocation
 from lease_reaper.account.use import MEASURED_RESOURCE, with_use
 from lease_reaper.account.use_history import LONGEST_GAP_SECONDS, History, NodeHistory
-from lease_reaper.model.errors import ReadError
+from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import NodeStats
 from lease_reaper.model.resources import number
 from lease_reaper.reads.ports import Ray
@@ -24,6 +23,8 @@ log = logging.getLogger(__name__)
 _LONGEST_PAUSE_SECONDS = 2
 _NODES_FOR_A_PAUSE_OF_A_SECOND = 200
 _RAYLETS_AT_ONCE = 8
+# Raylets that hang must not hold up the account. No holder is idle on a node that is left unasked.
+_LONGEST_MEASURE_SECONDS = 45
 
 
 class Sampler:
@@ -49,8 +50,15 @@ class Sampler:
                 await self._collect(ray, backoff)
             except ReadError as error:
                 log.debug("Cannot read the samples of GPU use: %s", error)
-                self.history.failure = f"the samples cannot be read ({error.cause})"
-                await asyncio.sleep(backoff.next())
+                await self._back_off(error.cause, backoff)
+            except Exception:
+                # The account must not depend on the samples.
+                log.exception("Could not read the samples of GPU use")
+                await self._back_off(Cause.INTERNAL, backoff)
+
+    async def _back_off(self, cause: Cause, backoff: tasks.Backoff) -> None:
+        self.history.failure = f"the samples cannot be read ({cause})"
+        await asyncio.sleep(backoff.next())
 
     async def _collect(self, ray: Ray, backoff: tasks.Backoff) -> None:
         history = self.history
@@ -72,8 +80,18 @@ class Sampler:
         ids = (each.node.id for each in allocation.nodes)
         self.history.nodes = {key: known.get(key) or NodeHistory() for key in ids}
         (self._has_nodes.set if allocation.nodes else self._has_nodes.clear)()
-        nodes = await tasks.for_each(allocation.nodes, partial(self._note, ray), _RAYLETS_AT_ONCE)
-        return with_use(replace(allocation, nodes=nodes), self.history, clock.now())
+        accounts = {each.node.id: each for each in allocation.nodes}
+        for history in self.history.nodes.values():
+            history.has_current_calls = False
+
+        async def note(account: NodeAllocation) -> None:
+            accounts[account.node.id] = await self._note(ray, account)
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_MEASURE_SECONDS):
+                await tasks.for_each(allocation.nodes, note, _RAYLETS_AT_ONCE)
+        allocation = replace(allocation, nodes=list(accounts.values()))
+        return with_use(allocation, self.history, clock.now())
 
     async def _note(self, ray: Ray, account: NodeAllocation) -> NodeAllocation:
         """Note a node's holders and their calls, and return the account with their devices.
@@ -81,7 +99,6 @@ class Sampler:
         The raylet is asked only if a holder may be idle, or if its devices are not known yet.
         """
         history = self.history.nodes[account.node.id]
-        history.has_current_calls = False
         if history.cards and not account.error:
             with contextlib.suppress(ReadError):
                 asks = any(

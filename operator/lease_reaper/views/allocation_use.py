@@ -1,6 +1,5 @@
 """The parts of the `gpus` table that say whose each holder is, and whether its GPUs work."""
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,9 +14,10 @@ from lease_reaper.model.facts import Node
 from lease_reaper.model.text import duration, printable
 from lease_reaper.model.use import Use, UseState
 from lease_reaper.model.waiting import Type
+from lease_reaper.views.keepers import wrapped
 
 OWNER_WIDTH = 21
-_WIDTH = 80
+_NAME_COLUMN = 17
 _MOST_NAMES, _MOST_REASONS = 3, 3
 # Idle holders come first, because a node shows only some of its rows.
 _ORDER = (UseState.IDLE, UseState.UNKNOWN, UseState.BUSY)
@@ -37,7 +37,7 @@ def owner(holder: Holder) -> str:
 def owner_lines(holder: Holder) -> Iterator[Text]:
     """A line under the row for what `owner` has left out, so that an id can be pasted whole."""
     if not holder.kind and owner(holder) != (whole := _owner_texts(holder)[0]):
-        yield from _wrapped(whole, "dim", indent=17)
+        yield wrapped(whole, _NAME_COLUMN, "dim")
 
 
 def _owner_texts(holder: Holder) -> list[str]:
@@ -86,22 +86,17 @@ def use_lines(account: NodeAllocation) -> Iterator[Text]:
     """The lines under a node's rows: cards that work without a holder, and why a use is unknown."""
     if cards := ", ".join(f"#{x}" for x in account.busy_without_a_holder):
         advice = "Look for a process that was started outside Ray, or without num_gpus."
-        yield from _wrapped(f"Working without a holder: {cards}. {advice}", "yellow")
+        yield wrapped(f"Working without a holder: {cards}. {advice}", 2, "yellow")
     names: dict[str, dict[str, None]] = defaultdict(dict)
     for holder in account.holders:
         if holder.use.reason and holder.type is not Type.LEAK:
             names[holder.use.reason][printable(holder.deployment or holder.name, 24)] = None
     for reason, alike in list(names.items())[:_MOST_REASONS]:
         listed = ", ".join(list(alike)[:_MOST_NAMES]) + " and others" * (len(alike) > _MOST_NAMES)
-        yield from _wrapped(f"Use unknown for {listed}: {printable(reason)}.", "dim")
+        yield wrapped(f"Use unknown for {listed}: {printable(reason)}.", 2, "dim")
 
 
 def sampling_hint(allocation: Allocation) -> Iterator[Text]:
     uses = [holder.use for each in allocation.nodes for holder in each.holders]
     if uses and allocation.resource == MEASURED_RESOURCE and not any(map(is_measured, uses)):
         yield Text("Add --sample 30 to see which of these GPUs are working.", "dim")
-
-
-def _wrapped(text: str, style: str, indent: int = 2) -> Iterator[Text]:
-    for line in textwrap.wrap(text, _WIDTH - indent, break_on_hyphens=False):
-        yield Text(" " * indent + line, style)
