@@ -3,6 +3,7 @@
 from lease_reaper.kinds.forgotten_actor import ForgottenActor
 from lease_reaper.kinds.ghost_lease import GhostLease
 from lease_reaper.kinds.idle_device_holder import IdleDeviceHolder
+from lease_reaper.kinds.idle_gpu import IdleGpu
 from lease_reaper.kinds.idle_placement_group import IdlePlacementGroup
 from lease_reaper.kinds.kind import Kind, Scope
 from lease_reaper.kinds.leaked_bundle import LeakedBundle
@@ -36,6 +37,7 @@ KINDS: tuple[type[Kind], ...] = (
     IdleDeviceHolder,
     StarvedGpu,
     IdlePlacementGroup,
+    IdleGpu,
     StaleRequest,
     ForgottenActor,
     PinnedArguments,
