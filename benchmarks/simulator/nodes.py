@@ -8,6 +8,8 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+from benchmarks.simulator.samples import Publisher
+
 PERIOD = 10
 ACTORS_A_NODE = 20
 # Every node has the same ids for the workers of its tasks, so that one server can be every raylet.
@@ -206,6 +208,8 @@ class Gcs:
             GetAllActorInfo=self._actors,
             GetWorkerInfo=self._worker,
             GetAllWorkerInfo=self._workers,
+            # On each node, the last task is idle.
+            **Publisher(self._replay, _DEVICES, ACTORS_A_NODE + len(TASK_WORKERS) - 1).answers,
         )
 
     async def remove(self, ip):

@@ -1,5 +1,7 @@
 """Serves gRPC with a recording's schema."""
 
+import inspect
+
 import grpc
 from google.protobuf import descriptor_pool
 from google.protobuf.message_factory import GetMessageClass
@@ -43,6 +45,7 @@ class Replay:
 def _handling(answer):
     async def handle(request, _):
         reply = answer(request)
+        reply = await reply if inspect.isawaitable(reply) else reply
         return reply if isinstance(reply, bytes) else reply.SerializeToString()
 
     return handle
