@@ -107,12 +107,15 @@ def _about_a_holder(parts: Sequence[Holder]) -> Advice:
     if job_id:
         subject += f" of {'finished ' if holder.job_finished else ''}{whose(job_id, jobs)}"
     memory = f", with {use.memory_mib / 1024:.1f} GiB in use" if use.memory_mib else ""
+    next_step = flag and how_to_release(flag, holder.id or "")
+    if holder.managed_by:
+        next_step = f"Ray {holder.managed_by.title()} manages it, so its owner must stop it there."
     sentences = (
         f"{subject} has held {describe(resources)} at 0% for over "
         f"{_in_words(use.idle_seconds or 0)}{memory}.",
         "It is in the middle of one long call." if use.is_in_a_call else "It has had no call.",
         f"It may be kept ready on purpose, so ask its owner. Ending it would lose {loss}.",
-        flag and how_to_release(flag, holder.id or ""),
+        next_step,
     )
     return Advice(
         reason=" ".join(filter(None, sentences)),
