@@ -141,7 +141,9 @@ class ControlPlane:
     # Identities
 
     def service_account_token(self, namespace, name):
-        return self.kubectl("create", "token", name, "-n", namespace).stdout.strip()
+        # The default of an hour is too short for the playground.
+        created = self.kubectl("create", "token", name, "-n", namespace, "--duration=720h")
+        return created.stdout.strip()
 
     def service_account_kubeconfig(self, namespace, name):
         """The path of a kubeconfig with a fresh token of an existing ServiceAccount."""

@@ -6,6 +6,7 @@ A separate process lets the driver use another version of Ray, or run in a pod.
 import json
 import select
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,11 +25,14 @@ class Driver:
         self._log = log
 
     @classmethod
-    def on(cls, cluster: LocalCluster, node: LocalNode) -> Self:
-        """Start a driver on a node of a local cluster."""
+    def on(
+        cls, cluster: LocalCluster, node: LocalNode, env: Mapping[str, str] | None = None
+    ) -> Self:
+        """Start a driver on a node of a local cluster, with any more variables in `env`."""
         # -P keeps this folder off the driver's module path, which Ray's workers would inherit.
         command = [cluster.python, "-P", str(PROGRAM), cluster.address, node.ip]
-        return cls(cluster.spawn(node, command, **PIPES), node.folder / "output.log")
+        process = cluster.spawn(node, command, env=env or {}, **PIPES)
+        return cls(process, node.folder / "output.log")
 
     def run(self, code: str) -> Any:
         """Run Python code in the driver, with the globals of `job.py`.

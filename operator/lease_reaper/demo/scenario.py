@@ -6,7 +6,7 @@ GCS's request. No actor ever starts on that worker, so the GPU is leaked.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
 from lease_reaper.demo.cluster import LocalCluster, LocalNode, until
@@ -27,11 +27,13 @@ class Scenario:
     Each step except `end` returns only once Ray shows its effect.
     """
 
-    def __init__(self, cluster: LocalCluster, node: LocalNode) -> None:
+    def __init__(
+        self, cluster: LocalCluster, node: LocalNode, driver_env: Mapping[str, str] | None = None
+    ) -> None:
         self.cluster = cluster
         self.node = node
         # The driver runs on the worker node, so that it survives a failover of the head.
-        self.driver = Driver.on(cluster, node)
+        self.driver = Driver.on(cluster, node, driver_env)
 
     def occupy(self, name: str, options: str = "") -> int:
         """Start an actor, and return its pid."""
