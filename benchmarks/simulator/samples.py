@@ -21,9 +21,15 @@ def report(cards, busy):
         percent = 80 if index < busy else 0
         process = {"pid": 4_000_000 + index, "gpuMemoryUsage": 30_000, "gpuUtilization": percent}
         return {
-            "index": index, "name": "NVIDIA H100", "uuid": f"GPU-{index:036}",
-            "utilizationGpu": percent, "memoryUsed": 30_000, "memoryTotal": 81_920,
-            "processesPids": [process], "powerMw": 100_000, "temperatureC": 40,
+            "index": index,
+            "name": "NVIDIA H100",
+            "uuid": f"GPU-{index:036}",
+            "utilizationGpu": percent,
+            "memoryUsed": 30_000,
+            "memoryTotal": 81_920,
+            "processesPids": [process],
+            "powerMw": 100_000,
+            "temperatureC": 40,
         }
 
     workers = [{"pid": 100, "cmdline": ["ray::Model", *[""] * 1000]}] * (REPORT_BYTES // 4000)
