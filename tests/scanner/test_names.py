@@ -19,18 +19,29 @@ from tests.interface.event_reasons import posted_for
 from tests.support.model import JOB, World
 
 NIGHTLY = Job(JOB, submission_id="nightly-7", user="alice")
+# The job of each actor that the model makes wait.
+WAITERS = Job("aaaaaaaa", submission_id="rollout-2", user="bob")
+
+
+def leak_that_blocks_an_actor(world, node):
+    world.jobs = {JOB: NIGHTLY, WAITERS.id: WAITERS}
+    world.orphan(node, job_id=JOB)
+    world.waiting_actor(node)
+    node.ask()
 
 
 @pytest.mark.looptime
 async def test_the_json_and_the_event_have_the_names_that_people_know(world, node):
-    world.policy, world.jobs = Policy(), {JOB: replace(NIGHTLY, user="alice\n\x1b[31m")}
+    world.policy = Policy()
     resources = {**node.node.resources, "accelerator_type:H100": 1}
     node.node = replace(node.node, resources=resources, worker_group="gpu")
-    world.orphan(node, job_id=JOB)
+    leak_that_blocks_an_actor(world, node)
+    world.jobs[JOB] = replace(NIGHTLY, user="alice\n\x1b[31m")
     [finding] = map(finding_document, (await world.run(60)).findings)
     names = [finding[key] for key in ("job_id", "submission_id", "worker_group", "gpu_model")]
     assert names == [JOB, "nightly-7", "gpu", "H100"]
     [event] = await posted_for(world.events)
+    assert "It blocks actor Model (job rollout-2, user bob), waiting for" in event["message"]
     whose = r"It belongs to job nightly-7, user alice\n\x1b[31m."
     assert f"{whose} Its node has worker group gpu, GPU model H100." in event["message"]
 
@@ -45,13 +56,14 @@ async def test_a_job_table_that_hangs_or_fails_does_not_delay_a_kill(world, node
     undisturbed = World()
     world.before["jobs"] += [fault] * 10
     for each, raylet in (world, node), (undisturbed, undisturbed.add_node()):
-        each.orphan(raylet, job_id=JOB)
+        leak_that_blocks_an_actor(each, raylet)
     await asyncio.gather(world.run(60), undisturbed.run(60))
     await undisturbed.close()
     assert "jobs" in world.calls
     assert world.seconds_to_kill() <= undisturbed.seconds_to_kill() + 0.01
     [reaped] = map(finding_document, world.changes_to(Outcome.REAPED))
     assert (reaped["job_id"], reaped["user"]) == (JOB, None)
+    assert [each["name"] for each in reaped["blocks"]] == ["Model"]
 
 
 @pytest.mark.looptime
@@ -69,12 +81,12 @@ async def test_a_failed_lookup_is_logged_and_tried_again(world, node, caplog):
 @pytest.mark.looptime
 async def test_a_sidecar_reads_the_job_table_once_for_a_finding_and_never_otherwise(world, node):
     world.policy, world.jobs = Policy(), {JOB: NIGHTLY}
-    world.healthy_actor(node, job_id=JOB)
+    world.healthy_actor(node, resources={}, job_id=JOB)
     await world.run(600, reads_one_node=True)
     assert "jobs" not in world.calls
-    world.orphan(node, job_id=JOB)
+    leak_that_blocks_an_actor(world, node)
     [finding] = (await world.run(1200)).findings
-    assert (finding.job, world.calls.count("jobs")) == (NIGHTLY, 1)
+    assert (finding.job, finding.blocks[0].user, world.calls.count("jobs")) == (NIGHTLY, "bob", 1)
 
 
 @pytest.mark.parametrize("outcome", [each for each in Outcome if each.is_leaking])

@@ -225,8 +225,6 @@ class TestTimes(Audit):
         since = self.report.status.findings[0].blocks[0].since
         report = self.report
         report.status.last_scan_time = since
-        assert re.search("waiting for (at least )?3m", as_table(report))
-        report.status.findings[0].blocks[0].since_is_first_seen = True
         assert "waiting for at least 3m" in as_table(report)
 
 
@@ -251,6 +249,8 @@ def test_a_report_from_before_endings_were_stored_claims_no_ending_and_no_time()
     audit = audit_of(stored_with())
     assert audit["daysWatched"] is None
     assert audit["wouldBeReaps"] == {"still-leaking": 1, "unknown": 1}
+    inspected = stored_with(conditions=[{"type": "Inspected", "status": "True"}], lastScanTime=None)
+    assert "upgrade the operator and the LeaseReport CRD" in as_table(inspected)
 
 
 def test_a_printed_command_reaches_the_same_kubernetes_cluster():

@@ -115,8 +115,10 @@ class _Reader:
         if len(loads.waiting_groups) >= _MOST_GROUPS_IN_LOADS:
             loads.waiting_groups = [x for x in await self._ray.placement_groups() if x.unplaced]
         # The jobs give only names. `gpus` reports a failure of that read by itself.
-        with contextlib.suppress(ReadError):
-            self._jobs = await session.jobs.recent(age=60)
+        # A scan must not wait for it, and looks up the names in `scanner/finding_jobs.py`.
+        if fetch_dumps:
+            with contextlib.suppress(ReadError):
+                self._jobs = await session.jobs.recent(age=60)
 
         queues = queues_of(session, loads, self._nodes.values())
         for group in loads.waiting_groups:

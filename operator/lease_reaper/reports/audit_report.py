@@ -14,6 +14,7 @@ from rich.console import Console
 
 from lease_reaper.model.endings import Ending
 from lease_reaper.model.outcomes import Outcome
+from lease_reaper.model.policy import Mode
 from lease_reaper.model.resources import number
 from lease_reaper.model.text import counted, duration, printable
 from lease_reaper.reports import change_request
@@ -42,6 +43,10 @@ _SECTIONS: dict[str, str] = {
     Outcome.FAILED: "Reaps that failed",
     Outcome.ADVICE: "Advice (not leaks, and never killed)",
 }
+_NO_WATCHED_TIME = (
+    "No watched time is stored yet. If that lasts, upgrade the operator and the LeaseReport CRD, "
+    "without which a would-be reap that turns out to be healthy is not recorded."
+)
 _MARKUP = re.compile(r"([\\`*_\[\]|~#!$@])")
 
 
@@ -52,6 +57,8 @@ def _caveats(reports: Sequence[Report]) -> Iterator[str]:
     for report in reports:
         if report.blind_spot:
             yield f"{report.namespace}/{report.name}: {report.blind_spot}"
+        elif report.days_watched is None and report.status.mode == Mode.AUDIT:
+            yield f"{report.namespace}/{report.name}: {_NO_WATCHED_TIME}"
         if omitted := report.status.findings_omitted:
             more = counted(omitted, "more finding")
             yield f"{report.namespace}/{report.name}: the operator's log has {more}."

@@ -27,6 +27,7 @@ from lease_reaper.runtime import clock
 from lease_reaper.scanner import events
 from lease_reaper.scanner.context import failover_behind, find_blocked_work
 from lease_reaper.scanner.coverage import Coverage, FailedReads
+from lease_reaper.scanner.finding_jobs import JobFinder
 from lease_reaper.scanner.judging import Judgement, judge_node, verify_kills
 from lease_reaper.scanner.open_findings import OpenFindings
 from lease_reaper.scanner.reap import Reaper
@@ -53,6 +54,7 @@ class NodeScanner:
     ) -> None:
         self.node = node
         self.findings = OpenFindings(tally)
+        self.jobs = JobFinder()
         self.coverage = Coverage(tally, self.findings, reaper.source)
         # The time from one dump to the next, once a dump has been read.
         self.dump_period: float | None = None
@@ -125,6 +127,7 @@ class NodeScanner:
             try:
                 for finding in list(self.findings.open.values()):
                     await find_blocked_work(finding, snapshot)
+                    self.jobs.name_blocked_work(finding)
             except ReadError as error:
                 failures.add(error)
             await self._act(snapshot, ray, failures, advice=True)

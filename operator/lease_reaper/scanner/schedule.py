@@ -12,7 +12,6 @@ from lease_reaper.reads.ports import RayControl
 from lease_reaper.reads.session import Session
 from lease_reaper.remedies.remedy import SECONDS_FOR_RAY_TO_KILL
 from lease_reaper.runtime import clock
-from lease_reaper.scanner.finding_jobs import JobFinder
 from lease_reaper.scanner.node import NodeScanner
 from lease_reaper.scanner.tracker import State
 
@@ -55,15 +54,14 @@ class NodeLoop:
     async def _keep_checking(self, group: asyncio.TaskGroup, *, once: bool) -> None:
         node = self._node
         advising: asyncio.Task[None] | None = None
-        jobs = JobFinder(group)
         while True:
             self._wake.clear()
             snapshot = await node.check(self._session, self._ray)
-            if snapshot:
-                jobs.start(node.findings.open.values(), snapshot)
             if snapshot and (advising is None or advising.done()):
                 advising = group.create_task(node.advise(snapshot, self._ray))
                 await asyncio.wait([advising], timeout=_ADVICE_WAIT_SECONDS)
+            if snapshot:
+                node.jobs.start(node.findings.open.values(), snapshot, group)
             self.checked.set()
             if once:
                 if advising and not self._has_undecided_findings():
