@@ -46,7 +46,7 @@ def test_time_with_no_operator_is_missing_and_the_last_few_minutes_are_not():
         record("a", [(MIDNIGHT, MIDNIGHT + HOUR), (MIDNIGHT + 3 * HOUR, MIDNIGHT + DAY)]),
         record("a", [(today, today + 2 * HOUR)]),
         # This namespace had no cluster before, which is not missing time.
-        record("new", [(today + HOUR, today + 2 * HOUR)]),
+        record("new", [(today + HOUR, today + 2 * HOUR)], ROWS),
     ]
     days = sum_usage(records, "team", MIDNIGHT, today + 2 * HOUR + 200).days
     assert [(x.missing_seconds, x.is_counted) for x in days] == [
@@ -58,7 +58,7 @@ def test_time_with_no_operator_is_missing_and_the_last_few_minutes_are_not():
 
 
 def test_time_that_one_namespace_lacks_is_missing_although_another_has_it():
-    records = [RECORDS[0], record("b", [(MIDNIGHT, MIDNIGHT + HOUR)])]
+    records = [RECORDS[0], record("b", [(MIDNIGHT, MIDNIGHT + HOUR)], ROWS)]
     assert sum_usage(records, "team", MIDNIGHT, MIDNIGHT + 4 * HOUR).missing_seconds == 3 * HOUR
 
 

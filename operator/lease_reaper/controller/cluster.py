@@ -1,4 +1,4 @@
-"""The controller of one RayCluster, which runs its scanner and keeps its LeaseReport up to date.
+"""The controller of one RayCluster, which runs its scanner and keeps its reports up to date.
 
 A controller lives for one term as leader. It begins by loading the report, which holds everything
 that must outlive a process: the totals, the breaker, the reported leaks, and the kills whose result
@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from lease_reaper.controller.cache import Cache
 from lease_reaper.controller.events import EventRecorder
+from lease_reaper.controller.gpus import ClusterGpus, leaks_of_sidecars
 from lease_reaper.controller.head import HeadConnector, OpenRay
 from lease_reaper.controller.informer import Watch
 from lease_reaper.controller.kinds import operator_kinds
@@ -30,11 +31,13 @@ from lease_reaper.reads.shared import SharedRead
 from lease_reaper.reports import build
 from lease_reaper.reports.action_needed import action_needed
 from lease_reaper.reports.conditions import conditions
+from lease_reaper.reports.gpu_store import GpuReportStore
 from lease_reaper.reports.history import History
 from lease_reaper.reports.models import Condition, ReportStatus, StoredBreaker
 from lease_reaper.reports.store import LeaseReportStore
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner import events
+from lease_reaper.scanner.accountant import Accountant, EarlyReads
 from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.scanner.finding import PendingKill
 from lease_reaper.scanner.status import Status
@@ -53,6 +56,8 @@ _FINAL_WRITE_SECONDS = 3
 # When a leak ends without our kill, a person may have reaped it. For this long, the Events that
 # carry the results of manual reaps are listed more often.
 _MANUAL_RESULT_SECONDS = 40
+# The longest time for which the accountant waits for the first scan.
+_FIRST_SCAN_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,7 @@ class RayClusterController:
         manual_reaps: ManualReapReader,
         settings: Settings,
         leads: Callable[[], bool],
+        early_reads: EarlyReads,
     ) -> None:
         self.cluster = cluster
         self.leads = leads
@@ -103,6 +109,18 @@ class RayClusterController:
             journal=self._write_ahead,
             names=self._names,
         )
+        interval = settings.gpu_report_interval_seconds
+        self._accountant = Accountant(
+            self._head.connect,
+            settings.tuning(),
+            interval,
+            self._scanner.status,
+            lambda: leaks_of_sidecars(self._sidecars.findings),
+            early_reads,
+        )
+        gpu_store = GpuReportStore(api, cluster, leads, interval)
+        hosts = self._head.hosts
+        self.gpus = ClusterGpus(cluster, self._accountant, hosts, self._source, gpu_store, interval)
         self._history = History(ReportStatus())
         self._outages = OutageWarnings()
         self._conditions: list[Condition] = []
@@ -120,6 +138,8 @@ class RayClusterController:
             tasks.supervise(f"report of {name}", self._keep_report),
             tasks.supervise(f"sidecars of {name}", self._follow_sidecars),
             tasks.supervise(f"manual reaps of {name}", self._count_manual_reaps),
+            tasks.supervise(f"GPU account of {name}", self._keep_account),
+            tasks.supervise(f"GpuReport of {name}", self.gpus.keep_report),
         ]
 
     def update(self, cluster: Cluster, pods: Sequence[Pod]) -> None:
@@ -132,6 +152,8 @@ class RayClusterController:
         route, decision = self._head.route, self._source.decision
         if pods_changed or route != self._route:
             self._scanner.prompt(reconnect=route != self._route)
+        if route != self._route:
+            self._accountant.reconnect()
         if decision != self._decision:
             self._report_changed.set()
         self._route, self._decision = route, decision
@@ -269,6 +291,16 @@ class RayClusterController:
         report.state = build.state_of(report)
         report.action_needed = action_needed(report, status.names.arguments)
         return report if await self._store.write(report) else None
+
+    async def _keep_account(self) -> None:
+        """Run the accountant, once the mode is known and the first scan has found the leaks."""
+        await self._loaded.wait()
+        for _ in range(_FIRST_SCAN_SECONDS):
+            status = self._scanner.status()
+            if status.tally.last_scan or status.error or status.dormant:
+                break
+            await asyncio.sleep(1)
+        await self._accountant.run()
 
     async def _count_manual_reaps(self) -> None:
         """Add manual reaps to the history.

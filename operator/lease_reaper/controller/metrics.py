@@ -1,9 +1,9 @@
-"""The metrics that only the operator has: its leadership, and what is not being inspected."""
+"""The metrics that only the operator has: its leadership, what is not inspected, and GPU time."""
 
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from lease_reaper.controller.operator import Operator
@@ -50,3 +50,11 @@ class OperatorMetrics(Collector):
             sidecars.add_metric((*place, "inspecting"), has_problem[False])
             sidecars.add_metric((*place, "unconfirmed"), has_problem[True])
         yield sidecars
+
+        meaning = "The time that the GPUs of running Ray pods have spent in each state."
+        labels = ("state", "model", "team")
+        gpu_seconds = CounterMetricFamily("lease_reaper_gpu_seconds", meaning, labels=labels)
+        for (team, model), by_state in operator.usage.totals.items():
+            for state, seconds in by_state.items():
+                gpu_seconds.add_metric((state, model, team), seconds)
+        yield gpu_seconds

@@ -17,12 +17,16 @@ from lease_reaper.controller.informer import Informer
 from lease_reaper.controller.manual_reaps import ManualReapReader
 from lease_reaper.controller.policy import AnnotationPolicy
 from lease_reaper.controller.policy_endpoint import PolicyEndpoint
+from lease_reaper.controller.usage import RatesByNamespace, UsageCounter
 from lease_reaper.kinds.registry import remote_kinds
 from lease_reaper.kube.api import ApiError, Login
 from lease_reaper.kube.objects import Cluster, Place
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.reports import store
+from lease_reaper.reports.gpu_store import delete_if_gone
+from lease_reaper.reports.usage_ledger import Rates
 from lease_reaper.runtime import clock, tasks
+from lease_reaper.scanner.accountant import EarlyReads
 from lease_reaper.scanner.status import Status, Tally
 from lease_reaper.settings import Settings
 from lease_reaper.views.documents import Statuses
@@ -37,6 +41,8 @@ RESYNC_SECONDS = 5
 _STUCK_SECONDS = 120
 # The time allowed at shutdown for posting the queued Events.
 _FLUSH_EVENTS_SECONDS = 2
+# The time allowed at shutdown for storing the GPU-seconds that have been counted.
+_FLUSH_USAGE_SECONDS = 5
 
 
 class Operator:
@@ -67,6 +73,10 @@ class Operator:
             )
         self._controllers: dict[Place, RayClusterController] = {}
         self._stopping: dict[Place, asyncio.Task[None]] = {}
+        self._early_reads = EarlyReads()
+        self.usage = UsageCounter(api, settings, self._gpu_rates)
+        # The clusters whose controllers have stopped since the last tidying.
+        self._stopped: set[Place] = set()
         self._needs_tidying = asyncio.Event()
         self._reconciled = clock.now()
         self._shutting_down = False
@@ -76,6 +86,9 @@ class Operator:
         managing = [
             tasks.supervise("reconcile", self._keep_reconciling),
             tasks.supervise("tidy", self._keep_tidying),
+            tasks.supervise("count usage", self.usage.keep_counting),
+            tasks.supervise("store usage", self.usage.keep_storing),
+            tasks.supervise("expire usage", self.usage.keep_expiring),
         ]
         serving = [
             tasks.supervise("informer", self._informer.run),
@@ -84,11 +97,13 @@ class Operator:
         ]
         await stopped.wait()
         log.info("Stopping.")
+        self.usage.tick()
         self._shutting_down = True
         self.reconcile()
         await tasks.cancel(*managing)
+        storing_usage = self.usage.flush(_FLUSH_USAGE_SECONDS)
         # The Lease is still being renewed, so no other replica can repeat the kills in progress.
-        await asyncio.gather(*self._stopping.values(), return_exceptions=True)
+        await asyncio.gather(*self._stopping.values(), storing_usage, return_exceptions=True)
         await self._recorder.flush(_FLUSH_EVENTS_SECONDS)
         await tasks.cancel(*serving)
         await self.election.resign()
@@ -133,6 +148,7 @@ class Operator:
                 self._manual_reaps,
                 self._settings,
                 leads,
+                self._early_reads,
             )
         return self._controllers[cluster.place]
 
@@ -142,6 +158,7 @@ class Operator:
                 log.error("The controller of %s/%s did not stop cleanly.", *place, exc_info=error)
             del self._stopping[place]
             self.cache.changed.set()
+            self._stopped.add(place)
             self._needs_tidying.set()
 
         self._stopping[place] = self._controllers.pop(place).stop()
@@ -162,6 +179,22 @@ class Operator:
                     await store.tidy(self._connections.api, namespaces, in_use)
                 except ApiError as error:
                     log.warning("The reports of deleted clusters were not cleaned up. %s", error)
+                stopped, self._stopped = self._stopped, set()
+                for place in sorted(each for each in stopped if not in_use(each)):
+                    await delete_if_gone(self._connections.api, place)
+
+    def _gpu_rates(self) -> RatesByNamespace | None:
+        if self.why_not_scanning():
+            return None
+        rates: dict[str, list[Rates | None]] = {}
+        pods = None
+        for place, cluster in self._clusters_to_scan().items():
+            of_namespace = rates.setdefault(cluster.namespace, [])
+            if controller := self._controllers.get(place):
+                of_namespace.append(controller.gpus.rates)
+            elif (pods := pods or self.cache.pods_by_cluster()).get(cluster.uid):
+                of_namespace.append(None)
+        return rates
 
     # The replica's state, for the probes, the metrics and /findings. Each `why_not` method returns
     # None if all is well.

@@ -109,12 +109,14 @@ def sum_usage(
     groups: dict[str, Hours] = defaultdict(Hours)
     daily: dict[date, Hours] = defaultdict(Hours)
     counted: dict[str, list[Span]] = defaultdict(list)
-    total, made_up, unpriced = Hours(), set(), set()
+    total, made_up, unpriced, with_gpus = Hours(), set(), set(), set()
     for record in records:
         namespace, day = record.place[0], record.day
         if day is None or not first <= day <= today:
             continue
         counted[namespace] += record.status.spans
+        if record.status.rows:
+            with_gpus.add(namespace)
         if record.status.made_up:
             made_up.add(day)
         for row in record.status.rows:
@@ -127,7 +129,7 @@ def sum_usage(
                 hours.add(state, row.gpu_seconds / 3600, price)
 
     anywhere = merged([span for spans in counted.values() for span in spans])
-    missing = _missing(counted.values(), anywhere, (start_of(first), now))
+    missing = _missing([counted[x] for x in with_gpus], anywhere, (start_of(first), now))
     days = [first + timedelta(days=n) for n in range((today - first).days + 1)]
     return UsageSummary(
         by,
@@ -163,7 +165,7 @@ def _key(by: str, namespace: str, row: UsageRow) -> str:
 
 
 def _missing(by_namespace: Iterable[list[Span]], anywhere: list[Span], period: Span) -> list[Span]:
-    """The time that no namespace has counted, or that one has skipped since its first record."""
+    """The time that no namespace has counted, or that one with GPUs has skipped."""
     start, now = period
 
     def gaps(spans: list[Span], since: float) -> list[Span]:
