@@ -11,6 +11,14 @@ reapOrphanChildren: false
 # Grace periods, limits and intervals, such as reapsPerMinute. See docs/configuration.md.
 settings: {}
 
+# The label that names a cluster's team: on the RayCluster, its RayService or RayJob, or its
+# Namespace. With no such label, the team is the namespace's name.
+teamLabel: team
+# The key of a Ray job's metadata that names its user.
+userKey: user
+# How long each day's GpuUsage is kept.
+usageRetentionDays: 92
+
 # The namespaces to watch. Empty means all or, with singleNamespaceInstall, the release's own.
 watchNamespace: []
 # Create a Role in each watched namespace, instead of a ClusterRole.
@@ -37,8 +45,8 @@ rbac:
     enabled: true
     # Allow only the Secrets with these names. Empty allows any.
     names: []
-  # Let the built-in roles view, edit and admin read LeaseReports. This needs a ClusterRole, so the
-  # default is true unless singleNamespaceInstall is on.
+  # Let the built-in roles view, edit and admin read LeaseReports, GpuReports and GpuUsage. This
+  # needs a ClusterRole, so the default is true unless singleNamespaceInstall is on.
   aggregateToView: null
 serviceAccount:
   create: true

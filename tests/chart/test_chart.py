@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from pydantic.alias_generators import to_snake
 
 from lease_reaper.model.policy import Mode
 from lease_reaper.settings import Settings
@@ -56,6 +57,8 @@ def test_the_dashboard_is_shipped_as_it_is():
     [
         ({"dryrun": True}, "dryrun"),
         ({"mode": "enforced"}, "mode"),
+        ({"teamLabel": "our team"}, "teamLabel"),
+        ({"usageRetentionDays": 0}, "usageRetentionDays"),
         ({"dryRun": "yes"}, "dryRun"),
         ({"settings": {"reapPerMinute": 1}}, "reapPerMinute"),
         ({"settings": {"exposedGraceSeconds": 0}}, "exposedGraceSeconds"),
@@ -93,16 +96,22 @@ def test_every_setting_of_the_schema_reaches_the_operator(monkeypatch):
     schema = json.loads((CHART / "values.schema.json").read_text())
     names = schema["properties"]["settings"]["properties"]
     # Helm would print so large a number with an exponent.
-    values = {"settings": dict.fromkeys(names, 1_000_000), "watchNamespace": ["a", "b"]}
-    settings = settings_from(values, monkeypatch)
-    assert list(settings.model_dump().values()).count(1_000_000) == len(names)
+    given = {name: each.get("maximum", 1_000_000) for name, each in names.items()}
+    settings = settings_from({"settings": given, "watchNamespace": ["a", "b"]}, monkeypatch)
+    assert {name: getattr(settings, to_snake(name)) for name in names} == given
     assert settings.watch_namespaces == ("a", "b")
+
+
+def test_the_names_and_the_retention_reach_the_operator(monkeypatch):
+    values = {"teamLabel": "example.com/group", "userKey": "owner", "usageRetentionDays": 400}
+    settings = settings_from(values, monkeypatch)
+    assert {name: getattr(settings, to_snake(name)) for name in values} == values
 
 
 def test_the_operator_may_write_only_events_reports_and_its_lease():
     granted = rights({})
     written = {kind for kind, verb in granted if verb not in ("get", "list", "watch")}
-    assert written == {"events", "leasereports", "leases"}
+    assert written == {"events", "leasereports", "gpureports", "gpuusages", "leases"}
     assert {kind for kind, _ in granted} - written == {
         *("pods", "secrets", "namespaces", "rayclusters", "rayservices", "rayjobs", "raycronjobs")
     }

@@ -52,7 +52,8 @@ def test_the_head_is_replaced_the_gpu_returns_and_nothing_of_rays_is_written_to(
 
     requests = site.requests()
     writes = [each for each in requests if each["verb"] not in ("get", "list", "watch")]
-    assert {each["objectRef"]["resource"] for each in writes} == {"events", "leasereports"}
+    written = {each["objectRef"]["resource"] for each in writes}
+    assert written - {"gpureports"} == {"events", "leasereports", "gpuusages"}
     assert [each["requestURI"] for each in requests if each["responseStatus"]["code"] == 403] == []
     assert ray.cluster.env["RAY_AUTH_TOKEN"] not in operator.output + json.dumps(site.report())
 

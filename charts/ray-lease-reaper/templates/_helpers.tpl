@@ -122,7 +122,7 @@ port is added to those, because the API server is never in the mesh.
   resources: [events]
   verbs: [create]
 - apiGroups: [leasereaper.dev]
-  resources: [leasereports]
+  resources: [leasereports, gpureports, gpuusages]
   verbs: [get, list, create, update, delete]
 {{- if .Values.rbac.secrets.enabled }}
 - apiGroups: [""]

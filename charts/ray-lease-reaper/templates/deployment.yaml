@@ -68,6 +68,9 @@ spec:
               "dryRun" .Values.dryRun
               "reapUnresponsiveWorkers" .Values.reapUnresponsiveWorkers
               "reapOrphanChildren" .Values.reapOrphanChildren
+              "teamLabel" .Values.teamLabel
+              "userKey" .Values.userKey
+              "usageRetentionDays" .Values.usageRetentionDays
               "watchNamespaces" (include "ray-lease-reaper.namespaces" .)
               "readSecrets" .Values.rbac.secrets.enabled
               "leaderElection" .Values.leaderElectionEnabled

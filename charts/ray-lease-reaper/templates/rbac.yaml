@@ -32,7 +32,7 @@ metadata:
   {{- include "ray-lease-reaper.metadata" (dict "root" . "suffix" "-view" "clusterWide" true "labels" $labels) | nindent 2 }}
 rules:
   - apiGroups: [leasereaper.dev]
-    resources: [leasereports]
+    resources: [leasereports, gpureports, gpuusages]
     verbs: [get, list, watch]
 {{- end }}
 {{- if .Values.singleNamespaceInstall }}

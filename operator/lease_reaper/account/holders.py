@@ -109,6 +109,8 @@ class Allocation:
     waiting_not_listed: int = 0
     # Sentences about the cluster as a whole, such as a pod with GPUs that Ray does not use.
     notices: Sequence[str] = ()
+    # For an account from a GpuReport: when the operator read the cluster. None for a live read.
+    reported_at: float | None = None
     # The work that waits and does not want `resource`. Only `why` shows it.
     other_waiting: Sequence[Waiting] = ()
     other_waiting_not_listed: int = 0

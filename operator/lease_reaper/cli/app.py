@@ -16,6 +16,7 @@ from lease_reaper.cli.commands.reaping import operator, scan, sidecar, watch
 from lease_reaper.cli.commands.release import release
 from lease_reaper.cli.commands.report import report
 from lease_reaper.cli.commands.why import why
+from lease_reaper.cli.commands.usage import usage
 from lease_reaper.model.errors import ReaperError
 from lease_reaper.runtime import streams
 
@@ -50,6 +51,7 @@ def _common(
 app.command(short_help="Cause the leak on a local Ray cluster, and reap it.")(demo)
 app.command()(gpus)
 app.command()(why)
+app.command(short_help="Show the GPU-hours of each team, user or cluster.")(usage)
 app.command()(report)
 app.command(short_help="End an actor or a placement group, after asking.")(release)
 app.command()(scan)

@@ -23,6 +23,8 @@ def run(settings: Settings, where: wiring.Where, resource: str, sample: float | 
         print(json.dumps(allocation_document(allocation), indent=2))
     elif allocation.nodes or allocation.other_resources:
         allocation_table.print_allocation(allocation, table.console(narrow=True), clock.wall_time())
+    else:
+        print_faults(list(allocation.notices))
     unread = [sentences.not_inspected(x.node, x.error) for x in allocation.nodes if x.error]
     print_faults([*map(str, allocation.errors), *unread])
     return 0 if allocation.complete else INCOMPLETE

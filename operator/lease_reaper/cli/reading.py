@@ -3,6 +3,7 @@
 import asyncio
 import math
 from functools import partial
+from collections.abc import Awaitable, Callable
 
 from rich.console import Console
 
@@ -34,6 +35,7 @@ async def read_allocation(
 ) -> Allocation:
     """Read the cluster once. A read that fails is among the errors of the result.
 
+    A user who may not reach a named cluster gets the account in its GpuReport, with a notice.
     `most_to_ask` limits the raylets that are asked only for task names. With `quiet`, as for a
     server, no progress is shown and signals are left to the caller. With `sample_seconds`, the use
     of the GPUs is measured for that long.
@@ -51,11 +53,16 @@ async def read_allocation(
         progress.sample_seconds = sample_seconds
         return allocation
 
+    async def read_live() -> Allocation:
+        async with wiring.way_to(settings, where) as way, way.connect() as ray:
+            once = partial(read_once, ray, way.tuning)
+            return await (sample(ray, once, sample_seconds) if sample_seconds else once())
+
     async def read() -> Allocation:
         try:
-            async with wiring.way_to(settings, where) as way, way.connect() as ray:
-                once = partial(read_once, ray, way.tuning)
-                return await (sample(ray, once, sample_seconds) if sample_seconds else once())
+            if where.name and resource.upper() == "GPU" and not sample_seconds:
+                return await _read_beside_the_report(settings, where, read_live)
+            return await read_live()
         except ReadError as error:
             return Allocation(resource, errors=[error])
 
@@ -71,6 +78,30 @@ async def read_allocation(
         return Allocation(resource, errors=[error])
     finally:
         await tasks.cancel(showing, reading)
+
+
+async def _read_beside_the_report(
+    settings: Settings, where: wiring.Where, read_live: Callable[[], Awaitable[Allocation]]
+) -> Allocation:
+    """Take use from the cluster's GpuReport, and everything if the user may not reach Ray."""
+    # These load the Kubernetes client, which a read by address does without.
+    from lease_reaper.cli import from_report
+    from lease_reaper.kube.api import ApiError
+
+    finding = asyncio.create_task(from_report.find_reports(settings, where))
+    try:
+        return from_report.with_reported_use(await read_live(), await finding)
+    except (ApiError, ReadError) as error:
+        is_refused = (
+            error.status == 403
+            if isinstance(error, ApiError)
+            else error.cause is Cause.NO_CREDENTIALS
+        )
+        if is_refused and (reports := await finding):
+            return from_report.instead_of_a_live_read(reports)
+        raise
+    finally:
+        await tasks.cancel(finding)
 
 
 class _Progress:

@@ -166,9 +166,10 @@ class Api:
         return await self._get(resource.path(namespace, name))
 
     async def list(
-        self, resource: Resource, namespace: str | None, selector: str = ""
+        self, resource: Resource, namespace: str | None, selector: str = "", fields: str = ""
     ) -> AsyncIterator[Body]:
-        query = {"limit": _PAGE_SIZE, "labelSelector": selector, "continue": ""}
+        """List objects, page by page. `selector` selects by labels, and `fields` by fields."""
+        query = {"limit": _PAGE_SIZE, "labelSelector": selector, "fieldSelector": fields}
         while True:
             page = await self._call("GET", resource.path(namespace), query=query)
             for item in page["items"]:

@@ -1,12 +1,16 @@
 """Reads the GpuReports and the GpuUsage records of a fleet, with the reader's own rights."""
 
 from collections.abc import AsyncIterator
+from datetime import timedelta
 
 from lease_reaper.kube.api import GPU_REPORTS, GPU_USAGES, Api, ApiError, Body, Resource
 from lease_reaper.reports.cluster_report import ClusterReport
 from lease_reaper.reports.gpu_report import GpuReport
-from lease_reaper.reports.gpu_usage import GpuUsage
+from lease_reaper.reports.gpu_usage import GpuUsage, day_of
 from lease_reaper.runtime import clock
+
+# A little more than the days that records are kept by default.
+_DAYS_TO_LEAVE_OUT = 100
 
 
 async def list_reports(api: Api, namespace: str | None, selector: str = "") -> list[ClusterReport]:
@@ -16,17 +20,20 @@ async def list_reports(api: Api, namespace: str | None, selector: str = "") -> l
     return [ClusterReport(each, now) for each in sorted(reports, key=lambda each: each.place)]
 
 
-async def list_usage(api: Api, namespace: str | None) -> list[GpuUsage]:
-    """The usage records of one namespace or, with None, of all."""
-    return [GpuUsage.read(each) async for each in _list(api, GPU_USAGES, namespace)]
+async def list_usage(api: Api, namespace: str | None, since: float = 0) -> list[GpuUsage]:
+    """The records of one namespace or, with None, of all. Some may be from before `since`."""
+    # A field selector cannot compare, so it names each unwanted day.
+    earlier = (day_of(since) - timedelta(days=n + 1) for n in range(_DAYS_TO_LEAVE_OUT))
+    fields = ",".join(f"metadata.name!={day}" for day in earlier) if since > 0 else ""
+    return [GpuUsage.read(x) async for x in _list(api, GPU_USAGES, namespace, fields=fields)]
 
 
 async def _list(
-    api: Api, resource: Resource, namespace: str | None, selector: str = ""
+    api: Api, resource: Resource, namespace: str | None, selector: str = "", fields: str = ""
 ) -> AsyncIterator[Body]:
     """List objects. An ApiError keeps its status, and says what the user can do about it."""
     try:
-        async for body in api.list(resource, namespace, selector):
+        async for body in api.list(resource, namespace, selector, fields):
             yield body
     except ApiError as error:
         what, message = resource.plural, str(error)

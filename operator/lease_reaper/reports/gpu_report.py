@@ -95,6 +95,10 @@ class StoredWork(_OfAJob):
     devices: list[NonNegativeInt] = Field(default_factory=list)
     pid: int | None = None
     job_finished: bool | None = None
+    # The status of a submitted job, such as RUNNING.
+    job_status: str | None = None
+    # The part of Ray that made it and manages it, such as serve. Absent for a user's own.
+    managed_by: str | None = None
     detached: bool = False
     # For a Serve replica, its deployment.
     deployment: str | None = None

@@ -25,6 +25,7 @@ def allocation_document(allocation: Allocation) -> Document:
         "waiting": [waiting_document(each) for each in allocation.waiting],
         "waiting_count": len(allocation.waiting) + allocation.waiting_not_listed,
         "notices": list(allocation.notices),
+        "reported_at": timestamp(allocation.reported_at) if allocation.reported_at else None,
     }
 
 
