@@ -15,8 +15,8 @@ from lease_reaper.cli.commands.inject import inject
 from lease_reaper.cli.commands.reaping import operator, scan, sidecar, watch
 from lease_reaper.cli.commands.release import release
 from lease_reaper.cli.commands.report import report
-from lease_reaper.cli.commands.why import why
 from lease_reaper.cli.commands.usage import usage
+from lease_reaper.cli.commands.why import why
 from lease_reaper.model.errors import ReaperError
 from lease_reaper.runtime import streams
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from functools import partial
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from rich.console import Console
 

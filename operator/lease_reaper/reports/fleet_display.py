@@ -62,6 +62,8 @@ def fleet_lines(reports: Sequence[ClusterReport]) -> Iterator[str]:
     fresh = [each for each in reports if not each.is_stale]
     yield from _holder_lines(fresh)
     yield from _waiting_lines(fresh)
+    if totals[GpuState.LEAKED]:
+        yield "\nLeaked GPUs include suspects. `report` lists the proven leaks, and what to do."
 
 
 def _place(each: ClusterReport) -> str:
