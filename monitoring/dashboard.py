@@ -8,17 +8,21 @@ from grafana_foundation_sdk.models import common as shapes
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
+from lease_reaper.account.states import GpuState
 from lease_reaper.kinds.registry import KINDS
 
 SOURCE = shapes.DataSourceRef(type_val="prometheus", uid="${datasource}")
 CLUSTER = "namespace, ray_io_cluster"
 NAME = "{{namespace}}/{{ray_io_cluster}}"
 GPU = 'resource="GPU"'
+# This metric is summed by team, and has no label for a namespace or a cluster.
+GPU_SECONDS = "gpu_seconds_total"
 LEAKS = f'kind=~"{"|".join(kind.name for kind in KINDS if not kind.is_advice)}"'
 
 
 def select(metric: str, *filters: str) -> str:
-    chosen = ('namespace=~"$namespace"', 'ray_io_cluster=~"$cluster"', *filters)
+    where = () if metric == GPU_SECONDS else ('namespace=~"$namespace"', 'ray_io_cluster=~"$cluster"')
+    chosen = (*where, *filters)
     return f"lease_reaper_{metric}{{{', '.join(chosen)}}}"
 
 
@@ -115,7 +119,7 @@ def graph(title: str, about: str, expr: str, legend: str, span: int = 12) -> tim
 
 def listing(title: str, about: str, columns: dict[str, str], span: int = 12) -> table.Panel:
     panel = table.Panel().title(title).description(about).datasource(SOURCE).span(span).height(8)
-    names = {"namespace": "Namespace", "ray_io_cluster": "Cluster"}
+    names = {"namespace": "Namespace", "ray_io_cluster": "Cluster", "team": "Team"}
     for ref, (heading, expr) in zip("ABCDEFGH", columns.items(), strict=False):
         panel.with_target(query(expr, ref).instant().format(PromQueryFormat.TABLE))
         names[f"Value #{ref}" if len(columns) > 1 else "Value"] = heading
@@ -131,7 +135,7 @@ def headline() -> list[stat.Panel]:
     panels = [
         figure(
             "GPUs leaked now",
-            "Held by proven leaks. With none in sight it is unknown until every cluster is seen.",
+            "GPUs that proven leaks hold. It shows 0 only if every cluster is inspected.",
             if_all_seen(gauge("leaked_resources", GPU)),
             alarm=True,
         ),
@@ -158,19 +162,19 @@ def headline() -> list[stat.Panel]:
         ).decimals(2),
         figure(
             "Time to reclaim",
-            "Mean time from the first sight of a leak to its kill, time spent in audit included.",
+            "Mean time from finding a leak to killing it, including any time in audit mode.",
             f"{waited} / ({reaps} > 0)",
             unit="s",
         ),
         figure(
             "Nodes not inspected",
-            "The operator cannot see leaks on these. A sidecar there may.",
+            "Nodes that the operator cannot check for leaks. A sidecar may still check them.",
             if_all_seen(gauge("nodes", 'state="uninspected"')),
             alarm=True,
         ),
         figure(
             "Clusters not inspected",
-            "Wholly or in part. Their LeaseReports say why.",
+            "Clusters that are not fully checked for leaks. Their LeaseReports say why.",
             f"sum({gauge('inspected', by=CLUSTER)} == bool 0)",
             alarm=True,
         ),
@@ -189,7 +193,7 @@ def holders() -> list[timeseries.Panel | table.Panel]:
     return [
         graph(
             "GPUs by holder",
-            "On the nodes that can be seen. `lease-reaper gpus` names each holder.",
+            "On the nodes that can be read. `lease-reaper gpus` names each holder.",
             f"{held('holder')} or {free}",
             "{{holder}}",
         ).stacking(stacked),
@@ -205,6 +209,27 @@ def holders() -> list[timeseries.Panel | table.Panel]:
             {heading: held(CLUSTER, holder) for heading, holder in columns.items()}
             | {"Free": gauge("free_resources", GPU, by=CLUSTER)},
             span=24,
+        ),
+    ]
+
+
+def usage() -> list[timeseries.Panel | table.Panel]:
+    def hours(*filters: str, by: str, over: str = "$__range") -> str:
+        return f"{rise(GPU_SECONDS, *filters, by=by, over=over)} / 3600"
+
+    whole_fleet = "For the whole fleet, whichever namespace and cluster are chosen above."
+    by_state = {x.capitalize(): hours(f'state="{x}"', by="team") for x in GpuState}
+    return [
+        graph(
+            "GPU-hours by state",
+            f"Time in which no operator ran is not counted. {whole_fleet}",
+            hours(by="state", over="$__interval"),
+            "{{state}}",
+        ).stacking(common.StackingConfig().mode(shapes.StackingMode.NORMAL)),
+        listing(
+            "GPU-hours by team",
+            f"In this time range. `lease-reaper usage` also sums by user. {whole_fleet}",
+            {"Total": hours(by="team"), **by_state},
         ),
     ]
 
@@ -228,7 +253,7 @@ def leaks() -> list[timeseries.Panel | table.Panel]:
         ),
         graph(
             "Reaps",
-            "Kills, by kind and by what the next dump showed.",
+            "Kills, by the kind of leak and by whether they freed its resources.",
             f"{rise('reaps_total', by='kind, result', over='$__interval')} > 0",
             "{{kind}} {{result}}",
             span=8,
@@ -256,7 +281,7 @@ def left_alone() -> list[table.Panel]:
     held = gauge("held_findings", by=f"{CLUSTER}, kind, reason")
     return [
         listing("What audit mode would reap", _MORE, {"Leaks": findings("would-reap")}, span=8),
-        listing("What is held, and why", _MORE, {"Leaks": held}, span=8),
+        listing("Leaks that are not killed, and why", _MORE, {"Leaks": held}, span=8),
         listing("Advice", _MORE, {"Findings": findings("advice")}, span=8),
     ]
 
@@ -287,30 +312,30 @@ def health() -> list[stat.Panel | timeseries.Panel]:
     inspected = gauge("inspected", by=CLUSTER)
     return [
         figure("Leaders", "Should be 1 for each install.", "sum(lease_reaper_leader)"),
-        figure("Clusters", "That are being scanned.", f"count({inspected})"),
-        figure("Open breakers", "Each holds kills.", gauge("breaker_open"), alarm=True),
+        figure("Clusters", "Clusters that are being scanned.", f"count({inspected})"),
+        figure("Open breakers", "An open breaker stops all kills in its cluster.", gauge("breaker_open"), alarm=True),
         figure(
-            "Blind sidecars",
-            "They cannot see their raylet or Ray's processes.",
+            "Sidecars not inspecting",
+            "Sidecars that cannot see their raylet or Ray's processes.",
             f"sum({select('sidecar_inspecting')} == bool 0)",
             alarm=True,
         ).no_value("no sidecars"),
         figure(
             "Oldest complete scan",
-            "Of the clusters that are running and have had one.",
+            "The longest time since a running cluster last had all its nodes inspected.",
             f"time() - min({scanned} > 0 and {inspected})",
             unit="s",
         ),
-        figure("Sweep time", "Mean, for one cluster.", f"{swept} / ({sweeps} > 0)", unit="s"),
+        figure("Scan time", "Mean time to scan one cluster.", f"{swept} / ({sweeps} > 0)", unit="s"),
         graph(
             "Nodes",
-            "An exposed node has outlived a GCS and may still grant a stale request.",
+            "An exposed node ran through a GCS failover, and may still grant a stale request.",
             gauge("nodes", by="state"),
             "{{state}}",
         ),
         graph(
             "Failed reads",
-            "Some are normal while a head is being replaced.",
+            "Some failed reads are normal while a head is being replaced.",
             f"{rise('scan_errors_total', by='reason', over='$__interval')} > 0",
             "{{reason}}",
         ),
@@ -363,8 +388,9 @@ def build() -> model.Dashboard:
     rows = {
         None: headline(),
         "Where the GPUs are": holders(),
+        "What the GPUs did": usage(),
         "Leaks and reaps": leaks(),
-        "Left alone": left_alone(),
+        "Findings that are not reaped": left_alone(),
         "CPUs and other resources": other_resources(),
         "The reaper's health": health(),
     }

@@ -9,6 +9,7 @@ from datetime import datetime
 
 import pytest
 
+from lease_reaper.account.states import GpuState
 from tests.kube.site import Site, control_plane
 from tests.monitoring.prometheus import DASHBOARD, PRICE, prometheus
 from tests.support.control_plane import MINIMAL_RAY_CRDS
@@ -48,14 +49,14 @@ QUIET = {
     "By cluster: Reaps": {"ray": 0},
     "By cluster: GCS restarts": {"ray": 0},
     "What audit mode would reap": {},
-    "What is held, and why": {},
+    "Leaks that are not killed, and why": {},
     "Advice": {},
     "Other resources leaked": {},
     "Other resources reclaimed": {},
     "Leaders": {"": 1},
     "Clusters not inspected": {"": 0},
     "Open breakers": {"": 0},
-    "Blind sidecars": {"": 0},
+    "Sidecars not inspecting": {"": 0},
     "Nodes": {"inspected": 2, "exposed": 0, "uninspected": 0},
 }
 LEAKING = {
@@ -146,14 +147,27 @@ class Scene:
         def check():
             self.prometheus.catch_up(len(self.running))
             panels = self.prometheus.dashboard()
-            for title in ("Oldest complete scan", "Sweep time"):
+            for title in ("Oldest complete scan", "Scan time"):
                 assert panels.pop(title) == {"": Between(1e-6, time.time() - self.began)}
             self.failed_reads = panels.pop("Failed reads")
+            self.check_gpu_hours(panels, has_leaked=bool(leaking_since))
             growing = lost(2, time.time() - leaking_since) if leaking_since else {}
             assert panels == expected | growing
 
         # A scrape that fails on a stalled machine removes its series until the next scrape.
         eventually(check, timeout=60)
+
+    def check_gpu_hours(self, panels, has_leaked):
+        """The one GPU's hours in the graph and in the table agree, and fit in the test's time."""
+        by_state, team = panels.pop("GPU-hours by state"), self.site.namespace
+        total = panels.pop("GPU-hours by team: Total")[team]
+        by_team = {x: panels.pop(f"GPU-hours by team: {x.capitalize()}")[team] for x in GpuState}
+        # The queries run one after another, while the counter goes on.
+        assert by_state == pytest.approx(by_team, abs=10 / 3600)
+        assert total == pytest.approx(sum(by_team.values()), abs=10 / 3600)
+        assert total == Between(1 / 3600, (time.time() - self.began) / 3600)
+        assert by_team["free"] > 0 == by_team["busy"]
+        assert by_team["leaked"] > 0 or not has_leaked
 
 
 @pytest.fixture
@@ -189,7 +203,7 @@ def test_every_panel_is_right_through_audit_a_pause_enforce_and_a_change_of_lead
 
     site.annotate(mode="enforce", paused_until="2999-01-01T00:00:00Z")
     leader.finding(held_because="paused")
-    held = {"What is held, and why": {"stale-lease ray paused": 1}}
+    held = {"Leaks that are not killed, and why": {"stale-lease ray paused": 1}}
     held |= {"By cluster: Enforcing": {"ray": 1}}
     scene.shows(QUIET | LEAKING | held, exposed=1, leaking_since=released)
     check_metrics(scene.running)

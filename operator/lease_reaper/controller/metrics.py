@@ -24,7 +24,7 @@ class OperatorMetrics(Collector):
         yield GaugeMetricFamily("lease_reaper_leader", meaning, value=operator.election.leads())
 
         meaning = (
-            "RayClusters with no scanner. Absent unless this replica leads and has listed them."
+            "RayClusters that are not being scanned. Only a leader with a current list has it."
         )
         unscanned = GaugeMetricFamily("lease_reaper_unscanned_clusters", meaning, labels=())
         if not operator.why_not_scanning_all():

@@ -71,7 +71,7 @@ class SidecarMetrics(Metrics):
 
     def collect(self) -> Iterator[Metric]:
         yield from (family for family in super().collect() if family.name not in self._left_out)
-        meaning = "1 if this sidecar can see its raylet and Ray's processes, or is off."
+        meaning = "1 if this sidecar can see its raylet and Ray's processes, or its mode is off."
         inspecting = GaugeMetricFamily(
             _PREFIX + "sidecar_inspecting", meaning, labels=CLUSTER_LABELS
         )
@@ -159,31 +159,31 @@ _FAMILIES: tuple[tuple[_Family, str, tuple[str, ...], str, Callable[[Status], Sa
         CounterMetricFamily,
         "reclaimed_resources",
         ("kind", "resource"),
-        "Resources that reaps have given back to the cluster. An audit never moves it.",
+        "Resources that reaps have given back to the cluster. It does not rise in audit mode.",
         lambda status: _by_resource(status, status.tally.reclaimed),
     ),
     (
         GaugeMetricFamily,
         "allocated_resources",
         ("resource", "holder"),
-        "Resources in use on the nodes that can be seen, by the type of their holder.",
+        "Resources in use on the nodes that can be read, by the type of their holder.",
         lambda status: _allocated(status, Type),
     ),
     (
         GaugeMetricFamily,
         "free_resources",
         ("resource",),
-        "Resources that are free on the nodes that can be seen.",
+        "Resources that are free on the nodes that can be read.",
         lambda status: _allocated(status, [None]),
     ),
     (
         GaugeMetricFamily,
         "blocked_requests",
         ("kind",),
-        "Actors, tasks and groups that wait for what a proven leak holds, or that advice is about.",
+        "Actors, tasks and placement groups that a proven leak or a piece of advice blocks.",
         _blocked,
     ),
-    (CounterMetricFamily, "reaps", ("kind", "result"), "Kills, by their verified result.", _reaps),
+    (CounterMetricFamily, "reaps", ("kind", "result"), "Kills, by whether they freed a leak.", _reaps),
     (
         GaugeMetricFamily,
         "findings",
@@ -202,7 +202,7 @@ _FAMILIES: tuple[tuple[_Family, str, tuple[str, ...], str, Callable[[Status], Sa
         CounterMetricFamily,
         "gcs_restarts",
         (),
-        "GCS restarts seen.",
+        "Restarts of the GCS that the reaper has seen.",
         lambda status: [((), status.tally.gcs_restarts)],
     ),
     (
@@ -216,35 +216,35 @@ _FAMILIES: tuple[tuple[_Family, str, tuple[str, ...], str, Callable[[Status], Sa
         GaugeMetricFamily,
         "nodes",
         ("state",),
-        "Live nodes. The exposed ones are among the inspected.",
+        "Live nodes. Exposed nodes ran through a GCS failover, and also count as inspected.",
         _nodes,
     ),
     (
         GaugeMetricFamily,
         "inspected",
         (),
-        "1 if no leak past its grace can be unseen. Absent for a cluster that is off or suspended.",
+        "1 if every node was checked for leaks. Absent for a cluster that is off or suspended.",
         lambda status: [] if status.dormant else [((), status.complete)],
     ),
     (
         GaugeMetricFamily,
         "last_complete_scan_timestamp_seconds",
         (),
-        "When a scan last inspected every node, or 0.",
+        "The Unix time at which a scan last inspected every node, or 0 if none has.",
         lambda status: [((), status.tally.last_complete_scan)],
     ),
     (
         GaugeMetricFamily,
         "mode",
         ("mode",),
-        "1 for the mode that applies.",
+        "1 for the cluster's mode, and 0 for the other modes.",
         lambda status: [((mode,), mode is status.policy.mode) for mode in Mode],
     ),
     (
         GaugeMetricFamily,
         "breaker_open",
         (),
-        "1 while the breaker holds kills.",
+        "1 while the circuit breaker is open, which stops all kills in the cluster.",
         lambda status: [((), status.breaker_open)],
     ),
 )
@@ -252,7 +252,7 @@ _FAMILIES: tuple[tuple[_Family, str, tuple[str, ...], str, Callable[[Status], Sa
 _HISTOGRAMS: tuple[tuple[str, str, Callable[[Status], Histogram]], ...] = (
     (
         "time_to_reclaim_seconds",
-        "From the first sight of a leak to its kill, for reaps that worked.",
+        "The time from finding a leak to killing it, for kills that freed the leak.",
         lambda status: status.tally.time_to_reclaim,
     ),
     (
