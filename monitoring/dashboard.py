@@ -21,7 +21,9 @@ LEAKS = f'kind=~"{"|".join(kind.name for kind in KINDS if not kind.is_advice)}"'
 
 
 def select(metric: str, *filters: str) -> str:
-    where = () if metric == GPU_SECONDS else ('namespace=~"$namespace"', 'ray_io_cluster=~"$cluster"')
+    where = (
+        () if metric == GPU_SECONDS else ('namespace=~"$namespace"', 'ray_io_cluster=~"$cluster"')
+    )
     chosen = (*where, *filters)
     return f"lease_reaper_{metric}{{{', '.join(chosen)}}}"
 
@@ -313,7 +315,12 @@ def health() -> list[stat.Panel | timeseries.Panel]:
     return [
         figure("Leaders", "Should be 1 for each install.", "sum(lease_reaper_leader)"),
         figure("Clusters", "Clusters that are being scanned.", f"count({inspected})"),
-        figure("Open breakers", "An open breaker stops all kills in its cluster.", gauge("breaker_open"), alarm=True),
+        figure(
+            "Open breakers",
+            "An open breaker stops all kills in its cluster.",
+            gauge("breaker_open"),
+            alarm=True,
+        ),
         figure(
             "Sidecars not inspecting",
             "Sidecars that cannot see their raylet or Ray's processes.",
@@ -326,7 +333,9 @@ def health() -> list[stat.Panel | timeseries.Panel]:
             f"time() - min({scanned} > 0 and {inspected})",
             unit="s",
         ),
-        figure("Scan time", "Mean time to scan one cluster.", f"{swept} / ({sweeps} > 0)", unit="s"),
+        figure(
+            "Scan time", "Mean time to scan one cluster.", f"{swept} / ({sweeps} > 0)", unit="s"
+        ),
         graph(
             "Nodes",
             "An exposed node ran through a GCS failover, and may still grant a stale request.",

@@ -183,7 +183,13 @@ _FAMILIES: tuple[tuple[_Family, str, tuple[str, ...], str, Callable[[Status], Sa
         "Actors, tasks and placement groups that a proven leak or a piece of advice blocks.",
         _blocked,
     ),
-    (CounterMetricFamily, "reaps", ("kind", "result"), "Kills, by whether they freed a leak.", _reaps),
+    (
+        CounterMetricFamily,
+        "reaps",
+        ("kind", "result"),
+        "Kills, by whether they freed a leak.",
+        _reaps,
+    ),
     (
         GaugeMetricFamily,
         "findings",
