@@ -68,9 +68,9 @@ spec:
               "dryRun" .Values.dryRun
               "reapUnresponsiveWorkers" .Values.reapUnresponsiveWorkers
               "reapOrphanChildren" .Values.reapOrphanChildren
-              "teamLabel" .Values.teamLabel
-              "userKey" .Values.userKey
-              "usageRetentionDays" .Values.usageRetentionDays
+              "teamLabel" (.Values.teamLabel | default "team")
+              "userKey" (.Values.userKey | default "user")
+              "usageRetentionDays" (.Values.usageRetentionDays | default 92)
               "watchNamespaces" (include "ray-lease-reaper.namespaces" .)
               "readSecrets" .Values.rbac.secrets.enabled
               "leaderElection" .Values.leaderElectionEnabled

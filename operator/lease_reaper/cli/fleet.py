@@ -9,10 +9,9 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lease_reaper.cli.scan import INCOMPLETE, print_faults
 from lease_reaper.kube.api import Api, Login
 from lease_reaper.model.errors import UsageError
-from lease_reaper.model.text import counted
+from lease_reaper.model.text import counted, printable
 from lease_reaper.reports import fleet_display, usage_display
 from lease_reaper.reports.cluster_report import ClusterReport
 from lease_reaper.reports.fleet import list_reports, list_usage
@@ -22,6 +21,8 @@ from lease_reaper.runtime import clock
 from lease_reaper.settings import Settings
 
 _MOST_FAULTS = 5
+# The exit code, as for `scan`, whose module would load the client for Ray.
+_INCOMPLETE = 2
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,8 @@ def show_gpus(scope: Scope, selector: str) -> int:
         faults = [f"No GpuReport in {scope} matches -l {selector}."]
     elif not reports:
         faults = [f"No GpuReports in {scope}. {scope.hint}"]
-    sys.stdout.flush()
-    print_faults(faults)
-    return INCOMPLETE if faults else 0
+    _warn(faults)
+    return _INCOMPLETE if faults else 0
 
 
 async def _read_reports(scope: Scope, selector: str) -> list[ClusterReport]:
@@ -90,9 +90,15 @@ def show_usage(scope: Scope, since: str, by: str, prices: Sequence[str]) -> int:
         print(json.dumps(usage_display.usage_document(summary), indent=2))
     elif output == "csv":
         sys.stdout.write(usage_display.as_csv(summary))
-        print_faults(caveats if is_counted else [])
+        _warn(caveats if is_counted else [])
     elif is_counted:
         print("\n".join([*usage_display.usage_lines(summary), *[""] * bool(caveats), *caveats]))
     if not is_counted:
-        print_faults([f"No usage is recorded in {scope} since {summary.days[0].day}. {scope.hint}"])
-    return 0 if is_counted else INCOMPLETE
+        _warn([f"No usage is recorded in {scope} since {summary.days[0].day}. {scope.hint}"])
+    return 0 if is_counted else _INCOMPLETE
+
+
+def _warn(faults: Sequence[str]) -> None:
+    sys.stdout.flush()
+    for fault in faults:
+        print(f"lease-reaper: {printable(fault, 1000)}", file=sys.stderr)
