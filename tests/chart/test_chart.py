@@ -214,7 +214,7 @@ def test_the_generated_files_have_not_drifted(tmp_path):
     program("Helm", "helm", "kube")
     subprocess.run([ROOT / "scripts/generate", tmp_path], env=environment(), check=True)
     made = [path.relative_to(tmp_path) for path in tmp_path.rglob("*") if path.is_file()]
-    assert len(made) == 3
+    assert len(made) == 5
     drifted = [name for name in made if (tmp_path / name).read_text() != (ROOT / name).read_text()]
     assert drifted == [], "Run `make generate`."
 
