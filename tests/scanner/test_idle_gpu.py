@@ -3,11 +3,14 @@
 import asyncio
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from lease_reaper.account.holders import Allocation, Holder, Keeper, NodeAllocation
+from lease_reaper.controller.kinds import operator_kinds
 from lease_reaper.kinds.idle_gpu import IdleGpu
+from lease_reaper.kube.annotations import Annotations
 from lease_reaper.model.jobs import Job
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Mode
@@ -117,6 +120,16 @@ async def test_a_placement_group_gets_one_finding_for_all_its_nodes(world, node)
     assert (finding.node.id, finding.evidence.resources) == (node.node.id, {"GPU": 2})
     for words in ("one long call", "every actor and task inside it", "--group ab"):
         assert words in finding.evidence.reason
+
+
+async def test_an_exemption_stops_the_operators_advice_until_it_expires(world, node, monkeypatch):
+    idle = Use(UseState.IDLE, 0, idle_seconds=31 * MINUTE)
+    latest = account([node], holders=[Holder(Type.ACTOR, "standby", 1, id="ab", use=idle)])
+    policy = SimpleNamespace(annotations=Annotations(idle_exempt_until=1e9))
+    world.kinds = operator_kinds(lambda: latest, policy)
+    for now, count in ((1e9 - 1, 0), (1e9 + 1, 1)):
+        monkeypatch.setattr(clock, "wall_time", lambda now=now: now)
+        assert len(await advice_after(world, 3)) == count
 
 
 async def test_advice_does_not_point_to_release_for_what_ray_manages(world, node):

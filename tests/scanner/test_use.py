@@ -186,7 +186,8 @@ async def test_a_node_that_was_not_read_in_full_has_no_idle_holder(stage):
     stage.actor(0)
     assert await stage.states(LONG) == [IDLE]
     stage.errors[stage.node] = ReadError(Cause.UNREACHABLE, "No dump.")
-    assert await stage.states(30) == [UNKNOWN]
+    [use] = await stage.run(30)
+    assert (use.state, use.reason) == (UNKNOWN, "its node was not read in full")
 
 
 async def test_a_card_whose_memory_changes_is_not_idle(stage):

@@ -102,7 +102,7 @@ class RayClusterController:
         self._write_to_the_log = journal(trail)
         self._scanner = ClusterScanner(
             self._head.connect,
-            operator_kinds(),
+            operator_kinds(lambda: self._accountant.latest, self._source),
             self._source,
             settings.tuning(),
             [trail, self._record],

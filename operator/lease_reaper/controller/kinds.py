@@ -1,14 +1,24 @@
 """Chooses the kinds that the operator runs."""
 
+from lease_reaper.account.holders import Allocation
 from lease_reaper.account.snapshot import NodeSnapshot
+from lease_reaper.controller.policy import AnnotationPolicy
+from lease_reaper.kinds.idle_gpu import IdleGpu, LatestAccount
 from lease_reaper.kinds.kind import Kind
 from lease_reaper.kinds.registry import remote_kinds
 from lease_reaper.kinds.unreachable_actor import UnreachableActor
+from lease_reaper.runtime import clock
 
 
-def operator_kinds() -> list[Kind]:
-    kinds = remote_kinds()
-    return [_WhereNoSidecarRuns() if isinstance(x, UnreachableActor) else x for x in kinds]
+def operator_kinds(latest_account: LatestAccount, policy: AnnotationPolicy) -> list[Kind]:
+    """The remote kinds, with `idle-gpu` fed by the cluster's account unless it is exempt."""
+
+    def unless_exempt() -> Allocation | None:
+        is_exempt = clock.wall_time() < policy.annotations.idle_exempt_until
+        return None if is_exempt else latest_account()
+
+    own = {each.name: each for each in (_WhereNoSidecarRuns(), IdleGpu(unless_exempt))}
+    return [own.get(each.name, each) for each in remote_kinds()]
 
 
 class _WhereNoSidecarRuns(UnreachableActor):
