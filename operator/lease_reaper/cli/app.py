@@ -15,6 +15,7 @@ from lease_reaper.cli.commands.inject import inject
 from lease_reaper.cli.commands.reaping import operator, scan, sidecar, watch
 from lease_reaper.cli.commands.release import release
 from lease_reaper.cli.commands.report import report
+from lease_reaper.cli.commands.ui import ui
 from lease_reaper.cli.commands.usage import usage
 from lease_reaper.cli.commands.why import why
 from lease_reaper.model.errors import ReaperError
@@ -52,6 +53,7 @@ app.command(short_help="Cause the leak on a local Ray cluster, and reap it.")(de
 app.command()(gpus)
 app.command()(why)
 app.command(short_help="Show the GPU-hours of each team, user or cluster.")(usage)
+app.command()(ui)
 app.command()(report)
 app.command(short_help="End an actor or a placement group, after asking.")(release)
 app.command()(scan)

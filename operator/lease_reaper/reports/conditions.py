@@ -77,6 +77,12 @@ def conditions(
     ]
 
 
+def inspected_condition(status: Status) -> Condition:
+    """The condition `Inspected` alone, for a scanner that has no operator around it."""
+    is_true, reason, message = _inspected(status)
+    return Condition(type="Inspected", status=str(is_true), reason=reason, message=message)
+
+
 def _inspected(status: Status) -> _State:
     if status.dormant:
         return _State(False, "Dormant", status.dormant)

@@ -1,0 +1,77 @@
+"""`lease-reaper ui` serves the page from the user's own machine. It only reads."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator
+
+from lease_reaper.cli import wiring
+from lease_reaper.kube.api import Api, ApiError, Login
+from lease_reaper.page import browser as web_browser
+from lease_reaper.page.live_source import LiveSource
+from lease_reaper.page.routes import routes_for
+from lease_reaper.page.server import serving
+from lease_reaper.page.snapshot import Scope, Source
+from lease_reaper.page.stored_source import StoredSource
+from lease_reaper.raycluster.address import gcs_address
+from lease_reaper.reports.fleet import list_reports
+from lease_reaper.runtime import tasks
+from lease_reaper.runtime.signals import StopSignal
+from lease_reaper.settings import Settings
+
+
+def run(
+    settings: Settings, where: wiring.Where, *, everywhere: bool, port: int, browser: bool
+) -> None:
+    async def serve() -> None:
+        async with (
+            _source(settings, where, everywhere) as source,
+            serving(routes_for(source), port) as server,
+        ):
+            stopped = asyncio.create_task(StopSignal().wait())
+            print(server.link, flush=True)
+            print("Open that link, and keep it to yourself. Ctrl-C stops.", file=sys.stderr)
+            if browser and web_browser.has_browser():
+                web_browser.open_link(server.one_time_link())
+            reading = asyncio.create_task(source.run())
+            await asyncio.wait([reading, stopped], return_when=asyncio.FIRST_COMPLETED)
+            await tasks.cancel(reading, stopped)
+            if not reading.cancelled():
+                reading.result()
+
+    # The page shows what goes wrong with a read. Only bugs belong in the terminal.
+    logging.basicConfig(level=logging.ERROR)
+    asyncio.run(serve())
+
+
+@contextlib.asynccontextmanager
+async def _source(
+    settings: Settings, where: wiring.Where, everywhere: bool
+) -> AsyncIterator[Source]:
+    """Prefer the operator's reports, which need the fewest rights and cost Ray nothing."""
+    address = settings.address or os.environ.get("RAY_ADDRESS")
+    if address and where == wiring.Where() and not (everywhere or settings.namespace):
+        async with wiring.way_to(settings, where) as way:
+            yield LiveSource(way.connect, way.tuning, Scope(address=str(gcs_address(address))))
+        return
+    login = Login(where.context, where.kubeconfig)
+    # A kubeconfig that is missing or wrong ends the command at once.
+    await login.configuration()
+    namespace = None if everywhere else settings.namespace or login.namespace()
+    scope = Scope(namespace, where.name, context=login.context, kubeconfig=login.kubeconfig)
+    if where.name and await _has_no_report(login, scope):
+        async with wiring.way_to(settings, where) as way:
+            yield LiveSource(way.connect, way.tuning, scope)
+    else:
+        yield StoredSource(scope)
+
+
+async def _has_no_report(login: Login, scope: Scope) -> bool:
+    assert scope.name
+    try:
+        async with Api(login) as api:
+            return not any(x.is_of(scope.name) for x in await list_reports(api, scope.namespace))
+    except ApiError as error:
+        return error.status in (403, 404)

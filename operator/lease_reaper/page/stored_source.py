@@ -1,0 +1,163 @@
+"""Reads the operator's reports for the page, with the user's own Kubernetes rights.
+
+It only lists. A request for the page never waits for the API server, except for the first read.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+from lease_reaper.kube.api import CLUSTERS, REPORTS, Api, ApiError, Body, Login, Resource
+from lease_reaper.model.errors import ReaperError
+from lease_reaper.page import problems
+from lease_reaper.page.snapshot import Cluster, History, Scope, Snapshot
+from lease_reaper.reports.cluster_report import ClusterReport
+from lease_reaper.reports.display import Report
+from lease_reaper.reports.fleet import list_reports, list_usage
+from lease_reaper.reports.gpu_report import GpuReport
+from lease_reaper.runtime import clock, tasks
+
+Read = TypeVar("Read", Snapshot, History)
+
+_REPORT_SECONDS = 10
+_USAGE_SECONDS = 60
+_RETRY_SECONDS = 5
+# A large fleet is read less often, so that reading takes a tenth of the time at most.
+_PAUSE_PER_SECOND_OF_READING = 10
+
+
+async def read_snapshot(api: Api, scope: Scope, earlier: Sequence[Cluster] = ()) -> Snapshot:
+    """Read the clusters of a scope. The work on a report is reused from `earlier` if it can be."""
+    reports = await list_reports(api, scope.namespace, scope.selector)
+    now = clock.wall_time()
+    stored = await _list_if_possible(api, REPORTS, scope.namespace)
+    leases = {(x.namespace, x.name): x for x in map(Report.read, stored or ())}
+    existing = await _list_if_possible(api, CLUSTERS, scope.namespace, scope.selector)
+
+    # A cluster that no operator reports on must not be left out, or the totals would look whole.
+    places = {(each["metadata"]["namespace"], each["metadata"]["name"]) for each in existing or ()}
+    if existing is None and not scope.selector:
+        places = {place for place, each in leases.items() if not each.status.gone_since}
+    for namespace, name in sorted(places - {each.report.place for each in reports}):
+        reports.append(ClusterReport(GpuReport(metadata={"namespace": namespace, "name": name}), now))
+    if scope.name:
+        reports = [each for each in reports if each.is_of(scope.name)]
+        leases = {place: each for place, each in leases.items() if each.is_of(scope.name)}
+
+    known = {_version(each.report): each for each in earlier}
+
+    def cluster_of(report: ClusterReport) -> Cluster:
+        cluster = known.get(_version(report)) or Cluster.of(report)
+        return replace(cluster, leases=leases.get(report.report.place))
+
+    # In a thread, so that a large fleet does not hold up the requests for the page.
+    clusters = await asyncio.to_thread(lambda: [cluster_of(each) for each in reports])
+    problem = None
+    if not clusters:
+        problem = problems.no_clusters(scope, is_certain=existing is not None)
+    elif all(each.is_stale for each in reports):
+        problem = problems.no_operator(scope)
+    return Snapshot(scope, now, clusters, None if stored is None else [*leases.values()], problem)
+
+
+async def read_history(api: Api, scope: Scope) -> History:
+    records = await list_usage(api, scope.namespace)
+    if scope.name:
+        for record in records:
+            is_cluster, name = scope.name.kind == "RayCluster", scope.name
+            record.status.rows = [
+                row
+                for row in record.status.rows
+                if (row.cluster == name.name if is_cluster else row.owner == str(name))
+            ]
+    history = History.of(records, clock.wall_time())
+    return history if records else replace(history, problem=problems.no_history(scope))
+
+
+def _version(report: ClusterReport) -> object:
+    return report.report.place, report.report.metadata.get("resourceVersion")
+
+
+async def _list_if_possible(
+    api: Api, resource: Resource, namespace: str | None, selector: str = ""
+) -> list[Body] | None:
+    """List a resource that the page can do without. None if the user may not, or it has no CRD."""
+    try:
+        return [each async for each in api.list(resource, namespace, selector)]
+    except ApiError as error:
+        if error.status not in (403, 404):
+            raise
+        return None
+
+
+class _Poller(Generic[Read]):
+    """Repeats one read. A failure keeps the last result only if the API server is merely away."""
+
+    def __init__(
+        self,
+        read: Callable[[Api, Read], Awaitable[Read]],
+        nothing: Read,
+        scope: Scope,
+        plural: str,
+        seconds: float,
+    ) -> None:
+        self._read: Callable[[Api, Read], Awaitable[Read]] = read
+        self._nothing: Read = nothing
+        self._latest: Read = nothing
+        self._scope, self._plural, self._seconds = scope, plural, seconds
+        self._has_tried = asyncio.Event()
+
+    async def latest(self) -> Read:
+        await self._has_tried.wait()
+        return self._latest
+
+    async def run(self) -> None:
+        # One login serves until it is refused, since a login can run a slow program.
+        while True:
+            try:
+                async with Api(Login(self._scope.context, self._scope.kubeconfig)) as api:
+                    await self._repeat(api)
+            except ReaperError as error:
+                self._record(error)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _repeat(self, api: Api) -> None:
+        while True:
+            began = clock.now()
+            try:
+                self._latest = await self._read(api, self._latest)
+                pause = max(self._seconds, (clock.now() - began) * _PAUSE_PER_SECOND_OF_READING)
+            except ApiError as error:
+                self._record(error)
+                pause = _RETRY_SECONDS
+            self._has_tried.set()
+            await asyncio.sleep(min(pause, 5 * self._seconds))
+
+    def _record(self, error: ReaperError) -> None:
+        problem = problems.of_error(error, self._scope, self._plural)
+        self._latest = replace(self._latest if problem.is_passing else self._nothing, problem=problem)
+        self._has_tried.set()
+
+
+class StoredSource:
+    """The page's source for clusters that have an operator."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._snapshots = _Poller(
+            lambda api, last: read_snapshot(api, scope, last.clusters),
+            *(Snapshot(scope), scope, "gpureports", _REPORT_SECONDS),
+        )
+        self._histories = _Poller(
+            lambda api, _: read_history(api, scope),
+            *(History(), scope, "gpuusages", _USAGE_SECONDS),
+        )
+
+    async def run(self) -> None:
+        await tasks.for_each([self._snapshots.run, self._histories.run], lambda run: run(), 2)
+
+    async def snapshot(self) -> Snapshot:
+        return await self._snapshots.latest()
+
+    async def history(self) -> History:
+        return await self._histories.latest()
