@@ -20,9 +20,8 @@ DESKTOP, PHONE, WALL = (1440, 900), (360, 740), (3840, 2160)
 def chromium():
     path = program(TIER, "chromium")
     expect.set_options(timeout=TIMEOUT_MS)
-    with sync_playwright() as playwright:
-        with contextlib.closing(playwright.chromium.launch(executable_path=path)) as browser:
-            yield browser
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as each:
+        yield each
 
 
 @contextlib.contextmanager
@@ -47,16 +46,24 @@ def new_tab(browser, size=DESKTOP, **options):
 def accessibility_faults(tab):
     """What axe finds wrong with the tab, and whether it scrolls sideways."""
     # Axe would otherwise fetch the style sheet's images itself, which the policy forbids.
-    options = {"preload": False, "resultTypes": ["violations"], "rules": {"target-size": {"enabled": True}}}
+    options = {
+        "preload": False,
+        "resultTypes": ["violations"],
+        "rules": {"target-size": {"enabled": True}},
+    }
     violations = Axe().run(tab, options=options).response["violations"]
-    faults = [(x["id"], node["html"], node["failureSummary"]) for x in violations for node in x["nodes"]]
+    faults = [
+        (x["id"], node["html"], node["failureSummary"]) for x in violations for node in x["nodes"]
+    ]
     is_too_wide = tab.evaluate("document.documentElement.scrollWidth > innerWidth")
     return faults + ["it scrolls sideways"] * is_too_wide
 
 
 def figure(tab, state):
     """The large number in the tile of a state."""
-    return tab.locator(f".tiles [data-state={state}] .figure > span:first-child").filter(visible=True)
+    return tab.locator(f".tiles [data-state={state}] .figure > span:first-child").filter(
+        visible=True
+    )
 
 
 @contextlib.contextmanager

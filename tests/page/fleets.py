@@ -48,11 +48,11 @@ def stale_lease(now, pod, **fields):
         "outcome": "would-reap",
         "reason": "The raylet leases 1 GPU to pid 77 for Model.__init__; the GCS has no live actor "
         "on that worker, and the worker says that it has run nothing and owns nothing.",
-        **{"nodeID": "1" * 56, "pod": pod, "pid": 77, "resources": {"GPU": 1}},
-        **{"workerID": LEAKED_WORKER, "subject": LEAKED_WORKER},
+        "nodeID": "1" * 56, "pod": pod, "pid": 77, "resources": {"GPU": 1},
+        "workerID": LEAKED_WORKER, "subject": LEAKED_WORKER,
         "evidence": {"gcs": {"bound_actor": None}, "no_grant_in_flight": True, "worker": worker},
-        **{"blocks": [{"type": "actor", "name": "rollout"}], "blockedRequests": 1},
-        **{"firstSeen": timestamp(now - 1500), "failover": timestamp(now - 1560)},
+        "blocks": [{"type": "actor", "name": "rollout"}], "blockedRequests": 1,
+        "firstSeen": timestamp(now - 1500), "failover": timestamp(now - 1560),
     } | fields
 
 
@@ -66,17 +66,26 @@ def usage_records(namespace, clusters, now, days, missing_day=None):
             end = start + 15 * HOUR
         rows = []
         for name, model, count in clusters:
-            busy, idle = chance.uniform(0.5, 0.72) - 0.2 * (day.weekday() > 4), chance.uniform(0.05, 0.2)
-            shares = [(x, "busy", busy / 6) for x in USERS] + [(x, "idle", idle / 3) for x in USERS[:3]]
+            busy, idle = (
+                chance.uniform(0.5, 0.72) - 0.2 * (day.weekday() > 4),
+                chance.uniform(0.05, 0.2),
+            )
+            shares = [(x, "busy", busy / 6) for x in USERS] + [
+                (x, "idle", idle / 3) for x in USERS[:3]
+            ]
             leaked = 0.04 * (chance.random() < 0.2)
             shares += [(None, "leaked", leaked), (None, "free", 1 - busy - idle - leaked)]
             place = {"cluster": name, "team": namespace, "model": model}
             rows += [
-                place | {"state": state, "gpuSeconds": round(share * count * (end - start))} | ({"user": user} if user else {})
+                place
+                | {"state": state, "gpuSeconds": round(share * count * (end - start))}
+                | ({"user": user} if user else {})
                 for user, state, share in shares
             ]
         counted = [{"start": timestamp(start), "end": timestamp(end)}]
-        records.append(_object("GpuUsage", namespace, day.isoformat(), {"counted": counted, "rows": rows}))
+        records.append(
+            _object("GpuUsage", namespace, day.isoformat(), {"counted": counted, "rows": rows})
+        )
     return records
 
 
@@ -101,8 +110,8 @@ def ordinary_nodes(cluster, count, now, model="H100", first=0):
                     f"{chance.choice(NAMES)}-{number}",
                     range(start, start + size),
                     idle if draw < 0.1 and size < 8 else busy,
-                    **{"id": f"{chance.getrandbits(128):032x}", "since": now - chance.randint(3 * HOUR, 3 * DAY)},
-                    **{"user": user, "submission_id": f"{user}-run-{chance.randint(10, 99)}"},
+                    id=f"{chance.getrandbits(128):032x}", since=now - chance.randint(3 * HOUR, 3 * DAY),
+                    user=user, submission_id=f"{user}-run-{chance.randint(10, 99)}",
                 )
                 holders.append(holder)
         nodes.append(node(cluster, number, holders, model=model))
@@ -116,7 +125,16 @@ def troubled_account(now):
     notebook = samples.actor("notebook", range(6), idle, detached=True, job_finished=True, **since)
     whose = {"user": "carol", "submission_id": "llama-sft-41", **since}
     inside = [samples.actor("TrainWorker", range(8), **whose)]
-    group = Holder(Type.PLACEMENT_GROUP, "sft", 8, range(8), "cd" * 18, use=samples.BUSY, inside=inside, **whose)
+    group = Holder(
+        Type.PLACEMENT_GROUP,
+        "sft",
+        8,
+        range(8),
+        "cd" * 18,
+        use=samples.BUSY,
+        inside=inside,
+        **whose,
+    )
     reason = "the detached actor cache (user dave) runs here, with no GPU"
     nodes = [
         node("finetune", 1, [samples.leak([7]), notebook]),
@@ -126,11 +144,13 @@ def troubled_account(now):
     ]
     verdicts = [
         NodeVerdict(1, [nodes[0].node.pod], "leak", "a leak holds the GPU that it needs"),
-        NodeVerdict(5, [x.node.pod for x in nodes[1:3]], "affinity", "it is pinned to another node"),
+        NodeVerdict(
+            5, [x.node.pod for x in nodes[1:3]], "affinity", "it is pinned to another node"
+        ),
     ]
     rollout = Waiting(
         *(Type.ACTOR, "ef" * 16, "rollout", [{"GPU": 2}], now - 1400, "a leak holds what it needs"),
-        **{"cause": "leak", "user": "bob", "submission_id": "ppo-7", "verdicts": verdicts},
+        cause="leak", user="bob", submission_id="ppo-7", verdicts=verdicts,
     )
     return Allocation("GPU", nodes, [rollout])
 
@@ -176,8 +196,12 @@ def large_fleet(now, clusters=100, largest=2000, days=30):
     for number in range(clusters):
         namespace, name = f"team-{number // 2:02d}", f"cluster-{number:03d}"
         nodes = ordinary_nodes(name, 20 if number else largest, now)
-        waiting = [samples.waiting(f"queued-{n}", since=now - n) for n in range(3 if number else 300)]
-        findings = [stale_lease(now, "pod", subject=f"{n:056x}") for n in range(0 if number else 50)]
+        waiting = [
+            samples.waiting(f"queued-{n}", since=now - n) for n in range(3 if number else 300)
+        ]
+        findings = [
+            stale_lease(now, "pod", subject=f"{n:056x}") for n in range(0 if number else 50)
+        ]
         objects.append(gpu_report(namespace, name, Allocation("GPU", nodes, waiting), now))
         objects.append(lease_report(namespace, name, now, findings))
         if number % 2:

@@ -43,7 +43,9 @@ def text_of(markup):
 
 
 def figures(page):
-    return dict(re.findall(r'data-state="(\w+)".*?class="figure[^>]*><span[^>]*>([^<]*)', page, re.S))
+    return dict(
+        re.findall(r'data-state="(\w+)".*?class="figure[^>]*><span[^>]*>([^<]*)', page, re.S)
+    )
 
 
 def commands(page):
@@ -78,7 +80,11 @@ def test_the_holders_add_up_to_the_totals_and_a_group_is_one_holder():
         (cluster(node(1), node(2, error=UNREACHABLE)), NOW, {"busy", "idle", "leaked"}),
         (cluster(errors=[UNREACHABLE]), NOW, {"busy", "idle", "leaked", "free"}),
         (cluster(node(1, [actor("a", [0])])), NOW + DAY, {"busy", "idle", "leaked", "free"}),
-        (cluster(node(1), findings=[fleets.stale_lease(NOW, "p")]), NOW, {"busy", "idle", "leaked"}),
+        (
+            cluster(node(1), findings=[fleets.stale_lease(NOW, "p")]),
+            NOW,
+            {"busy", "idle", "leaked"},
+        ),
     ],
     ids=["known", "unmeasured", "a node unread", "the GCS unread", "stale", "a leak not counted"],
 )
@@ -103,7 +109,9 @@ def test_a_leak_with_no_finding_is_not_called_proven():
 
 
 def test_a_stale_report_calls_no_holder_idle_or_busy_and_offers_no_release():
-    page = render(cluster(node(1, [actor("a", [0], IDLE), actor("b", [1])])), CLUSTER, now=NOW + DAY)
+    page = render(
+        cluster(node(1, [actor("a", [0], IDLE), actor("b", [1])])), CLUSTER, now=NOW + DAY
+    )
     assert "The report is stale: it is 24h old" in page
     assert not re.search(r"Idle for|Busy, |GPU \d: (idle|busy|free)", page)
     assert {each.split()[1] for each in commands(page)} == {"gpus"}

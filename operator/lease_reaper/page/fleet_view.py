@@ -27,7 +27,9 @@ class Row:
     def waiting(self) -> int | None:
         """How many requests wait. None if that is unknown."""
         count = self.cluster.report.status.waiting_count
-        return None if self.cluster.report.is_stale or not (count or self.cluster.is_listed) else count
+        return (
+            None if self.cluster.report.is_stale or not (count or self.cluster.is_listed) else count
+        )
 
 
 @dataclass(frozen=True)

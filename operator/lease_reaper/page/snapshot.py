@@ -132,7 +132,9 @@ class Cluster:
         """A stale report's holders may have changed in any way, like its totals."""
         if not self.report.is_stale:
             return self.all_holdings
-        return [Holding(x.anchor, GpuState.UNINSPECTED, x.amount, x.parts) for x in self.all_holdings]
+        return [
+            Holding(x.anchor, GpuState.UNINSPECTED, x.amount, x.parts) for x in self.all_holdings
+        ]
 
     @cached_property
     def queues(self) -> list[Queue]:

@@ -40,7 +40,9 @@ async def read_snapshot(api: Api, scope: Scope, earlier: Sequence[Cluster] = ())
     if existing is None and not scope.selector:
         places = {place for place, each in leases.items() if not each.status.gone_since}
     for namespace, name in sorted(places - {each.report.place for each in reports}):
-        reports.append(ClusterReport(GpuReport(metadata={"namespace": namespace, "name": name}), now))
+        reports.append(
+            ClusterReport(GpuReport(metadata={"namespace": namespace, "name": name}), now)
+        )
     if scope.name:
         reports = [each for each in reports if each.is_of(scope.name)]
         leases = {place: each for place, each in leases.items() if each.is_of(scope.name)}
@@ -136,7 +138,9 @@ class _Poller(Generic[Read]):
 
     def _record(self, error: ReaperError) -> None:
         problem = problems.of_error(error, self._scope, self._plural)
-        self._latest = replace(self._latest if problem.is_passing else self._nothing, problem=problem)
+        self._latest = replace(
+            self._latest if problem.is_passing else self._nothing, problem=problem
+        )
         self._has_tried.set()
 
 

@@ -9,7 +9,7 @@ let renderedAt = Date.now();
 let isPaused = false;
 
 // Changes `node` until it is like `fresh`. Nodes that stay are not replaced, so the browser keeps
-// the focus, the selection and the scroll position.
+// the focus and the selection, and open rows stay open.
 function patch(node, fresh) {
   if (node.nodeType !== Node.ELEMENT_NODE) {
     if (node.nodeValue !== fresh.nodeValue) node.nodeValue = fresh.nodeValue;
@@ -40,14 +40,26 @@ function patch(node, fresh) {
   }
 }
 
+// The row that the reader is at: the one with the focus, or else the first that is on the screen.
+function readersRow() {
+  const rows = "#content :is(details, tr, li)[id]";
+  return [document.activeElement.closest(rows), ...document.querySelectorAll(rows)].find((row) => {
+    const box = row?.getBoundingClientRect();
+    return box && box.bottom > 0 && box.top < innerHeight;
+  });
+}
+
 function show(fresh) {
   const focused = document.activeElement;
+  const row = scrollY > 0 ? readersRow() : null;
+  const top = row?.getBoundingClientRect().top;
   patch(byId("content"), fresh.getElementById("content"));
   patch(byId("freshness"), fresh.getElementById("freshness"));
   patch(byId("views"), fresh.getElementById("views"));
   document.title = fresh.title;
   // A row that has moved has lost the focus.
   if (focused !== document.activeElement) focused.focus({ preventScroll: true });
+  if (row?.isConnected) scrollBy(0, row.getBoundingClientRect().top - top);
   renderedAt = Date.now();
 }
 
