@@ -48,11 +48,17 @@ def stale_lease(now, pod, **fields):
         "outcome": "would-reap",
         "reason": "The raylet leases 1 GPU to pid 77 for Model.__init__; the GCS has no live actor "
         "on that worker, and the worker says that it has run nothing and owns nothing.",
-        "nodeID": "1" * 56, "pod": pod, "pid": 77, "resources": {"GPU": 1},
-        "workerID": LEAKED_WORKER, "subject": LEAKED_WORKER,
+        "nodeID": "1" * 56,
+        "pod": pod,
+        "pid": 77,
+        "resources": {"GPU": 1},
+        "workerID": LEAKED_WORKER,
+        "subject": LEAKED_WORKER,
         "evidence": {"gcs": {"bound_actor": None}, "no_grant_in_flight": True, "worker": worker},
-        "blocks": [{"type": "actor", "name": "rollout"}], "blockedRequests": 1,
-        "firstSeen": timestamp(now - 1500), "failover": timestamp(now - 1560),
+        "blocks": [{"type": "actor", "name": "rollout"}],
+        "blockedRequests": 1,
+        "firstSeen": timestamp(now - 1500),
+        "failover": timestamp(now - 1560),
     } | fields
 
 
@@ -110,8 +116,10 @@ def ordinary_nodes(cluster, count, now, model="H100", first=0):
                     f"{chance.choice(NAMES)}-{number}",
                     range(start, start + size),
                     idle if draw < 0.1 and size < 8 else busy,
-                    id=f"{chance.getrandbits(128):032x}", since=now - chance.randint(3 * HOUR, 3 * DAY),
-                    user=user, submission_id=f"{user}-run-{chance.randint(10, 99)}",
+                    id=f"{chance.getrandbits(128):032x}",
+                    since=now - chance.randint(3 * HOUR, 3 * DAY),
+                    user=user,
+                    submission_id=f"{user}-run-{chance.randint(10, 99)}",
                 )
                 holders.append(holder)
         nodes.append(node(cluster, number, holders, model=model))
@@ -150,7 +158,10 @@ def troubled_account(now):
     ]
     rollout = Waiting(
         *(Type.ACTOR, "ef" * 16, "rollout", [{"GPU": 2}], now - 1400, "a leak holds what it needs"),
-        cause="leak", user="bob", submission_id="ppo-7", verdicts=verdicts,
+        cause="leak",
+        user="bob",
+        submission_id="ppo-7",
+        verdicts=verdicts,
     )
     return Allocation("GPU", nodes, [rollout])
 

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from lease_reaper.cli import wiring
 from lease_reaper.kube.api import Api, ApiError, Login
@@ -46,26 +47,34 @@ def run(
     asyncio.run(serve())
 
 
+def scope_of(settings: Settings, where: wiring.Where) -> Scope:
+    """The scope of one cluster, given by its name or else by its address."""
+    if where.name is None:
+        return Scope(address=str(gcs_address(settings.address or os.environ.get("RAY_ADDRESS"))))
+    return _in_kubernetes(settings, where)
+
+
+def _in_kubernetes(settings: Settings, where: wiring.Where) -> Scope:
+    namespace = settings.namespace or Login(where.context, where.kubeconfig).namespace()
+    return Scope(namespace, where.name, context=where.context, kubeconfig=where.kubeconfig)
+
+
 @contextlib.asynccontextmanager
 async def _source(
     settings: Settings, where: wiring.Where, everywhere: bool
 ) -> AsyncIterator[Source]:
     """Prefer the operator's reports, which need the fewest rights and cost Ray nothing."""
-    address = settings.address or os.environ.get("RAY_ADDRESS")
-    if address and where == wiring.Where() and not (everywhere or settings.namespace):
-        async with wiring.way_to(settings, where) as way:
-            yield LiveSource(way.connect, way.tuning, Scope(address=str(gcs_address(address))))
-        return
     login = Login(where.context, where.kubeconfig)
-    # A kubeconfig that is missing or wrong ends the command at once.
-    await login.configuration()
-    namespace = None if everywhere else settings.namespace or login.namespace()
-    scope = Scope(namespace, where.name, context=login.context, kubeconfig=login.kubeconfig)
-    if where.name and await _has_no_report(login, scope):
-        async with wiring.way_to(settings, where) as way:
-            yield LiveSource(way.connect, way.tuning, scope)
-    else:
-        yield StoredSource(scope)
+    has_address = settings.address or os.environ.get("RAY_ADDRESS")
+    if everywhere or settings.namespace or where != wiring.Where() or not has_address:
+        # A kubeconfig that is missing or wrong ends the command at once.
+        await login.configuration()
+        scope = _in_kubernetes(settings, where)
+        if not (where.name and await _has_no_report(login, scope)):
+            yield StoredSource(replace(scope, namespace=None) if everywhere else scope)
+            return
+    async with wiring.way_to(settings, where) as way:
+        yield LiveSource(way.connect, way.tuning, scope_of(settings, where))
 
 
 async def _has_no_report(login: Login, scope: Scope) -> bool:

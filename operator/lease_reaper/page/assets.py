@@ -1,6 +1,7 @@
 """The page's style sheet and script, and the policy that lets a browser run only those two.
 
-Both are inlined, so that the served page and the file are the same document.
+Both are inlined, so that the served page and the file are the same document. They are ASCII, so
+that their hashes hold in any encoding.
 """
 
 import base64
@@ -10,7 +11,7 @@ from importlib.resources import files
 
 def _read(*names: str) -> str:
     folder = files("lease_reaper.page") / "static"
-    return "".join((folder / name).read_text(encoding="utf-8") for name in names)
+    return "".join((folder / name).read_text(encoding="ascii") for name in names)
 
 
 def _source(text: str) -> str:

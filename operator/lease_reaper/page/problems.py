@@ -10,9 +10,14 @@ _INSTALL = Step("If it is not installed, ask an administrator to follow docs/ins
 _WITHOUT_AN_OPERATOR = "One cluster can be shown with nothing installed:"
 
 NO_HISTORY_WITHOUT_AN_OPERATOR = Problem(
-    "Usage needs the operator",
-    "This page reads Ray directly, and Ray keeps no history. The operator counts GPU-hours.",
-    [Step("To have them counted, install the operator: see docs/install.md.")],
+    "Usage comes from the operator",
+    "This cluster was read directly from Ray, which keeps no history.",
+    [Step("With the operator installed (docs/install.md), `lease-reaper usage` has GPU-hours.")],
+)
+NO_HISTORY_BY_LABEL = Problem(
+    "Usage cannot be chosen by label",
+    "This file was written with -l, and the usage records do not have the clusters' labels.",
+    [Step("For the usage, write the file again without -l.")],
 )
 
 

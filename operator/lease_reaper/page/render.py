@@ -72,7 +72,7 @@ def render_file(snapshot: Snapshot, history: History, first: View, now: float) -
     ]
     unique = {each.anchor: each for each in views}.values()
     sections = [_section(snapshot, history, each, now, is_file=True) for each in unique]
-    return _document(snapshot, sections, now, read_at=snapshot.read_at, is_file=True)
+    return _document(snapshot, sections, now, read_at=now, is_file=True)
 
 
 def compile_templates() -> None:

@@ -16,6 +16,7 @@ from lease_reaper.reports.cluster_report import ClusterReport
 from lease_reaper.reports.display import Report
 from lease_reaper.reports.fleet import list_reports, list_usage
 from lease_reaper.reports.gpu_report import GpuReport
+from lease_reaper.reports.gpu_usage import GpuUsage
 from lease_reaper.runtime import clock, tasks
 
 Read = TypeVar("Read", Snapshot, History)
@@ -30,7 +31,14 @@ _PAUSE_PER_SECOND_OF_READING = 10
 async def read_snapshot(api: Api, scope: Scope, earlier: Sequence[Cluster] = ()) -> Snapshot:
     """Read the clusters of a scope. The work on a report is reused from `earlier` if it can be."""
     reports = await list_reports(api, scope.namespace, scope.selector)
-    now = clock.wall_time()
+    return await snapshot_of(reports, api, scope, earlier)
+
+
+async def snapshot_of(
+    reports: Sequence[ClusterReport], api: Api, scope: Scope, earlier: Sequence[Cluster] = ()
+) -> Snapshot:
+    """Add the findings to a scope's GpuReports, and the clusters that have no GpuReport."""
+    reports, now = list(reports), clock.wall_time()
     stored = await _list_if_possible(api, REPORTS, scope.namespace)
     leases = {(x.namespace, x.name): x for x in map(Report.read, stored or ())}
     existing = await _list_if_possible(api, CLUSTERS, scope.namespace, scope.selector)
@@ -64,7 +72,10 @@ async def read_snapshot(api: Api, scope: Scope, earlier: Sequence[Cluster] = ())
 
 
 async def read_history(api: Api, scope: Scope) -> History:
-    records = await list_usage(api, scope.namespace)
+    return history_of(await list_usage(api, scope.namespace), scope)
+
+
+def history_of(records: Sequence[GpuUsage], scope: Scope) -> History:
     if scope.name:
         for record in records:
             is_cluster, name = scope.name.kind == "RayCluster", scope.name

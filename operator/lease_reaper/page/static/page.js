@@ -137,7 +137,7 @@ function markCurrentView() {
     if (tab.id === `to-${shown.dataset.view}`) tab.setAttribute("aria-current", "page");
     else tab.removeAttribute("aria-current");
   }
-  document.title = `${shown.querySelector("h1").textContent} · Ray GPUs`;
+  document.title = `${shown.querySelector("h1").textContent} \u00b7 Ray GPUs`;
 }
 
 addEventListener("hashchange", openTarget);
