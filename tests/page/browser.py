@@ -1,13 +1,11 @@
-"""Runs `lease-reaper ui`, and reads its page in Chromium as a user would."""
+"""Reads the page in Chromium as a user would."""
 
 import contextlib
-import subprocess
 from urllib.parse import urlsplit
 
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import product
 from tests.support.tiers import program
 
 TIER = "browser"
@@ -64,27 +62,3 @@ def figure(tab, state):
     return tab.locator(f".tiles [data-state={state}] .figure > span:first-child").filter(
         visible=True
     )
-
-
-@contextlib.contextmanager
-def running_ui(*flags, env=None, command=product.COMMAND, cwd=None, **settings):
-    """Run `ui`, and yield its link. It must end cleanly, and print its token only once."""
-    with subprocess.Popen(
-        [*command, "ui", *map(str, flags)],
-        env=product.environment(env, **settings),
-        cwd=cwd,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
-        try:
-            link = process.stdout.readline().strip()
-            assert link.startswith("http://127.0.0.1:"), link
-            yield link
-        finally:
-            process.terminate()
-            output = "".join(process.communicate(timeout=60))
-            print(output)
-    assert process.returncode == 0
-    assert "Traceback" not in output
-    assert urlsplit(link).path.strip("/") not in output

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from tests.page.browser import running_ui
+from tests.page.command import running_ui
 from tests.support import product
 from tests.support.waiting import until
 

@@ -13,7 +13,8 @@ from playwright.sync_api import expect
 
 from tests.kube.site import Site, cluster_spec
 from tests.page import fleets
-from tests.page.browser import accessibility_faults, figure, running_ui
+from tests.page.browser import accessibility_faults, figure
+from tests.page.command import running_ui
 from tests.support import chart, product
 from tests.support.control_plane import MINIMAL_RAY_CRDS, ControlPlane
 from tests.support.tiers import ROOT, program
