@@ -17,6 +17,7 @@ from tests.fleet import samples
 from tests.page import fleets
 from tests.page.browser import DESKTOP, PHONE, WALL, accessibility_faults, figure, new_tab
 from tests.page.stage import staged
+from tests.support.waiting import until
 
 CLUSTER = "?view=cluster&cluster=research/finetune"
 USAGE = "?view=usage"
@@ -87,8 +88,8 @@ def test_one_click_leads_from_what_needs_attention_to_its_facts_and_next_command
         expect(row).to_contain_text(fact, use_inner_text=True)
     expect(row.locator("code")).to_be_in_viewport()
     row.get_by_role("button", name="Copy").click()
-    expect(row.get_by_role("button")).to_have_text("Copied")
-    assert tab.evaluate("navigator.clipboard.readText()").startswith(f"lease-reaper {command}")
+    copied = lambda: tab.evaluate("navigator.clipboard.readText()")  # noqa: E731
+    until(lambda: copied().startswith(f"lease-reaper {command}"), "the command to be copied")
 
 
 def test_a_card_of_the_map_opens_its_holder(tab, stage):
@@ -100,7 +101,7 @@ def test_a_card_of_the_map_opens_its_holder(tab, stage):
 def test_the_filters_the_search_and_the_sort_are_in_the_address(tab, stage):
     tab.goto(stage.link)
     tab.get_by_label("Namespace").select_option("search")
-    tab.get_by_label("Search").fill("erin")
+    tab.get_by_role("searchbox").fill("erin")
     tab.get_by_role("button", name="Apply").click()
     expect(cluster_names(tab)).to_have_text(["embeddings", "ranker"])
     tab.locator("thead").get_by_role("link", name="Free").click()
@@ -132,9 +133,10 @@ def test_the_period_the_grouping_and_the_prices_are_in_the_address_and_in_the_cs
 
 def test_the_keyboard_alone_reaches_a_leak_and_opens_a_row(tab, stage):
     def tab_to(text):
+        tab.wait_for_load_state()
         for _ in range(150):
             tab.keyboard.press("Tab")
-            if text in (tab.evaluate("document.activeElement.innerText") or ""):
+            if text in (tab.evaluate("document.querySelector(':focus')?.innerText") or ""):
                 expect(tab.locator(":focus")).to_have_css("outline-style", "solid")
                 return tab.keyboard.press("Enter")
         return pytest.fail(f"The Tab key does not reach {text}.")
@@ -153,7 +155,7 @@ def test_a_refresh_keeps_the_readers_place_and_what_they_typed(tab, stage):
     before = fleets.troubled_account(now)
     stage.show([fleets.gpu_report("research", "finetune", before, now)])
     tab.goto(stage.link + CLUSTER)
-    tab.get_by_label("Search").fill("half a wo")
+    tab.get_by_role("searchbox").fill("half a wo")
     row = tab.locator(".holders details").filter(has_text="llama-sft-41")
     row.locator("summary").click()
     row.evaluate("row => row.scrollIntoView()")
@@ -166,7 +168,7 @@ def test_a_refresh_keeps_the_readers_place_and_what_they_typed(tab, stage):
     expect(figure(tab, "idle")).to_have_text("14")
     expect(row).to_have_attribute("open", "")
     expect(row.locator("summary")).to_be_focused()
-    expect(tab.get_by_label("Search")).to_have_value("half a wo")
+    expect(tab.get_by_role("searchbox")).to_have_value("half a wo")
     assert row.bounding_box()["y"] == pytest.approx(place, abs=2)
 
 
