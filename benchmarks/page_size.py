@@ -24,7 +24,7 @@ VIEWS = {
     "Fleet, idle holders": ("state=idle", "Matching holders"),
     "Cluster of 2,000 nodes": (LARGEST, "of 2,000 pods"),
     "Cluster of 2,000 nodes, searched": (f"{LARGEST}&q=alice&sort=use", "Busy, "),
-    "Usage, 7 days": ("view=usage", "team-49"),
+    "Usage, 7 days": ("view=usage", "of 50 rows"),
     "Usage, 30 days, priced": ("view=usage&since=30d&by=cluster&price.H100=3", "Idle cost"),
 }
 

@@ -15,7 +15,7 @@ from lease_reaper.reports.usage_sums import Day, Hours, UsageSummary, sum_usage
 
 DEFAULT_PERIOD = "7d"
 PERIODS = ("1d", "7d", "14d", "30d", "90d")
-_GROUPS_A_PAGE = 50
+_GROUPS_A_PAGE = 20
 # The chart shows the latest days of a longer period.
 _MOST_DAYS = 190
 _MOST_DAY_LABELS = 8
