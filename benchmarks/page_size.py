@@ -31,7 +31,9 @@ VIEWS = {
 
 def store(plane, objects):
     names = sorted({each["metadata"]["namespace"] for each in objects})
-    plane.apply(*({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": x}} for x in names))
+    plane.apply(
+        *({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": x}} for x in names)
+    )
     for start in range(0, len(objects), 200):
         plane.apply(*objects[start : start + 200])
 

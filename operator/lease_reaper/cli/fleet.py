@@ -46,10 +46,14 @@ class Scope:
 
 
 def show_gpus(scope: Scope, selector: str) -> int:
-    output = scope.settings.output_format("table", "json")
+    output = scope.settings.output_format("table", "json", "html")
     reports = asyncio.run(_read_reports(scope, selector))
     if output == "json":
         print(json.dumps(fleet_display.fleet_document(reports), indent=2))
+    elif output == "html":
+        from lease_reaper.cli.page_file import print_fleet
+
+        print_fleet(reports, scope.login, scope.namespace, selector)
     elif reports:
         print("\n".join(fleet_display.fleet_lines(reports)))
     faults = [f"{x.namespace}/{x.name}: {x.problem}" for x in reports if x.problem]
@@ -74,7 +78,7 @@ async def _read_reports(scope: Scope, selector: str) -> list[ClusterReport]:
 
 
 def show_usage(scope: Scope, since: str, by: str, prices: Sequence[str]) -> int:
-    output = scope.settings.output_format("table", "json", "csv")
+    output = scope.settings.output_format("table", "json", "csv", "html")
     start, key, price_of = parse_since(since), parse_key(by), parse_prices(prices)
     if start > clock.wall_time():
         raise UsageError(f"--since {since!r} is in the future.")
@@ -88,6 +92,10 @@ def show_usage(scope: Scope, since: str, by: str, prices: Sequence[str]) -> int:
     is_counted, caveats = summary.counted_from is not None, list(usage_display.caveats(summary))
     if output == "json":
         print(json.dumps(usage_display.usage_document(summary), indent=2))
+    elif output == "html":
+        from lease_reaper.cli.page_file import print_usage
+
+        print_usage(scope.login, scope.namespace, since, key, price_of)
     elif output == "csv":
         sys.stdout.write(usage_display.as_csv(summary))
         _warn(caveats if is_counted else [])

@@ -1,6 +1,6 @@
 """`--output html` prints the page as one file, which has every view and loads nothing else.
 
-Each function takes what its command has already read, and reads what the other views need.
+A view that its command does not need, and that cannot be read, says so in the file.
 """
 
 import asyncio
@@ -16,10 +16,11 @@ from lease_reaper.page import problems
 from lease_reaper.page.live_source import NO_HISTORY, live_cluster
 from lease_reaper.page.render import render_file
 from lease_reaper.page.snapshot import History, Scope, Snapshot
-from lease_reaper.page.stored_source import history_of, read_history, read_snapshot, snapshot_of
+from lease_reaper.page.stored_source import read_history, read_snapshot, snapshot_of
+from lease_reaper.page.usage_view import DEFAULT_PERIOD
 from lease_reaper.page.view import View
 from lease_reaper.reports.cluster_report import ClusterReport
-from lease_reaper.reports.gpu_usage import GpuUsage
+from lease_reaper.reports.usage_query import parse_since
 from lease_reaper.runtime import clock
 from lease_reaper.settings import Settings
 
@@ -40,7 +41,7 @@ def print_fleet(
             if selector:
                 return snapshot, History(problem=problems.NO_HISTORY_BY_LABEL)
             try:
-                return snapshot, await read_history(api, scope)
+                return snapshot, await read_history(api, scope, parse_since(DEFAULT_PERIOD))
             except ApiError as error:
                 return snapshot, History(problem=problems.of_error(error, scope, "gpuusages"))
 
@@ -48,25 +49,21 @@ def print_fleet(
 
 
 def print_usage(
-    records: Sequence[GpuUsage],
-    login: Login,
-    namespace: str | None,
-    since: str,
-    by: str,
-    prices: Mapping[str, float],
+    login: Login, namespace: str | None, since: str, by: str, prices: Mapping[str, float]
 ) -> None:
     scope = Scope(namespace, context=login.context)
 
-    async def read() -> Snapshot:
+    async def read() -> tuple[Snapshot, History]:
         async with Api(login) as api:
+            history = await read_history(api, scope, parse_since(since))
             try:
-                return await read_snapshot(api, scope)
+                return await read_snapshot(api, scope), history
             except ApiError as error:
-                return Snapshot(scope, problem=problems.of_error(error, scope, "gpureports"))
+                problem = problems.of_error(error, scope, "gpureports")
+                return Snapshot(scope, problem=problem), history
 
     price = {model: str(amount) for model, amount in prices.items()}
-    view = View("usage", since=since, by=by, price=price)
-    _print(asyncio.run(read()), history_of(records, scope), view)
+    _print(*asyncio.run(read()), View("usage", since=since, by=by, price=price))
 
 
 def _print(snapshot: Snapshot, history: History, first: View) -> None:

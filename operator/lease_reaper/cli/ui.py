@@ -24,11 +24,17 @@ from lease_reaper.settings import Settings
 
 
 def run(
-    settings: Settings, where: wiring.Where, *, everywhere: bool, port: int, browser: bool
+    settings: Settings,
+    where: wiring.Where,
+    *,
+    by_address: bool,
+    everywhere: bool,
+    port: int,
+    browser: bool,
 ) -> None:
     async def serve() -> None:
         async with (
-            _source(settings, where, everywhere) as source,
+            _source(settings, where, by_address, everywhere) as source,
             serving(routes_for(source), port) as server,
         ):
             stopped = asyncio.create_task(StopSignal().wait())
@@ -61,12 +67,11 @@ def _in_kubernetes(settings: Settings, where: wiring.Where) -> Scope:
 
 @contextlib.asynccontextmanager
 async def _source(
-    settings: Settings, where: wiring.Where, everywhere: bool
+    settings: Settings, where: wiring.Where, by_address: bool, everywhere: bool
 ) -> AsyncIterator[Source]:
     """Prefer the operator's reports, which need the fewest rights and cost Ray nothing."""
     login = Login(where.context, where.kubeconfig)
-    has_address = settings.address or os.environ.get("RAY_ADDRESS")
-    if everywhere or settings.namespace or where != wiring.Where() or not has_address:
+    if not by_address:
         # A kubeconfig that is missing or wrong ends the command at once.
         await login.configuration()
         scope = _in_kubernetes(settings, where)

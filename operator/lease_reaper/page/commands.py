@@ -8,6 +8,7 @@ import shlex
 
 from lease_reaper.account.states import GpuState
 from lease_reaper.kinds.registry import REMOTE_KINDS
+from lease_reaper.model.names import RayName
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.waiting import Type, Waiting
 from lease_reaper.page.holdings import Holding
@@ -33,7 +34,7 @@ class Commands:
 
     def line(self, command: str, *arguments: str) -> str:
         scope, report = self._scope, self._cluster.report
-        by_name = f"raycluster/{report.name}", "-n", report.namespace
+        by_name = str(RayName(self._cluster.kind, report.name)), "-n", report.namespace
         where = ("--address", scope.address) if scope.address else by_name
         return command_line(scope, "lease-reaper", command, *where, *arguments)
 

@@ -38,7 +38,8 @@ def live_cluster(allocation: Allocation, scope: Scope, read_at: float) -> Cluste
     report.status.stale_after = timestamp(read_at + _STALE_AFTER_SECONDS)
     message = "This is a single read of the cluster. `lease-reaper scan` proves leaks."
     status = ReportStatus(conditions=[Condition(type="Inspected", message=message)])
-    return Cluster.of(report, Report(namespace, name, status))
+    cluster = Cluster.of(report, Report(namespace, name, status))
+    return replace(cluster, kind=scope.name.kind) if scope.name else cluster
 
 
 class LiveSource:

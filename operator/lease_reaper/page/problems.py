@@ -76,8 +76,8 @@ def no_clusters(scope: Scope, *, is_certain: bool) -> Problem:
 def no_history(scope: Scope) -> Problem:
     return Problem(
         "No history yet",
-        f"No GPU-hours have been recorded in {_where(scope)}. The operator writes them every five "
-        "minutes, from the time that it first sees a GPU pod.",
+        f"No GPU-hours are recorded for this period in {_where(scope)}. The operator writes them "
+        "every five minutes, from the time that it first sees a GPU pod.",
         [_find_operator(scope), _INSTALL],
     )
 

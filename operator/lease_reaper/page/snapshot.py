@@ -90,6 +90,8 @@ class Cluster:
     # These two are worked out from the report once, since a large cluster takes a while.
     allocation: Allocation
     all_holdings: Sequence[Holding]
+    # A cluster that is read directly may be known only by the name of its RayService or RayJob.
+    kind: str = "RayCluster"
 
     @classmethod
     def of(cls, report: ClusterReport, leases: Report | None = None) -> Self:

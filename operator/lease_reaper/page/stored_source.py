@@ -16,7 +16,6 @@ from lease_reaper.reports.cluster_report import ClusterReport
 from lease_reaper.reports.display import Report
 from lease_reaper.reports.fleet import list_reports, list_usage
 from lease_reaper.reports.gpu_report import GpuReport
-from lease_reaper.reports.gpu_usage import GpuUsage
 from lease_reaper.runtime import clock, tasks
 
 Read = TypeVar("Read", Snapshot, History)
@@ -71,14 +70,11 @@ async def snapshot_of(
     return Snapshot(scope, now, clusters, None if stored is None else [*leases.values()], problem)
 
 
-async def read_history(api: Api, scope: Scope) -> History:
-    return history_of(await list_usage(api, scope.namespace), scope)
-
-
-def history_of(records: Sequence[GpuUsage], scope: Scope) -> History:
-    if scope.name:
+async def read_history(api: Api, scope: Scope, since: float = 0) -> History:
+    records = await list_usage(api, scope.namespace, since)
+    if name := scope.name:
+        is_cluster = name.kind == "RayCluster"
         for record in records:
-            is_cluster, name = scope.name.kind == "RayCluster", scope.name
             record.status.rows = [
                 row
                 for row in record.status.rows

@@ -13,7 +13,6 @@ from lease_reaper.cli.flags import (
     Kubeconfig,
     Name,
     Namespace,
-    Output,
     settings_from,
     skip_loading_ca_bundle,
     where_from,
@@ -34,7 +33,7 @@ def gpus(
     kubeconfig: Kubeconfig = None,
     resource: Annotated[str, typer.Option(metavar="NAME", help="Such as TPU or CPU.")] = "GPU",
     sample: Sample = None,
-    output: Output = None,
+    output: Annotated[str | None, typer.Option("--output", "-o", metavar="table|json|html")] = None,
 ) -> None:
     """Show who holds each GPU, and who waits for one. This changes nothing.
 

@@ -1,5 +1,6 @@
 """The flags of `lease-reaper ui`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -48,4 +49,14 @@ def ui(
     if name is not None or address:
         where = where_from(name, address, context, kubeconfig)
     settings = settings_from(address=address, namespace=namespace)
-    run(settings, where, everywhere=everywhere, port=port or 0, browser=not no_browser)
+    # An address in the environment counts only if no flag chooses something in Kubernetes.
+    has_address = bool(settings.address or os.environ.get("RAY_ADDRESS"))
+    by_address = has_address and where == Where() and not (namespace or everywhere)
+    run(
+        settings,
+        where,
+        by_address=by_address,
+        everywhere=everywhere,
+        port=port or 0,
+        browser=not no_browser,
+    )

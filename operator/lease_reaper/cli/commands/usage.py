@@ -24,7 +24,9 @@ def usage(
         list[str] | None,
         typer.Option(metavar="MODEL=PER_HOUR", help="A GPU-hour's price. Repeat for each model."),
     ] = None,
-    output: Annotated[str | None, typer.Option("--output", "-o", metavar="table|json|csv")] = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="table|json|csv|html")
+    ] = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
