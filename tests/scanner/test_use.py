@@ -145,6 +145,18 @@ async def test_a_quick_reconnection_keeps_the_history(stage):
     assert await stage.states(30) == [IDLE]
 
 
+async def test_a_cluster_that_outgrows_one_subscription_keeps_its_history(stage):
+    stage.actor(0)
+    await stage.run(LONG)
+    for _ in range(250):
+        stage.add_node()
+    assert await stage.states(60) == [IDLE]
+    assert all(each.is_current(clock.now()) for each in stage.sampler.history.nodes.values())
+    stage.world.calls.clear()
+    await asyncio.sleep(5)
+    assert stage.world.calls.count("samples") == 3
+
+
 async def test_a_failed_subscription_is_named_and_tried_again(stage):
     def fail():
         raise GcsError(Cause.UNAUTHENTICATED, "No.")

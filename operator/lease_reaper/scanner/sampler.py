@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+import math
+import zlib
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
@@ -13,15 +15,16 @@ from lease_reaper.account.use_history import LONGEST_GAP_SECONDS, History, NodeH
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import NodeStats
 from lease_reaper.model.resources import number
+from lease_reaper.model.use import Sample
 from lease_reaper.reads.ports import Ray
 from lease_reaper.runtime import clock, tasks
 
 log = logging.getLogger(__name__)
 
-# A pause between two polls lets one reply carry several samples, which costs less. It is shorter on
-# a large cluster, so that a reply stays near 2 MB.
-_LONGEST_PAUSE_SECONDS = 2
-_NODES_FOR_A_PAUSE_OF_A_SECOND = 200
+# A pause between two polls lets one reply carry several samples, which costs less.
+_PAUSE_SECONDS = 1
+# A reply has all that is queued, and may not exceed 16 MiB. This many nodes send 1 MB a second.
+_NODES_PER_SUBSCRIPTION = 100
 _RAYLETS_AT_ONCE = 8
 # Raylets that hang must not hold up the account. No holder is idle on a node that is left unasked.
 _LONGEST_MEASURE_SECONDS = 45
@@ -36,50 +39,66 @@ class Sampler:
 
     def __init__(self, window: float) -> None:
         self.history = History(window)
-        self._has_nodes = asyncio.Event()
+        # The ids of the nodes of each subscription.
+        self._shares: list[set[str]] = []
+        self._share_count_changed = asyncio.Event()
 
     async def follow(self, ray: Ray) -> NoReturn:
         """Collect the samples of the nodes in the latest account, until cancelled.
 
         Every node is followed all the time. If nodes took turns, work could fall between them.
         """
+        while True:
+            self._share_count_changed.clear()
+            collectors = [asyncio.create_task(self._keep_collecting(ray, x)) for x in self._shares]
+            try:
+                await self._share_count_changed.wait()
+            finally:
+                await tasks.cancel(*collectors)
+
+    async def _keep_collecting(self, ray: Ray, node_ids: set[str]) -> NoReturn:
         backoff = tasks.Backoff()
         while True:
-            await self._has_nodes.wait()
             try:
-                await self._collect(ray, backoff)
+                async with ray.samples() as subscription:
+                    while True:
+                        self._add(await subscription.next(node_ids))
+                        backoff.reset()
+                        await asyncio.sleep(_PAUSE_SECONDS)
             except ReadError as error:
                 log.debug("Cannot read the samples of GPU use: %s", error)
-                await self._back_off(error.cause, backoff)
+                cause = error.cause
             except Exception:
                 # The account must not depend on the samples.
                 log.exception("Could not read the samples of GPU use")
-                await self._back_off(Cause.INTERNAL, backoff)
+                cause = Cause.INTERNAL
+            self.history.failure = f"the samples cannot be read ({cause})"
+            await asyncio.sleep(backoff.next())
 
-    async def _back_off(self, cause: Cause, backoff: tasks.Backoff) -> None:
-        self.history.failure = f"the samples cannot be read ({cause})"
-        await asyncio.sleep(backoff.next())
+    def _add(self, samples: Sequence[Sample]) -> None:
+        self.history.failure = None
+        for each in samples:
+            if node := self.history.nodes.get(each.node_id):
+                node.add_sample(each.cards, clock.now(), self.history.window)
 
-    async def _collect(self, ray: Ray, backoff: tasks.Backoff) -> None:
-        history = self.history
-        async with ray.samples() as subscription:
-            while history.nodes:
-                for sample in await subscription.next(history.nodes.keys()):
-                    if node := history.nodes.get(sample.node_id):
-                        node.add_sample(sample.cards, clock.now(), history.window)
-                history.failure = None
-                backoff.reset()
-                pause = _NODES_FOR_A_PAUSE_OF_A_SECOND / (len(history.nodes) or 1)
-                await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
+    def _follow_only(self, node_ids: Sequence[str]) -> None:
+        """Forget other nodes, and share these out. A node stays in its subscription if it can."""
+        known = self.history.nodes
+        self.history.nodes = {key: known.get(key) or NodeHistory() for key in node_ids}
+        count = math.ceil(len(node_ids) / _NODES_PER_SUBSCRIPTION)
+        if count != len(self._shares):
+            self._shares = [set() for _ in range(count)]
+            self._share_count_changed.set()
+        for share in self._shares:
+            share.clear()
+        for key in node_ids:
+            self._shares[zlib.crc32(key.encode()) % count].add(key)
 
     async def measure(self, ray: Ray, allocation: Allocation) -> Allocation:
         """Return the account with the use of each holder, and follow its nodes from now on."""
         if allocation.resource != MEASURED_RESOURCE:
             return allocation
-        known = self.history.nodes
-        ids = (each.node.id for each in allocation.nodes)
-        self.history.nodes = {key: known.get(key) or NodeHistory() for key in ids}
-        (self._has_nodes.set if allocation.nodes else self._has_nodes.clear)()
+        self._follow_only([each.node.id for each in allocation.nodes])
         accounts = {each.node.id: each for each in allocation.nodes}
         for history in self.history.nodes.values():
             history.has_current_calls = False
