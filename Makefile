@@ -5,10 +5,14 @@ export UV_NATIVE_TLS = 1
 # Runs a module in a network of its own.
 ISOLATED := unshare --net sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/python -m
 
-.PHONY: demo test test-all test-long lint quick simulate kuberay generate picture lock bench soak matrix tools schemas record clean
+.PHONY: demo playground test test-all test-long lint quick simulate kuberay generate picture lock bench soak matrix tools schemas record clean
 
 demo: .venv/installed ## Cause the leak on a real local Ray cluster, then find and reap it
 	@$(BIN)/lease-reaper demo
+
+playground: .venv/installed ## A small fleet on this machine, until Ctrl-C. Needs micromamba and gcc.
+	@scripts/install-tools kube
+	@$(BIN)/python -m tests.playground
 
 test: .venv/installed ## Every check and every tier, without the tests marked `long`
 	@scripts/check test

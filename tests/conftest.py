@@ -21,6 +21,7 @@ WITH_RAY = (
     "tests/kube/test_reaping.py",
     "tests/sidecar/test_real_ray.py",
     "tests/real_ray/",
+    "tests/playground/",
 )
 
 
