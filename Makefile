@@ -58,6 +58,7 @@ bench: tools .tools/ray-2.9.3/installed ## Speed and cost, as in docs/benchmarks
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.operator_cost
 	$(BIN)/python -m benchmarks.page_size
+	$(BIN)/python -m benchmarks.fleet
 
 SEED ?= 1
 FAILOVERS ?= 11

@@ -12,6 +12,7 @@ from lease_reaper.reports.gpu_convert import status_of
 from lease_reaper.reports.gpu_usage import day_of, start_of
 from lease_reaper.views.documents import timestamp
 from tests.fleet import samples
+from tests.fleet.test_stored_samples import REPORT, USAGE
 from tests.kube.site import REPORTS_API, Site, cluster_spec
 from tests.support import chart, product
 from tests.support.control_plane import MINIMAL_RAY_CRDS, ControlPlane
@@ -142,6 +143,13 @@ def test_a_stale_or_incomplete_report_says_so(site):
     done = run("gpus", "raycluster/old", "-o", "json")
     [node] = json.loads(done.stdout)["nodes"]
     assert (done.returncode, node["holders"][0]["use"]["state"]) == (2, "unknown")
+
+
+def test_the_crds_keep_every_field_of_the_stored_samples(site):
+    for sample in (REPORT, USAGE):
+        metadata = {"namespace": site.namespace, "name": sample["metadata"]["name"]}
+        [stored] = site.plane.apply(sample | {"metadata": metadata})
+        assert stored["status"] == sample["status"]
 
 
 def test_the_report_of_2000_nodes_fits_in_etcd(site):

@@ -180,6 +180,16 @@ class TestUsage(Fleet):
         assert length(counted_spans(self.platform)) > 780
 
     @scenario()
+    async def test_the_hours_of_a_deleted_cluster_survive_a_refused_write(self):
+        self.fail(self.platform.start_replica(), [GPU_USAGES], refuse)
+        await asyncio.sleep(100)
+        self.platform.api.delete(CLUSTERS, self.platform.api.get(CLUSTERS, *PLACE))
+        await asyncio.sleep(200)
+        self.failing = False
+        await asyncio.sleep(70)
+        assert seconds_by(self.platform, "cluster") == {"ray": pytest.approx(GPUS * 100, abs=25)}
+
+    @scenario()
     async def test_gpus_are_uninspected_while_the_gcs_is_down_until_their_pod_goes(self):
         replica = self.platform.start_replica()
         await asyncio.sleep(100)

@@ -1,7 +1,6 @@
 """`lease-reaper report` prints the operator's stored LeaseReports. It never calls Ray."""
 
 import asyncio
-import re
 import sys
 
 from lease_reaper.kube.api import REPORTS, Api, Login
@@ -9,13 +8,11 @@ from lease_reaper.model.errors import UsageError
 from lease_reaper.model.names import RayName
 from lease_reaper.reports import audit_report
 from lease_reaper.reports.display import Report
+from lease_reaper.reports.usage_query import parse_since
 from lease_reaper.runtime import clock
 from lease_reaper.settings import Settings
 from lease_reaper.views import table
-from lease_reaper.views.documents import moment, timestamp
-
-_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_AGE = re.compile(r"(\d{1,6}(?:\.\d+)?)([smhdw])")
+from lease_reaper.views.documents import timestamp
 
 
 def run(
@@ -23,7 +20,7 @@ def run(
 ) -> None:
     output = settings.output_format("table", "json", "csv", "markdown")
     wanted = None if name is None else RayName.parse(name)
-    start = None if since is None else _parse_since(since)
+    start = None if since is None else parse_since(since)
     reports, scope = asyncio.run(_fetch(settings, login, everywhere))
     hint = "Is the operator running?" if everywhere else "Try -A for every namespace."
     if wanted and not (reports := [each for each in reports if each.is_of(wanted)]):
@@ -40,18 +37,6 @@ def run(
         sys.stdout.write(audit_report.as_markdown(reports, timestamp(clock.wall_time())))
     elif reports:
         audit_report.print_table(reports, table.console())
-
-
-def _parse_since(text: str) -> float:
-    given = text.strip().lower()
-    if given and not _AGE.sub("", given):
-        age = sum(float(amount) * _SECONDS_PER_UNIT[unit] for amount, unit in _AGE.findall(given))
-        return max(0, clock.wall_time() - age)
-    try:
-        return moment(given.upper())
-    except (ValueError, OverflowError):
-        wanted = "an age, such as 90m or 7d, or a time, such as 2027-01-31T09:00:00Z"
-        raise UsageError(f"--since {text!r} is not {wanted}.") from None
 
 
 async def _fetch(settings: Settings, login: Login, everywhere: bool) -> tuple[list[Report], str]:

@@ -102,8 +102,6 @@ class UsageCounter:
             unstored[-1] = last._replace(end=new.end)
         else:
             unstored.append(new)
-        while unstored[0].end < new.end - _KEEP_UNSTORED_SECONDS:
-            del unstored[0]
 
     def _add_to_totals(self, clusters: Sequence[Rates], seconds: float) -> None:
         now = clock.now()
@@ -147,7 +145,8 @@ class UsageCounter:
             if error.status in (403, 404) and name not in (self._rates() or {}):
                 # The namespace has no cluster, and has probably been deleted.
                 self._counted.discard(name)
-                self._namespaces.pop(name, None)
+            oldest = clock.wall_time() - _KEEP_UNSTORED_SECONDS
+            namespace.unstored = [each for each in namespace.unstored if each.end >= oldest]
             return
         namespace.due, namespace.last_error = began + interval, None
         # The last stretch may have grown meanwhile. Its stored part will not be added again.

@@ -20,6 +20,7 @@ from lease_reaper.model.text import counted, duration, printable
 from lease_reaper.reports import change_request
 from lease_reaper.reports.display import Item, Report, items_of
 from lease_reaper.reports.models import BlockedRequest
+from lease_reaper.views.columns import no_formula
 from lease_reaper.views.documents import SCHEMA, timestamp
 from lease_reaper.views.sentences import DO_NOT_ENFORCE
 from lease_reaper.views.table import print_grid
@@ -127,14 +128,8 @@ def as_csv(reports: Sequence[Report]) -> str:
             *map(finding.to_json().get, _CSV_NAMES),
             item.ending,
         )
-        writer.writerow(map(_no_formula, cells))
+        writer.writerow(map(no_formula, cells))
     return out.getvalue()
-
-
-def _no_formula(cell: object) -> str:
-    """Convert a cell to text that a spreadsheet will not run as a formula."""
-    text = printable("" if cell is None else str(cell), 2000)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def as_markdown(reports: Sequence[Report], now: str) -> str:

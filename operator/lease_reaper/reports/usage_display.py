@@ -98,7 +98,8 @@ def _hours(hours: float) -> str:
 def caveats(summary: UsageSummary) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
     if made_up := [each.day for each in summary.days if each.made_up]:
-        yield f"The hours from {made_up[0]} to {made_up[-1]} are made up. Nobody measured them."
+        period = " to ".join(map(str, dict.fromkeys([made_up[0], made_up[-1]])))
+        yield f"The hours of {period} are made up. Nobody measured them."
     if lacking := [each for each in summary.days if each.missing_seconds >= 1]:
         days = [f"{x.day} ({duration(x.missing_seconds)})" for x in lacking[-_MOST_DAYS_NAMED:]]
         earlier = len(lacking) - len(days)

@@ -152,7 +152,14 @@ class Accountant:
         """A value that is cheap to read, and that changes whenever the account has changed much."""
         loads, status = await session.ray.loads(), self._scanner_status()
         free = {k: x.available.get(_RESOURCE) for k, x in loads.items() if _RESOURCE in x.total}
-        return free, self._leaks(status), {each.node.id for each in status.nodes if each.inspected}
+        inspected = {each.node.id for each in status.nodes if each.inspected}
+        history = self._sampler.history
+        since = clock.now() - history.window
+        working = {
+            key: [any(node.percents(card, since)) for card in range(len(node.cards))]
+            for key, node in history.nodes.items()
+        }
+        return free, self._leaks(status), inspected, working
 
     async def _wait_for_a_change(
         self, session: Session, before: object, nodes: int, due: float

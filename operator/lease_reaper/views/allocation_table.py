@@ -59,6 +59,10 @@ def _lines(allocation: Allocation, now: float) -> Iterator[Text]:
     yield from notice_lines(allocation.notices)
     if any(map(_device_map, nodes[:MOST_NODES])):
         yield Text(f"\n{_LEGEND}", "dim")
+    if allocation.reported_at:
+        if any(map(_has_a_leak, nodes)):
+            yield Text("A leak here may be only a suspect. `report` lists the proven ones.", "dim")
+        return
     yield from allocation_use.sampling_hint(allocation)
     if any(each.unaccounted or _has_a_leak(each) for each in nodes):
         yield Text(
