@@ -62,7 +62,9 @@ async def test_the_account_is_an_error_while_the_gcs_is_down_and_then_returns(wo
 
 async def test_a_node_that_the_scanner_has_not_inspected_is_uninspected(world, node):
     """The accountant can read the node, but judges nothing, so the node may hide a leak."""
-    world.before[f"dump {node.node.id}"].append(lambda: asyncio.sleep(1000))
     async with accounting(world) as accountant:
         await asyncio.sleep(20)
-        assert states(accountant) == {"free": 1, "uninspected": 1}
+        await world.scanner.stop()
+        world.add_node()
+        await asyncio.sleep(20)
+        assert states(accountant) == {"free": 2, "uninspected": 1}

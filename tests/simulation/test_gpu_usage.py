@@ -153,6 +153,17 @@ class TestUsage(Fleet):
         assert in_metric == pytest.approx(300, abs=15)
 
     @scenario()
+    async def test_the_seconds_around_midnight_go_to_their_own_days(self):
+        midnight = start_of(day_of(clock.now())) + DAY_SECONDS
+        await asyncio.sleep(midnight - 102 - clock.now())
+        replica = self.platform.start_replica()
+        await asyncio.sleep(202)
+        await self.stop(replica)
+        before, after = (each.status for each in records_of(self.platform))
+        assert (before.spans[-1][1], after.spans) == (midnight, [(midnight, midnight + 100)])
+        assert sum(row.gpu_seconds for row in after.rows) == GPUS * 100
+
+    @scenario()
     async def test_a_write_whose_reply_is_lost_is_not_counted_again(self):
         async def lose_the_reply(request):
             request()
