@@ -10,6 +10,7 @@ answer for the dump before may have done so on either side of this dump, so its 
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from heapq import nlargest
 
 from lease_reaper.account.balance import Balance, grants_beyond, left_after, wanted_by_live_work
 from lease_reaper.model.dump import UNLISTED_ACTOR, UNLISTED_TASK, Dump, Grant, Lease, Listing
@@ -178,10 +179,11 @@ def _least_and_most_unexplained(
     # A quiet worker that owns objects may have returned its lease, and be waiting to exit.
     leased = sum(not worker.owned for worker in workers.quiet) - dump.idle_workers
     grants = _without_running_tasks(grants, workers.steady)
-    explained = [worker.resources for worker in workers.steady]
+    explained: list[Resources] = []
     tasks: list[Resources] = []
     # Unless the steady and quiet workers make up the dump's count, changed ones may be in it.
-    if dump.unlisted_workers > len(workers.steady) + max(0, leased):
+    most_changed = dump.unlisted_workers - len(workers.steady) - max(0, leased)
+    if most_changed > 0:
         explained += [x.resources for x in (*workers.begun, *workers.exited) if x.actor_id]
         for worker in workers.begun:
             # A task explains something only through a grant in the dump. One that began after the
@@ -193,7 +195,8 @@ def _least_and_most_unexplained(
         if workers.quiet or workers.silent:
             # One of those workers may be the holder, and the dump may count a grant that has ended.
             tasks = [x for x in tasks if x.keys() <= workers.changing_resources]
-    in_use = beyond(balance.unlisted, added([*explained, *tasks]))
+    of_changed = _most_held_by(most_changed + dump.starting, [*explained, *tasks])
+    in_use = beyond(balance.unlisted, added([of_changed, *(x.resources for x in workers.steady)]))
 
     # A grant that has explained one task cannot also explain a starting worker.
     unused = grants_beyond(grants, ((False, each) for each in tasks))
@@ -207,6 +210,11 @@ def _least_and_most_unexplained(
         Unexplained(least, max(0, leased - workers.new), grants),
         Unexplained(in_use, max(0, leased + were_idle), grants[may_be_starting:]),
     )
+
+
+def _most_held_by(count: int, leases: Sequence[Resources]) -> Resources:
+    """The most of each resource that `count` of these leases can hold together."""
+    return {name: sum(nlargest(count, (x.get(name, 0) for x in leases))) for name in added(leases)}
 
 
 def _activity(worker: WorkerStats | None) -> object:

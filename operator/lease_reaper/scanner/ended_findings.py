@@ -13,7 +13,7 @@ from lease_reaper.scanner.tracker import TrackedFinding
 
 
 class EndedFindings:
-    """The cleared findings of one node. Each is kept until a later dump has been checked."""
+    """A node's cleared or shrunken findings. Each is kept until a later dump has been checked."""
 
     def __init__(self) -> None:
         # Each has the digest of the first dump that was checked without it.

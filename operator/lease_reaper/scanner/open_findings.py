@@ -10,6 +10,7 @@ from lease_reaper.kinds.kind import Kind
 from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.facts import Node
+from lease_reaper.model.resources import beyond
 from lease_reaper.runtime import clock
 from lease_reaper.scanner import events
 from lease_reaper.scanner.ended_findings import EndedFindings
@@ -148,6 +149,9 @@ class OpenFindings:
             self._published[subject] = reported
         if not reported:
             return
+        if finding.is_open and before and _has_shrunk(before.evidence, reported.evidence):
+            # The part that has left an unexplained amount may come back as a finding of its own.
+            self.ended.add(finding, (x for x in self.of(advice=False) if x is not finding))
         if not before or before.summary != reported.summary:
             self._tally.emit(events.FindingChanged(reported, before.outcome if before else None))
         ended = replace(reported, ending=finding.ending)
@@ -180,3 +184,7 @@ class OpenFindings:
         for name, amount in finding.evidence.resources.items():
             self._tally.leaked_seconds[finding.kind.name, name] += amount * seconds
         self._counted_until[finding.subject] += seconds
+
+
+def _has_shrunk(before: Evidence, now: Evidence) -> bool:
+    return now.unlisted and bool(beyond(before.resources, now.resources))
