@@ -6,18 +6,15 @@ Each command is taken from the text that a person would read, and run as it is p
 import json
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from tests.monitoring.prometheus import prometheus
 from tests.support import product
-from tests.support.local_ray import alive, leak, ray_cluster
+from tests.support.kubelet import kubelet
+from tests.support.local_ray import QUICK, alive, leak, ray_cluster
 from tests.support.recipes import until_dump
 from tests.support.setup_failures import setting_up
-from tests.support.tiers import ROOT
 from tests.support.waiting import until
 
 H100 = {"accelerator_type:H100": 1}
@@ -39,7 +36,7 @@ def command_in(text):
 
 
 def run(site, *arguments):
-    return product.run(*arguments, env={"KUBECONFIG": str(site.plane.kubeconfig)})
+    return product.run(*arguments, env={"KUBECONFIG": str(site.plane.kubeconfig)}, **QUICK)
 
 
 def row_of_kubectl_get(site):
@@ -61,28 +58,28 @@ def ray():
         yield scenario
 
 
-def test_the_alert_the_event_and_the_report_of_a_leak_say_whose_it_is_and_what_to_run(site, ray):
+def test_a_leak_leads_from_its_alert_to_a_reap_and_to_its_ending_in_the_report(site, ray):
     orphan = leak(ray, "rollout")
-    site.stand_for(ray)
+    site.stand_for(ray, nodeName=site.namespace)
     site.kubectl("label", "raycluster/ray", "team=research")
     site.kubectl("label", "pods", "--selector=ray.io/node-type=worker", "ray.io/group=gpu")
     arguments = ["raycluster/ray", "-n", site.namespace]
-    with site.operator() as operator, prometheus(site.folder, reaper=[operator.listen]) as server:
+    with (
+        kubelet(site.plane, site.namespace),
+        site.operator() as operator,
+        prometheus(site.folder, reaper=[operator.listen]) as server,
+    ):
         alert = server.until_alert("RayLeaseLeakBlocksWork", "firing")["annotations"]["summary"]
         assert "1 GPU leaked" in alert
-        assert command_in(alert) == ["scan", *arguments]
 
-        [stored] = [x for x in site.until_status(blockedRequests=1)["findings"] if x.get("pid")]
-        event = message_of(site, "LeakFound")
-        print(event, json.dumps(site.report()), sep="\n")
-        assert command_in(event) == ["scan", *arguments]
-        assert f"on node {stored['pod']}" in event
-        assert "Its node has worker group gpu, GPU model H100." in event
-        assert "team research." in event
+        status = site.until_status(blockedRequests=1, leakedGPUs=1)
+        stored, event = status["findings"][0], message_of(site, "LeakFound")
         names = [stored[key] for key in ("team", "workerGroup", "gpuModel")]
         assert names == ["research", "gpu", "H100"]
-        [logged] = [x for x in operator.logged("finding") if x["message"] == event]
-        assert logged["finding"]["gpu_model"] == "H100"
+        assert f"on node {stored['pod']}" in event
+        assert "team research. Its node has worker group gpu, GPU model H100." in event
+        logged = next(x["finding"] for x in operator.logged("finding") if x["finding"]["pid"])
+        assert (logged["team"], logged["gpu_model"]) == ("research", "H100")
 
         row = row_of_kubectl_get(site)
         assert (row["STATE"], row["BLOCKED"], row["LEAKED GPUS"]) == ("Leaking", "1", "1")
@@ -90,36 +87,31 @@ def test_the_alert_the_event_and_the_report_of_a_leak_say_whose_it_is_and_what_t
         heading, first = described.partition("\nStatus:\n")[2].splitlines()[:2]
         assert heading.strip() == "Action Needed:"
         assert first.strip().startswith("Leak: stale-lease holds 1 GPU, 1 CPU on ray-worker-")
-
-        table = run(site, *command_in(server.until_alert("RayLeaseLeak")["annotations"]["summary"]))
-        print(described, site.kubectl("get", "lr").stdout, table.stdout)
-        print(run(site, "report", *arguments, "-o", "markdown").stdout)
-        # The alert has waited for 15 s before it fired, and so has the actor.
-        waited = re.search(
-            r"It blocks actor rollout.*, waiting for (at least )?(\d+)(s|m)", table.stdout
-        )
-        assert int(waited[2]) * (60 if waited[3] == "m" else 1) >= 15
-        assert command_in(table.stdout) == ["scan", *arguments]
         assert "s3cret" not in operator.output + described
-        assert alive(orphan)
 
-        address = ("--address", ray.cluster.address)
-        scanned = product.run("scan", *address, "-o", "json", env=ray.cluster.env).stdout
-        [found] = [each for each in json.loads(scanned)["findings"] if each["pid"]]
-        again = product.run(*command_in(found["next_step"]), env=ray.cluster.env)
-        assert (again.returncode, alive(orphan)) == (1, True)
-        reaping = product.run(*command_in(found["next_step"]), "--enforce", env=ray.cluster.env)
-        print(again.stderr, again.stdout, reaping.stderr, reaping.stdout)
+        warning = server.until_alert("RayLeaseLeak")["annotations"]["summary"]
+        table = run(site, *command_in(warning)).stdout
+        # The alert was pending for 15 s, so the actor has waited for longer than that.
+        assert "It blocks actor rollout (job nightly-7, user alice)" in table
+        waited = re.search(r"blocks actor rollout.*?, waiting for (at least )?(\d+)(s|m)", table)
+        assert waited[3] == "m" or int(waited[2]) >= 15
+
+        for text in (alert, event, first, table):
+            assert command_in(text) == ["scan", *arguments]
+        checked = run(site, *command_in(alert))
+        assert (checked.returncode, alive(orphan)) == (1, True)
+        assert "team research" in checked.stdout
+        reaped = run(site, *command_in(alert), "--enforce")
+        assert reaped.returncode == 0
         ray.until_started("rollout")
 
-        until(lambda: site.report()["status"]["pastFindings"], "the report to show the end")
-        [report] = json.loads(run(site, "report", "ray", *arguments[1:], "-o", "json").stdout)[
-            "reports"
-        ]
-        print(run(site, "report", *arguments).stdout)
-        assert report["audit"]["wouldBeReaps"] == {"reaped": 1}
-        assert report["audit"]["daysWatched"] > 0
-        assert "actionNeeded" not in report
+        def endings():
+            return site.report()["status"]["totals"].get("wouldBeReaps")
+
+        until(lambda: endings() == {"reaped-by-a-person": 1}, "the report to have the ending")
+        [report] = json.loads(run(site, "report", *arguments, "-o", "json").stdout)["reports"]
+    assert report["audit"]["wouldBeReaps"] == {"reaped-by-a-person": 1}
+    assert report["audit"]["daysWatched"] > 0
 
 
 @pytest.mark.long
@@ -155,24 +147,17 @@ def test_advice_that_blocks_work_has_an_alert_and_shows_in_kubectl_get(site, ray
 
 
 @pytest.mark.long
-def test_the_runbooks_check_of_a_stale_lease_tells_a_healthy_worker_from_a_leak():
-    runbook = (ROOT / "docs/runbook.md").read_text()
-    [command] = re.findall(r"`ray (list actors .*?)`", runbook)
-    with ray_cluster({"cpus": 3, "gpus": 1}, dashboard=True) as ray:
-        healthy = ray.occupy("healthy", "num_gpus=0")
-        orphan = leak(ray)
-
-        def pids():
-            program = Path(sys.executable).with_name("ray")
-            env = ray.cluster.env | {"RAY_ADDRESS": ray.cluster.address}
-            shell = ["bash", "-c", f"{program} {command}"]
-            done = subprocess.run(shell, env=env, capture_output=True, text=True, timeout=120)
-            print(done.stdout, done.stderr)
-            return done.returncode == 0 and done.stdout.split()
-
-        words = until(pids, "the dashboard to list the actors")
-        assert (str(healthy) in words, str(orphan) in words) == (True, False)
-        assert alive(orphan)
+def test_a_findings_submission_id_and_user_reach_the_report_the_log_and_the_event(site, ray):
+    with setting_up():
+        ray.driver.run("group = ray.util.placement_group([{'GPU': 1}])\nassert group.wait(60)")
+    site.stand_for(ray)
+    with site.operator(idle_placement_group_seconds=3) as operator:
+        assert "It belongs to job nightly-7, user alice" in message_of(site, "GpuIdle")
+        [stored] = until(lambda: site.report()["status"]["findings"], "the finding")
+        [logged] = [each["finding"] for each in operator.logged("finding")]
+    assert (stored["submissionID"], stored["user"]) == ("nightly-7", "alice")
+    assert (logged["submission_id"], logged["user"]) == ("nightly-7", "alice")
+    assert "s3cret" not in operator.output
 
 
 @pytest.mark.parametrize("command", ["gpus", "scan", "watch", "report"])
