@@ -108,6 +108,14 @@ def test_a_leak_with_no_finding_is_not_called_proven():
     assert "1 GPU may have leaked" in render(cluster(node(1, [leak([0])])))
 
 
+def test_a_finding_that_turned_out_to_be_healthy_is_not_shown_as_a_leak_to_reap():
+    finding = fleets.stale_lease(NOW, "pod", ending="healthy")
+    objects = cluster(node(1, [actor("a", [0])]), findings=[finding])
+    assert "GPU leaked" not in render(objects)
+    assert "Do not end it" in render(objects, CLUSTER)
+    assert "--enforce" not in render(objects, CLUSTER)
+
+
 def test_a_stale_report_calls_no_holder_idle_or_busy_and_offers_no_release():
     page = render(
         cluster(node(1, [actor("a", [0], IDLE), actor("b", [1])])), CLUSTER, now=NOW + DAY

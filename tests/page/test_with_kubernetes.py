@@ -4,6 +4,7 @@ No operator runs. The tests store the reports themselves.
 """
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -58,7 +59,13 @@ def let_the_viewer_read(site):
 
 
 def as_admin(site):
-    return {"KUBECONFIG": str(site.plane.kubeconfig)}
+    return environment(site.plane.kubeconfig)
+
+
+def environment(kubeconfig):
+    """With these intervals, the page reads again after a second."""
+    often = {f"LEASE_REAPER_{each}_INTERVAL_SECONDS": "1" for each in ("GPU_REPORT", "USAGE")}
+    return {"KUBECONFIG": str(kubeconfig), **often}
 
 
 def heading(tab, text):
@@ -101,8 +108,9 @@ def test_from_missing_crds_to_a_current_report_each_page_says_what_to_do(site, t
 def test_a_viewer_sees_only_with_rights_and_a_login_and_sends_nothing_but_lists(site, tab):
     store_reports(site)
     site.kubectl("create", "serviceaccount", VIEWER)
-    kubeconfig = site.plane.service_account_kubeconfig(site.namespace, VIEWER)
-    with running_ui(env={"KUBECONFIG": str(kubeconfig)}) as link:
+    kubeconfig = site.folder / "kubeconfig"
+    shutil.copy(site.plane.service_account_kubeconfig(site.namespace, VIEWER), kubeconfig)
+    with running_ui(env=environment(kubeconfig)) as link:
         tab.goto(link)
         expect(heading(tab, "You do not have the right to see this")).to_be_visible()
         expect(tab.get_by_text("The role view is enough")).to_be_visible()
@@ -115,8 +123,11 @@ def test_a_viewer_sees_only_with_rights_and_a_login_and_sends_nothing_but_lists(
         assert "notebook" not in tab.content()
         assert product.token_in(kubeconfig) not in tab.content()
         site.kubectl("create", "serviceaccount", VIEWER)
-        site.plane.service_account_kubeconfig(site.namespace, VIEWER)
-        expect(figure(tab, "leaked")).to_have_text("1")
+        renewed = site.plane.service_account_kubeconfig(site.namespace, VIEWER).read_text()
+        # The user has also switched to another context meanwhile.
+        kubeconfig.write_text(json.dumps(json.loads(renewed) | {"current-context": "another"}))
+        tab.get_by_role("link", name="1 GPU leaked").click()
+        expect(tab.locator("details:target code")).to_contain_text("--context=test")
     requests = site.plane.requests_by(site.namespace, VIEWER)
     sent = {(each["verb"], each["objectRef"]["namespace"]) for each in requests}
     assert sent == {("list", site.namespace)}

@@ -70,13 +70,15 @@ async def _source(
     settings: Settings, where: wiring.Where, by_address: bool, everywhere: bool
 ) -> AsyncIterator[Source]:
     """Prefer the operator's reports, which need the fewest rights and cost Ray nothing."""
-    login = Login(where.context, where.kubeconfig)
     if not by_address:
+        login = Login(where.context, where.kubeconfig)
         # A kubeconfig that is missing or wrong ends the command at once.
         await login.configuration()
+        # The page and its commands stay with this cluster if the user switches the current context.
+        where = replace(where, context=login.context_name())
         scope = _in_kubernetes(settings, where)
         if not (where.name and await _has_no_report(login, scope)):
-            yield StoredSource(replace(scope, namespace=None) if everywhere else scope)
+            yield StoredSource(replace(scope, namespace=None) if everywhere else scope, settings)
             return
     async with wiring.way_to(settings, where) as way:
         yield LiveSource(way.connect, way.tuning, scope_of(settings, where))

@@ -10,7 +10,8 @@ from lease_reaper.account.states import GpuState
 from lease_reaper.page.commands import Commands
 from lease_reaper.page.holdings import Holding, model_name
 from lease_reaper.page.paging import Page, Pager
-from lease_reaper.page.snapshot import Cluster, Queue, Scope
+from lease_reaper.page.queues import Queue
+from lease_reaper.page.snapshot import Cluster, Scope
 from lease_reaper.page.totals import Totals
 from lease_reaper.page.view import View, anchor
 from lease_reaper.reports.models import StoredFinding

@@ -8,8 +8,8 @@ from typing import Protocol, Self
 from lease_reaper.account.holders import Allocation
 from lease_reaper.account.states import GpuState
 from lease_reaper.model.names import RayName
-from lease_reaper.model.waiting import Waiting
-from lease_reaper.page.holdings import URGENCY, Holding, holdings_of, model_name, name_of
+from lease_reaper.page.holdings import URGENCY, Holding, holdings_of, model_name
+from lease_reaper.page.queues import Queue, queues_of
 from lease_reaper.page.view import anchor
 from lease_reaper.reports.cluster_report import ClusterReport
 from lease_reaper.reports.display import Report
@@ -63,40 +63,23 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Queue:
-    """Waiting requests that are alike, with the one that has waited longest first."""
-
-    anchor: str
-    requests: list[Waiting]
-
-    @property
-    def first(self) -> Waiting:
-        return self.requests[0]
-
-    @property
-    def texts(self) -> tuple[str | None, ...]:
-        """What a search looks at."""
-        first = self.first
-        return name_of(first), first.id, first.user, first.submission_id, first.job_id
-
-
-@dataclass(frozen=True)
 class Cluster:
     """One cluster's account and findings."""
 
     report: ClusterReport
     # None if the cluster has no LeaseReport, or if that could not be read.
     leases: Report | None
-    # These two are worked out from the report once, since a large cluster takes a while.
+    # These three are worked out from the report once, since a large cluster takes a while.
     allocation: Allocation
     all_holdings: Sequence[Holding]
+    queues: Sequence[Queue]
     # A cluster that is read directly may be known only by the name of its RayService or RayJob.
     kind: str = "RayCluster"
 
     @classmethod
     def of(cls, report: ClusterReport, leases: Report | None = None) -> Self:
-        key = f"{report.namespace}/{report.name}"
-        return cls(report, leases, report.allocation, holdings_of(report.allocation, key))
+        key, account = f"{report.namespace}/{report.name}", report.allocation
+        return cls(report, leases, account, holdings_of(account, key), queues_of(account, key))
 
     @property
     def key(self) -> str:
@@ -139,19 +122,10 @@ class Cluster:
         ]
 
     @cached_property
-    def queues(self) -> list[Queue]:
-        alike: dict[str, list[Waiting]] = {}
-        for each in sorted(self.allocation.waiting, key=lambda each: each.since or 0):
-            work = each.type.value, each.name, each.deployment, each.application, each.job_id
-            key = anchor("waiting", self.key, *work, each.resources, each.cause)
-            alike.setdefault(key, []).append(each)
-        return [Queue(*item) for item in alike.items()]
-
-    @cached_property
     def findings(self) -> Mapping[str, StoredFinding]:
         """The current findings by their anchors, with the leaks first."""
         findings = self.leases.status.findings if self.leases else ()
-        ordered = sorted(findings, key=lambda each: not each.is_leak)
+        ordered = sorted(map(_unless_healthy, findings), key=lambda each: not each.is_leak)
         return {anchor("finding", self.key, each.kind, each.key): each for each in ordered}
 
     @property
@@ -174,6 +148,14 @@ class Cluster:
         waiting = 0 if is_stale else self.report.status.waiting_count
         first, *others = (-gpus[state] for state in URGENCY)
         return first, -bool(waiting), others[0], -bool(self.problem), *others
+
+
+def _unless_healthy(finding: StoredFinding) -> StoredFinding:
+    """Keep a finding that has turned out to be wrong from being shown as a leak to reap."""
+    if not finding.was_wrongly_proven:
+        return finding
+    reason = "This is no leak: real work has started on the worker. Do not end it."
+    return finding.model_copy(update={"outcome": "healthy", "reason": reason, "blocks": None})
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ It only lists. A request for the page never waits for the API server, except for
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from lease_reaper.kube.api import CLUSTERS, REPORTS, Api, ApiError, Body, Login, Resource
@@ -17,14 +17,15 @@ from lease_reaper.reports.display import Report
 from lease_reaper.reports.fleet import list_reports, list_usage
 from lease_reaper.reports.gpu_report import GpuReport
 from lease_reaper.runtime import clock, tasks
+from lease_reaper.settings import Settings
 
 Read = TypeVar("Read", Snapshot, History)
 
 _REPORT_SECONDS = 10
 _USAGE_SECONDS = 60
-_RETRY_SECONDS = 5
-# A large fleet is read less often, so that reading takes a tenth of the time at most.
+# A large fleet is read less often, so that reading does not take most of the time.
 _PAUSE_PER_SECOND_OF_READING = 10
+_LONGEST_PAUSE_FACTOR = 5
 
 
 async def read_snapshot(api: Api, scope: Scope, earlier: Sequence[Cluster] = ()) -> Snapshot:
@@ -100,68 +101,63 @@ async def _list_if_possible(
         return None
 
 
+@dataclass
 class _Poller(Generic[Read]):
     """Repeats one read. A failure keeps the last result only if the API server is merely away."""
 
-    def __init__(
-        self,
-        read: Callable[[Api, Read], Awaitable[Read]],
-        nothing: Read,
-        scope: Scope,
-        plural: str,
-        seconds: float,
-    ) -> None:
-        self._read: Callable[[Api, Read], Awaitable[Read]] = read
-        self._nothing: Read = nothing
-        self._latest: Read = nothing
-        self._scope, self._plural, self._seconds = scope, plural, seconds
-        self._has_tried = asyncio.Event()
+    read: Callable[[Api, Read], Awaitable[Read]]
+    # The result before any read has succeeded.
+    nothing: Read
+    scope: Scope
+    plural: str
+    seconds: float
+    _latest: Read | None = None
+    _has_tried: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def latest(self) -> Read:
         await self._has_tried.wait()
-        return self._latest
+        return self._latest or self.nothing
 
     async def run(self) -> None:
-        # One login serves until it is refused, since a login can run a slow program.
+        """Log in again after each failure, since the user may have renewed their login."""
         while True:
             try:
-                async with Api(Login(self._scope.context, self._scope.kubeconfig)) as api:
+                async with Api(Login(self.scope.context, self.scope.kubeconfig)) as api:
                     await self._repeat(api)
             except ReaperError as error:
-                self._record(error)
-            await asyncio.sleep(_RETRY_SECONDS)
+                problem = problems.of_error(error, self.scope, self.plural)
+                kept = self._latest if problem.is_passing else None
+                self._latest = replace(kept or self.nothing, problem=problem)
+                self._has_tried.set()
+            await asyncio.sleep(min(self.seconds, _REPORT_SECONDS))
 
     async def _repeat(self, api: Api) -> None:
         while True:
             began = clock.now()
-            try:
-                self._latest = await self._read(api, self._latest)
-                pause = max(self._seconds, (clock.now() - began) * _PAUSE_PER_SECOND_OF_READING)
-            except ApiError as error:
-                self._record(error)
-                pause = _RETRY_SECONDS
+            self._latest = await self.read(api, self._latest or self.nothing)
             self._has_tried.set()
-            await asyncio.sleep(min(pause, 5 * self._seconds))
-
-    def _record(self, error: ReaperError) -> None:
-        problem = problems.of_error(error, self._scope, self._plural)
-        self._latest = replace(
-            self._latest if problem.is_passing else self._nothing, problem=problem
-        )
-        self._has_tried.set()
+            pause = max(self.seconds, (clock.now() - began) * _PAUSE_PER_SECOND_OF_READING)
+            await asyncio.sleep(min(pause, _LONGEST_PAUSE_FACTOR * self.seconds))
 
 
 class StoredSource:
     """The page's source for clusters that have an operator."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, settings: Settings) -> None:
+        """The reads keep up with an operator that has been set to write very often."""
         self._snapshots = _Poller(
             lambda api, last: read_snapshot(api, scope, last.clusters),
-            *(Snapshot(scope), scope, "gpureports", _REPORT_SECONDS),
+            Snapshot(scope),
+            scope,
+            plural="gpureports",
+            seconds=min(_REPORT_SECONDS, settings.gpu_report_interval_seconds),
         )
         self._histories = _Poller(
             lambda api, _: read_history(api, scope),
-            *(History(), scope, "gpuusages", _USAGE_SECONDS),
+            History(),
+            scope,
+            plural="gpuusages",
+            seconds=min(_USAGE_SECONDS, settings.usage_interval_seconds),
         )
 
     async def run(self) -> None:

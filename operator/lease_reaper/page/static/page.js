@@ -112,7 +112,7 @@ async function copy(button) {
 document.addEventListener("click", ({ target }) => {
   if (target.matches(".copy")) copy(target);
   if (target.matches("#pause")) {
-    isPaused = root.classList.toggle("is-paused");
+    isPaused = !isPaused;
     target.textContent = isPaused ? "Resume" : "Pause";
   }
 });
