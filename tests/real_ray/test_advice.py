@@ -4,12 +4,13 @@ import time
 
 import pytest
 
+from lease_reaper.model.last_use import MOST_RECORDED_TASKS
 from tests.support import product
 from tests.support.local_ray import alive, ray_cluster
 from tests.support.product import outcomes, scan
 from tests.support.recipes import until_dump
 from tests.support.releasing import PRELUDE, cluster_with_serve, job_that_finishes
-from tests.support.waiting import until
+from tests.support.waiting import eventually, until
 
 ODD_NAME = "=a\"b'$(id)\n\x1b[31m[bold]|<i>"
 
@@ -180,3 +181,29 @@ def test_advice_on_arguments_that_the_head_pins_says_that_every_job_could_be_los
     [finding] = advice(ray)
     assert finding["kind"] == "pinned-arguments"
     assert finding["reason"].endswith("every job of the cluster.")
+
+
+@pytest.mark.long
+def test_a_record_of_more_tasks_than_one_read_takes_has_the_latest_and_the_failed_ones(ray):
+    async def with_the_last_call(client, _):
+        record = await client.task_record()
+        return record if record.tasks and record.tasks[0].changed >= before_the_last else None
+
+    group_id, before_the_last = ray.driver.run(
+        f"{PRELUDE}\n"
+        "group = ray.util.placement_group([{'GPU': 1}])\n"
+        "ray.wait([nap.options(num_gpus=1, scheduling_strategy=Inside(group)).remote('fails')])\n"
+        "busy = Sleeper.remote()\n"
+        f"for _ in range({MOST_RECORDED_TASKS // 500 + 2}):\n"
+        "    ray.get([busy.nap.remote(0) for _ in range(500)])\n"
+        "now = time.time()\n"
+        "ray.get(busy.nap.remote(0))\n"
+        "group.id.hex(), now"
+    )
+
+    def check():
+        record = until(lambda: ray.read(with_the_last_call), "the last call to be recorded")
+        [failed] = [task for task in record.tasks if task.group_id == group_id]
+        assert failed.changed < record.reaches_back_to < before_the_last
+
+    eventually(check)

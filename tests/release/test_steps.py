@@ -179,7 +179,7 @@ class TestWhileThePersonThinks:
 
     async def test_a_short_task_in_the_group_stops_the_release(self, world, raylet, person):
         group_id, _ = group(world, raylet)
-        assert "Inside     nothing" in await person.look_up("sweep", Type.PLACEMENT_GROUP)
+        assert "Inside      nothing" in await person.look_up("sweep", Type.PLACEMENT_GROUP)
         world.recorded_tasks.append(RecordedTask(clock.wall_time(), group_id))
         with person.ends_nothing("has been used since"):
             await person.release()

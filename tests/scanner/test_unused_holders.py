@@ -148,7 +148,7 @@ class TestIdlePlacementGroup:
 
     async def test_a_record_that_is_cut_short_counts_only_as_far_back_as_it_goes(self, world):
         record = TaskRecord([RecordedTask(9000)], reaches_back_to=8000)
-        use = await last_work(world.connect(), PlacementGroup("g", "", 1, []), record, ())
+        use = await last_work(PlacementGroup("g", "", 1, []), record, (), world.connect().actor)
         assert use == LastUse(unused_since=8000)
 
     async def test_a_group_that_is_older_than_the_gcs_is_watched_for_ten_minutes(

@@ -5,16 +5,15 @@ worker's count of the calls that it has run, and Ray's record of tasks.
 """
 
 import math
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Awaitable, Callable, Collection, Container, Mapping
 
 from lease_reaper.model.facts import Actor, PlacementGroup, WorkerStats
 from lease_reaper.model.last_use import LastUse, TaskRecord
-from lease_reaper.reads.ports import Ray
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock
 
-# The most actors that have ended whose rows are read, to see if they were in a placement group.
-_MOST_ENDED_ACTORS = 50
+# The record does not say in which placement group an actor was. At most this many rows are read.
+_MOST_ACTORS_TO_READ = 50
 
 
 def last_call(actor: Actor, worker: WorkerStats, record: TaskRecord) -> LastUse:
@@ -55,7 +54,10 @@ def seconds_unused(use: LastUse) -> float:
 
 
 async def last_work(
-    ray: Ray, group: PlacementGroup, record: TaskRecord, actors_outside: Container[str]
+    group: PlacementGroup,
+    record: TaskRecord,
+    actors_outside: Container[str],
+    read_actor: Callable[[str], Awaitable[Actor | None]],
 ) -> LastUse:
     """The last task in a placement group, or the last call to an actor in it, alive or not.
 
@@ -70,14 +72,15 @@ async def last_work(
         is_inside = task.group_id == group.id
         actor_id = None if task.group_id else task.actor_id
         if actor_id and actor_id not in actors_outside and actor_id not in elsewhere:
-            actor = await ray.actor(actor_id)
-            if actor is None or len(elsewhere) == _MOST_ENDED_ACTORS:
+            actor = await read_actor(actor_id)
+            if actor is None or len(elsewhere) == _MOST_ACTORS_TO_READ:
                 # This call may have been inside the placement group.
                 return LastUse(unused_since=max(task.changed, record.reaches_back_to))
             is_inside = actor.group_id == group.id
             elsewhere.add(actor_id)
         if is_inside:
-            return LastUse(False, task.changed, max(task.changed, record.reaches_back_to))
+            since = max(task.changed, record.reaches_back_to)
+            return LastUse(latest=task.changed, unused_since=since)
     return LastUse(unused_since=max(group.created, record.reaches_back_to) or None)
 
 

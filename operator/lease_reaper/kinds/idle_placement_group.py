@@ -14,7 +14,7 @@ from lease_reaper.kinds import losses
 from lease_reaper.kinds.kind import Advice, AdviceKind, Earlier
 from lease_reaper.kinds.loads import has_accelerators_to_give, read_for_advice, shared_loads
 from lease_reaper.kinds.verdicts import Evidence
-from lease_reaper.model.facts import Load, Loads, PlacementGroup
+from lease_reaper.model.facts import Actor, Load, Loads, PlacementGroup
 from lease_reaper.model.jobs import whose
 from lease_reaper.model.last_use import TaskRecord
 from lease_reaper.model.resources import ACCELERATORS, Name, accelerators, added, describe
@@ -101,7 +101,15 @@ async def _seconds_unused(
         return 0
     # Short tasks can come and go between two reads. Only Ray's record of tasks has those.
     record = await read_for_advice(snapshot, earlier, _read_record)
-    return seconds_unused(await last_work(snapshot.ray, group, record, {x.id for x in actors}))
+
+    async def read_actor(actor_id: str) -> Actor | None:
+        return await snapshot.session.shared(_read_actor, actor_id).recent()
+
+    return seconds_unused(await last_work(group, record, {x.id for x in actors}, read_actor))
+
+
+async def _read_actor(session: Session, actor_id: str) -> Actor | None:
+    return await session.ray.actor(actor_id)
 
 
 async def _read_record(session: Session) -> TaskRecord:

@@ -64,7 +64,7 @@ class Holding:
     places: Sequence[Place]
     # The actor itself, or the actors inside the placement group. Each of these is ended.
     actors: Sequence[Actor]
-    # What those actors have made, and Ray ends along with them.
+    # What those actors have made and not detached, which Ray may end along with them.
     dependents: Sequence[Target]
     # The workers that are at work for the target. None if they do not all answer.
     workers: Sequence[WorkerStats] | None
@@ -102,7 +102,7 @@ async def _read_group(ray: Ray, group: PlacementGroup, tables: Tables) -> Holdin
     failover = max((node.started for node in tables.nodes.values() if node.is_head), default=0)
     record = await ray.task_record()
     record = replace(record, reaches_back_to=max(record.reaches_back_to, failover))
-    use = await last_work(ray, group, record, outside)
+    use = await last_work(group, record, outside, ray.actor)
 
     held = group.reserved
     nodes = [tables.nodes[node_id] for node_id in held if node_id in tables.nodes]

@@ -12,6 +12,7 @@ from lease_reaper.release.holding import Holding, Place
 from lease_reaper.release.names import Target, label, resources_of
 
 _MOST_LISTED = 10
+_THREADS = "(a background thread may be at work: `gpus --sample 30` would show it)"
 _INSTEAD = {
     Manager.SERVE: "Serve would only start it again. To free its resources, lower the deployment's "
     "replicas or remove the application, in the RayService or in Serve's config.",
@@ -50,20 +51,21 @@ def description(holding: Holding, now: float) -> Iterator[str]:
     """The lines that come before the question."""
     target = holding.target
     job = holding.jobs.get(target.job_id)
+    may_have_threads = bool(holding.workers) and not holding.use.is_running
     rows = {
         "Id": [target.id],
         "User": [printable(job.user) if job and job.user else "not in the job's metadata"],
         "Job": [_job(job) if job else target.job_id],
         "Holds": [_place(each, target) for each in holding.places] or ["nothing yet"],
-        "Last use": [_last_use(holding, now)],
+        "Last use": [_last_use(holding, now), *[_THREADS] * may_have_threads],
         "Inside": _inside(holding),
-        "Also ends": [f"{_with_resources(x)} ({x.id})" for x in holding.dependents],
+        "May end too": [f"{_with_resources(x)} ({x.id})" for x in holding.dependents],
     }
     title = label(target)
     yield f"{title[0].upper()}{title[1:]}{', detached' if target.detached else ''}"
     for heading, lines in rows.items():
         for number, line in enumerate(_first_few(lines)):
-            yield f"  {'' if number else heading:<10} {line}"
+            yield f"  {'' if number else heading:<11} {line}"
     if isinstance(target, PlacementGroup):
         yield "Removing it ends all the work inside for good, and fails any work sent to it later."
     else:
