@@ -14,15 +14,21 @@ from lease_reaper.model.policy import Mode, Policy
 from lease_reaper.model.waiting import Type
 from lease_reaper.release import steps, wording
 from lease_reaper.release.ending import Unconfirmed
+from lease_reaper.release.names import NoSingleMatch
 from lease_reaper.release.record import Signer
 from lease_reaper.runtime import clock
 from tests.scanner.test_advice import sized
-from tests.support.connection import ScriptedConnection
+from tests.support.connection import ScriptedConnection, Server
 from tests.support.model import GPU
 
 pytestmark = pytest.mark.looptime
 
 KILL, REMOVE, PUT = "KillActorViaGcs", "RemovePlacementGroup", "InternalKVPut"
+
+
+class Worker(Server):
+    async def call(self, name, read, *, intended_actor_id, force_kill):
+        await self.connection.kill(self.process, intended_actor_id.hex(), "It was released.")
 
 
 class Connection(ScriptedConnection):
@@ -34,6 +40,9 @@ class Connection(ScriptedConnection):
     def gcs_rpc(self):
         return self
 
+    def worker(self, node, row):
+        return contextlib.nullcontext(Worker(self, node, self.cluster.worker(row.id)))
+
     async def first_offered(self, *names):
         return names[0]
 
@@ -43,7 +52,7 @@ class Connection(ScriptedConnection):
         if method == KILL and KILL not in self.ignored:
             actor = world.actors[fields["actor_id"].hex()]
             world.actors[actor.id] = replace(actor, state=ActorState.DEAD)
-            if actor.worker_id:
+            if actor.worker_id and "worker" not in self.ignored:
                 world.end(world.worker(actor.worker_id))
         elif method == REMOVE and REMOVE not in self.ignored:
             world.change_group(group_id := fields["placement_group_id"].hex(), state="REMOVED")
@@ -204,6 +213,14 @@ class TestWhileThePersonThinks:
 
 
 class TestWhatIsShown:
+    async def test_a_name_that_two_actors_have_gives_both_as_candidates(
+        self, world, raylet, person
+    ):
+        twins = [actor(world, raylet, "twin", namespace=x).says.actor_id for x in ("a", "b")]
+        with pytest.raises(NoSingleMatch, match="2 actors are named twin") as refused:
+            await person.look_up("twin")
+        assert [each.id for each in refused.value.candidates] == twins
+
     async def test_all_that_ends_with_an_actor_is_shown(self, world, raylet, person):
         parent = actor(world, raylet, "parent")
         child = actor(world, raylet, "child", {}, creator=parent.id)
@@ -247,7 +264,27 @@ class TestSuccess:
         person.ray.ignored = [ignored]
         with pytest.raises(Unconfirmed, match=doubt):
             await person.release()
-        assert (person.events[-1], world.kills) == ("ReleaseUnconfirmed", [])
+        assert person.events[-1] == "ReleaseUnconfirmed"
+
+    async def test_the_worker_of_an_actor_that_would_restart_is_not_asked_to_exit(
+        self, world, raylet, person
+    ):
+        actor(world, raylet, "model", max_restarts=-1)
+        await person.look_up("model")
+        person.ray.ignored = [KILL]
+        with pytest.raises(Unconfirmed, match="as alive"):
+            await person.release()
+        assert world.kills == []
+
+    async def test_a_worker_that_outlives_its_actor_is_asked_to_exit_and_is_no_success(
+        self, world, raylet, person
+    ):
+        process = actor(world, raylet, "model")
+        process.dies, person.ray.ignored = False, ["worker"]
+        await person.look_up("model")
+        with pytest.raises(Unconfirmed, match="still runs"):
+            await person.release()
+        assert [killed for killed, _ in world.kills] == [process]
 
     async def test_a_gpu_that_a_stale_request_takes_is_no_success(self, world, raylet, person):
         actor(world, raylet, "model")
