@@ -8,7 +8,6 @@ import traceback
 
 from benchmarks.measures import scratch
 from lease_reaper.account.balance import Balance
-from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.scenario import Scenario
 from tests.kube.site import ENFORCE, Site, control_plane
 from tests.real_ray.cut_link import no_cut_harms_an_actor
@@ -16,6 +15,7 @@ from tests.real_ray.test_lookalikes import lookalikes_survive
 from tests.sidecar.test_real_ray import EAGER
 from tests.support.links import require_own_network
 from tests.support.local_ray import QUICK, alive, leak, old_ray_cluster, process_named
+from tests.support.mounted_cluster import MountedCluster
 from tests.support.product import Service, scan
 from tests.support.recipes import (
     SHORT,
@@ -34,22 +34,6 @@ SHORT_GRACES = {
     "unresponsive_worker_grace_seconds": 2,
     "graceful_shutdown_seconds": 1,
 }
-
-
-class MountedCluster(LocalCluster):
-    """A cluster in which each node has its own folder mounted as Ray's temp dir.
-
-    An old Ray gives every node the head's temp dir.
-    """
-
-    def spawn(self, node, command, **options):
-        shared = self.folder / "ray"
-        shared.mkdir(exist_ok=True)
-        script = f'mount --bind {node.folder} {shared} && exec "$@"'
-        command = [f"--temp-dir={shared}" if "--temp-dir=" in word else word for word in command]
-        return super().spawn(
-            node, ["unshare", "--mount", "sh", "-c", script, "-", *command], **options
-        )
 
 
 def verdict(ray, *flags, **settings):

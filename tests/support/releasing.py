@@ -8,13 +8,13 @@ import subprocess
 import sys
 import urllib.request
 
-from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.driver import Driver
 from lease_reaper.release.record import KV_NAMESPACE
 from tests.support import product
 from tests.support.local_ray import old_ray_cluster, ray_cluster
+from tests.support.mounted_cluster import MountedCluster
 from tests.support.setup_failures import setting_up
-from tests.support.tiers import program
+from tests.support.tiers import program, require_root
 from tests.support.waiting import until
 
 # The command as it runs on a laptop, where importing Ray fails.
@@ -43,8 +43,8 @@ def state_of(handle):
 def cluster_with_serve(version, node):
     """A cluster of the oldest or the newest Ray, with Ray's libraries."""
     if version == "2.9.3":
-        # Its `ray start` lacks a flag of the lean cluster.
-        return old_ray_cluster("2.9.3-serve", node, kind=LocalCluster)
+        require_root("Ray 2.9.3")
+        return old_ray_cluster("2.9.3-serve", node, kind=MountedCluster)
     return ray_cluster(node, python=program("Ray Serve", "python", "ray-libraries"))
 
 
