@@ -18,7 +18,7 @@ from tests.support.seeds import seeds
 from tests.support.waiting import until
 
 GIB = 2**30
-REQUESTS_PER_SEED = 12
+REQUESTS_PER_SEED = 15
 SELECTORS = [
     *({"pool": value} for value in ("red", "green", "!red", "in(red,blue)", "!in(red,blue)")),
     {"pool": "in(green, blue)"},
@@ -97,9 +97,12 @@ class Trial:
         return self.random.choice(SELECTORS) if self.sometimes(0.3) else {}
 
     def try_group(self, name, rooms):
-        extras = [self.random.choice(self.extras())]
+        # Most groups have no constraints, so that their strategy decides.
+        is_plain = self.sometimes(0.6)
+        extras = [{} if is_plain else self.random.choice(self.extras())]
         bundles = [self.amounts(extras) for _ in range(self.random.randint(1, 4))]
-        selectors, strategy = [self.selector() for _ in bundles], self.random.choice(list(Strategy))
+        selectors = [{} if is_plain else self.selector() for _ in bundles]
+        strategy = self.random.choice(list(Strategy))
         parts = [
             Part.of(x, any_of(parse_selector(y))) for x, y in zip(bundles, selectors, strict=True)
         ]
@@ -123,7 +126,7 @@ class Trial:
 
         found = until(outcome, f"{name} to {'start' if fits else 'wait'}", timeout=60)
         assert found == ("starts" if fits else "waits")
-        if fits:
+        if fits and self.sometimes(0.5):
             self.groups[name] = bundles
         else:
             self.run(f"ray.util.remove_placement_group(groups.pop({name!r}))")
@@ -190,7 +193,7 @@ class Trial:
 
     def go(self):
         for number in range(REQUESTS_PER_SEED):
-            attempt = self.try_group if self.sometimes(0.4) else self.try_actor
+            attempt = self.try_group if self.sometimes(0.6) else self.try_actor
             self.tally[
                 attempt.__name__, attempt(f"{self.seed}-{number}", self.settled_rooms())
             ] += 1

@@ -250,7 +250,7 @@ def test_an_old_ray_gets_the_same_causes(version):
     with pools(version) as ray:
         wanted = ask_for_what_any_ray_can_explain(two_pools(ray))
         ray.driver.run("for _ in range(300): task('wide', num_gpus=5)")
-        # Only a later Ray can list the tasks that wait.
+        # Only a later Ray has task events that can be listed by state.
         name = "unknown" if version == "2.9.3" else "wide"
         expect(ray, **wanted, **{name: ("too-large",)})
         eventually(lambda: check_count(ray, len(wanted) + 300))

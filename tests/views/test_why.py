@@ -116,6 +116,13 @@ async def test_the_event_of_a_task_that_no_raylet_has_is_not_a_waiting_task(worl
     assert await causes(world) == ["pinned"]
 
 
+async def test_without_task_events_the_owners_name_a_task_with_a_node_affinity(world, full):
+    world.owner(full).waits_for = [Task("id", "train", GPU)]
+    assert (await causes(world), "worker_tasks" in world.calls) == ([], False)
+    full.in_dumps["queued"] = 1
+    assert await causes(world) == ["pinned"]
+
+
 async def test_tasks_without_names_are_counted(world, full):
     full.demands = [Demand(shape({"GPU": 2}), infeasible=10, backlog=20_990)]
     world.task_events[EVENTS] = [Task(str(n), "train", {"GPU": 2}) for n in range(50)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lease_reaper.account.holders_of_rooms import call_actor
-from lease_reaper.model.facts import Actor, actor_in
+from lease_reaper.model.facts import actor_in
 from lease_reaper.model.fit import Request
 from lease_reaper.model.resources import shape
 from lease_reaper.model.rooms import Rooms
@@ -14,9 +14,11 @@ from lease_reaper.model.text import printable
 from lease_reaper.model.waiting import WaitCause, Waiting
 from lease_reaper.model.why.deadlocks import Creator, deadlocked, reason_for
 from lease_reaper.reads.session import Session
+from lease_reaper.runtime import tasks
 
 # With more creators than this, some deadlocks are reported as a full cluster.
 _MOST_CREATORS = 64
+_READS_AT_ONCE = 16
 
 
 class Origin(NamedTuple):
@@ -28,8 +30,8 @@ class Origin(NamedTuple):
 
 
 async def with_deadlocks(
-    session: Session, waiting: Sequence[Waiting], origins: Mapping[str, Origin], rooms: Rooms
-) -> Sequence[Waiting]:
+    session: Session, waiting: list[Waiting], origins: Mapping[str, Origin], rooms: Rooms
+) -> list[Waiting]:
     """Give the cause `deadlock` to the work that has it. `origins` is by the id of the work."""
     by_origin: dict[Origin, list[Waiting]] = defaultdict(list)
     for each in waiting:
@@ -54,22 +56,23 @@ async def with_deadlocks(
 
 
 async def _read_creators(session: Session, origins: Sequence[Origin]) -> dict[Origin, Creator]:
-    bound, creators, of_tasks = session.known_actors.bound, {}, {}
-    actors: dict[str, Actor | None] = {}
-    for origin in origins:
+    bound = session.known_actors.bound
+
+    def actor_id(origin: Origin) -> str | None:
         known = bound.get(origin.worker_id or "")
-        actor_id = origin.actor_id or (known and known.id) or actor_in(origin.task_id or "")
-        if actor_id and actor_id not in actors and len(actors) < _MOST_CREATORS:
-            actors[actor_id] = await session.ray.actor(actor_id)
-        if not actor_id:
-            # A driver holds nothing. Its task's id has only `f`s before the id of its job.
-            if (origin.task_id or "")[:-8].strip("f"):
-                of_tasks[origin] = origin.task_id
-        elif (x := actors.get(actor_id)) and x.worker_id in bound and x.node_id:
-            creators[origin] = Creator(x.id, call_actor(x), x.node_id, shape(x.resources))
-    running = {task.id: task for task in await session.ray.tasks("RUNNING")} if of_tasks else {}
-    for origin, task_id in of_tasks.items():
-        if (task := running.get(task_id or "")) and task.node_id:
-            who = f"task {printable(task.name, 40)}"
-            creators[origin] = Creator(task.id, who, task.node_id, shape(task.resources))
-    return creators
+        return origin.actor_id or (known.id if known else actor_in(origin.task_id or ""))
+
+    ids = sorted(set(filter(None, map(actor_id, origins))))[:_MOST_CREATORS]
+    by_id = {
+        x.id: Creator(x.id, call_actor(x), x.node_id, shape(x.resources))
+        for x in await tasks.for_each(ids, session.ray.actor, _READS_AT_ONCE)
+        if x and x.node_id and x.worker_id in bound
+    }
+    # A driver holds nothing. The id of its task has only `f`s before the id of its job.
+    if any(not actor_id(x) and (x.task_id or "")[:-8].strip("f") for x in origins):
+        by_id |= {
+            x.id: Creator(x.id, f"task {printable(x.name, 40)}", x.node_id, shape(x.resources))
+            for x in await session.ray.tasks("RUNNING")
+            if x.node_id
+        }
+    return {x: by_id[key] for x in origins if (key := actor_id(x) or x.task_id or "") in by_id}

@@ -96,12 +96,12 @@ class _Reader:
         actors = await self._ray.waiting_actors()
         in_loads = any(load.demands for load in loads.values())
         # A task with a node affinity is in no load. It shows only in a count in its node's dump.
-        in_dumps = fetch_dumps or any(dump.queued for dump in session.known_dumps.values())
+        in_dumps = any(dump.queued for dump in session.known_dumps.values())
         is_queued = actors or in_loads or in_dumps
-        events = await self._ray.tasks("PENDING_NODE_ASSIGNMENT") if is_queued else ()
-        if not (
-            actors or in_loads or events or loads.waiting_groups or session.known_actors.unready
-        ):
+        events = (
+            await self._ray.tasks("PENDING_NODE_ASSIGNMENT") if is_queued or fetch_dumps else ()
+        )
+        if not (is_queued or events or loads.waiting_groups or session.known_actors.unready):
             return WaitingWork()
         self._nodes = await session.nodes.recent()
         actors = await self._confirm_unreported(actors)
@@ -125,9 +125,9 @@ class _Reader:
             self._add_group(group, queues.of_group(group))
         self._add_actors(actors, events, queues)
         await self._add_tasks(actors, [x for x in events if not x.actor_id], queues)
+        self._waiting = await with_deadlocks(session, self._waiting, self._origins, queues.rooms)
         await self._explain_missing_groups(queues.rooms)
-        waiting = await with_deadlocks(session, self._waiting, self._origins, queues.rooms)
-        return WaitingWork(waiting, queues.rooms, +self._not_listed)
+        return WaitingWork(self._waiting, queues.rooms, +self._not_listed)
 
     async def _confirm_unreported(self, actors: Sequence[Actor]) -> Sequence[Actor]:
         """An actor that is missing from its node's load may only be newer. So ask the raylet."""
@@ -233,19 +233,19 @@ class _Reader:
     async def _explain_missing_groups(self, rooms: Rooms) -> None:
         """Work for a placement group that is on no node waits for the group itself."""
         groups = {x.id: x for x in self._waiting if x.type is Type.PLACEMENT_GROUP}
-        reasons: dict[str, tuple[WaitCause, str] | None] = {}
+        fates: dict[str, tuple[WaitCause, str] | None] = {}
         for at, each in enumerate(self._waiting):
             if each.cause is not WaitCause.BUNDLE_TOO_SMALL or not (key := each.request.group_id):
                 continue
+            why: tuple[WaitCause, str] | None
             if group := groups.get(key):
-                reason = (
-                    f"its placement group {printable(group.name, 60)} is not placed: {group.reason}"
-                )
-                reasons[key] = WaitCause.GROUP_NOT_PLACED, reason
-            elif key not in reasons:
-                may_read = len(reasons.keys() - groups.keys()) < _MOST_EXTRA_READS
-                reasons[key] = await self._fate_of(key, rooms) if may_read else _GROUP_NOT_READ
-            if why := reasons[key]:
+                its = f"its placement group {printable(group.name, 60)}"
+                why = WaitCause.GROUP_NOT_PLACED, f"{its} is not placed: {group.reason}"
+            else:
+                if key not in fates and len(fates) < _MOST_EXTRA_READS:
+                    fates[key] = await self._fate_of(key, rooms)
+                why = fates.get(key, _GROUP_NOT_READ)
+            if why:
                 self._waiting[at] = replace(each, cause=why[0], reason=why[1], verdicts=())
 
     async def _fate_of(self, group_id: str, rooms: Rooms) -> tuple[WaitCause, str] | None:

@@ -1,7 +1,7 @@
 """Puts names to the tasks in the raylets' queues, and counts those that Ray does not name."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -34,34 +34,54 @@ async def read_tasks(
     pinned_actors: Mapping[str | None, int],
 ) -> WaitingTasks:
     """`actors` are those that have a request in a load. `pinned_actors` counts by node."""
+    hidden = [x for x in queues.rooms.by_id if queues.hidden_on(x) > pinned_actors.get(x, 0)]
     named, queued = _by_part(events), _queued_for_tasks(queues, actors)
+    unreported = {x: each for x, each in named.items() if x not in queues.demands and hidden}
+    if unreported:
+        # Task events come late and can be lost. So only those count that a dump has counted too.
+        age = clock.now() - max(session.known_dumps[key].written for key in hidden)
+        before = clock.wall_time() - age
+        unreported = {
+            x: [y for y in each if (y.since or 0) < before] for x, each in unreported.items()
+        }
+
     unnamed = {part for part, number in queued.items() if number > len(named.get(part, ()))}
-    nodes = await session.nodes.recent()
     where = {room.id for part in unnamed for room, _ in queues.demands[part]}
+    nodes = await session.nodes.recent()
+    outlived = {
+        key for key in {*where, *hidden} if key in nodes and session.outlived_a_gcs(nodes[key])
+    }
     # After a failover, a request without a name may be stale, with nobody behind it.
-    may_be_stale = any(key in nodes and session.outlived_a_gcs(nodes[key]) for key in where)
-    if may_be_stale:
+    may_be_stale = bool(where & outlived)
+    # A failover wipes the task events, and an old Ray cannot list them.
+    lacks_events = not unreported and any(
+        (key in outlived or not events) and queues.is_unchanged(key) for key in hidden
+    )
+    if may_be_stale or lacks_events:
         known = {task.id for task in events}
         owned = (await owners.ask_what_waits(session, fresh=False)).waiting
         for part, tasks in _by_part(x for x in owned if x.id not in known).items():
-            named[part] += tasks if part in unnamed else ()
+            if part in unnamed:
+                named[part] += tasks
+            elif hidden and part not in queues.demands:
+                unreported.setdefault(part, []).extend(tasks)
 
-    found, not_listed, numbers = [], Counter[Shape](), count()
+    alike = [(queues.of_unreported_task(x, hidden), each) for x, each in unreported.items() if each]
+    not_listed, numbers = Counter[Shape](), count()
     for part, places in queues.demands.items():
-        tasks, backlog = named.pop(part, []), sum(demand.backlog for _, demand in places)
+        tasks, backlog = named[part], sum(demand.backlog for _, demand in places)
+        missing = queued[part] + backlog - len(tasks)
         if part in unnamed and not may_be_stale:
-            missing = min(queued[part] + backlog - len(tasks), _MOST_UNNAMED)
-            tasks += [
-                Task(f"request {n}", "unknown", part.resources) for n in islice(numbers, missing)
-            ]
+            new = list(islice(numbers, max(min(missing, _MOST_UNNAMED), 0)))
+            tasks += [Task(f"request {n}", "unknown", part.resources) for n in new]
+            missing -= len(new)
         if backlog:
-            not_listed[frozenset(part.amounts)] += max(queued[part] + backlog - len(tasks), 0)
+            not_listed[frozenset(part.amounts)] += max(missing, 0)
         if tasks:
             latest = max(task.since or 0 for task in tasks)
-            found.append(
-                (queues.of_task(part, clock.wall_time() - latest if latest else None), tasks)
-            )
-    return WaitingTasks([*found, *_unreported(session, queues, named, pinned_actors)], not_listed)
+            waited = clock.wall_time() - latest if latest else None
+            alike.append((queues.of_task(part, waited), tasks))
+    return WaitingTasks(alike, not_listed)
 
 
 def _by_part(tasks: Iterable[Task]) -> dict[Part, list[Task]]:
@@ -92,20 +112,3 @@ def _queued_for_tasks(queues: Queues, actors: Sequence[Actor]) -> Counter[Part]:
             for key, number in queued_beyond(shapes, wanted[selectors]).items()
         }
     )
-
-
-def _unreported(
-    session: Session,
-    queues: Queues,
-    tasks: Mapping[Part, Sequence[Task]],
-    pinned_actors: Mapping[str | None, int],
-) -> Iterator[tuple[Explanation, Sequence[Task]]]:
-    """Task events come late and can be lost. So a dump must count requests that no load has."""
-    known = session.known_dumps.keys() & queues.rooms.by_id.keys() if tasks else ()
-    node_ids = [key for key in known if queues.hidden_on(key) > pinned_actors.get(key, 0)]
-    if not node_ids:
-        return
-    age = clock.now() - max(session.known_dumps[key].written for key in node_ids)
-    for part, each in tasks.items():
-        if older := [x for x in each if x.since and x.since < clock.wall_time() - age]:
-            yield queues.of_unreported_task(part, node_ids), older

@@ -101,8 +101,8 @@ async def _read_misfits(session: Session) -> _Misfits:
 
 
 def _asking_for(subject: str, waiting: WaitingWork) -> tuple[Waiting, ...]:
-    alike = waiting.matching(lambda request: _subject(request) == subject)
-    return tuple(x for x in alike if x.cause in _CAUSES or x.cause == WaitCause.DEADLOCK)
+    causes = {*_CAUSES, WaitCause.DEADLOCK}
+    return waiting.matching(lambda x: _subject(x) == subject, only=lambda x: x.cause in causes)
 
 
 def _subject(request: Request) -> str:

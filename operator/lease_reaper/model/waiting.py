@@ -152,10 +152,12 @@ class WaitingWork:
         rest = {key: n for key, n in self.not_listed.items() if key not in more}
         return WaitingWork(listed[0], self.rooms, more), WaitingWork(listed[1], self.rooms, rest)
 
-    def matching(self, is_wanted: Callable[[Request], bool]) -> tuple[Waiting, ...]:
-        """The work whose request passes a test, as far as a finding names it."""
+    def matching(
+        self, is_wanted: Callable[[Request], bool], only: Callable[[Waiting], bool] = bool
+    ) -> tuple[Waiting, ...]:
+        """The work that passes both tests, as far as a finding names it."""
         found = (x for request, each in self.by_request.items() if is_wanted(request) for x in each)
-        return tuple(nsmallest(MOST_BLOCKED, found, key=longest_first))
+        return tuple(nsmallest(MOST_BLOCKED, filter(only, found), key=longest_first))
 
     def blocked_by(
         self, held: Resources, room: Room, held_by_others: Resources
@@ -178,7 +180,7 @@ class WaitingWork:
                 return False
             return any(map(is_blocked, request.units))
 
-        return tuple(each for each in self.matching(is_wanted) if each.needs_room)
+        return self.matching(is_wanted, only=lambda each: each.needs_room)
 
     def with_room_on(self, room: Room) -> tuple[Waiting, ...]:
         """The actors and tasks that a node has the resources for, and that wait all the same."""

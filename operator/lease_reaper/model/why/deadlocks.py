@@ -46,7 +46,7 @@ def reason_for(creator: Creator) -> str:
     held = printable(describe(_kept(creator)), 70)
     return (
         f"it is in a deadlock: its creator, {creator.who}, holds {held}, "
-        "and it cannot start until that creator, or another that also waits, ends"
+        "and the present nodes have no room until it or another waiting creator ends"
     )
 
 

@@ -114,6 +114,11 @@ class Queues:
         dump, load = self._dumps.get(node_id), self.loads.get(node_id, Load())
         return max(dump.queued - dump.starting - sum(load.queued.values()), 0) if dump else 0
 
+    def is_unchanged(self, node_id: str) -> bool:
+        """Whether the node has as much free as in its dump, and so probably the same queue."""
+        then, now = self._dumps[node_id].free, self.rooms.by_id[node_id].free
+        return shape(without_memory(then)) == shape(without_memory(now))
+
     def _grants(self, actor: Actor, room: Room) -> int:
         """How many such actors had their resources and no worker yet, by the node's dump."""
         if not (dump := self._dumps.get(room.id)):

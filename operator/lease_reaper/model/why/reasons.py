@@ -104,6 +104,8 @@ class Explainer:
         if request.group_id:
             return self._inside_a_group(request)
         if never := misfit(request, self.rooms.emptied):
+            # Saying what exists instead takes a look at every node.
+            self.rooms.effort += len(self.rooms) // 4
             part, why = why_never(request, never, self.rooms.emptied)
             return Explanation(request, *why, self._verdicts(request, part), needs_room=False)
         return Explanation(request, *self._not_now(request, now), self._verdicts(request, now.part))

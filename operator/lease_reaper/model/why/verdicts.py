@@ -38,9 +38,10 @@ Holders = Callable[[Room], Sequence[Held]]
 
 def listed(words: Iterable[str], most: int = _MOST_NAMES) -> str:
     """Such as "a, b and c", or "a, b, c and 4 more"."""
-    shown = [printable(word, 70) for word in words]
+    shown = list(words)
     if len(shown) > most + 1:
         shown[most:] = [f"{len(shown) - most} more"]
+    shown = [printable(word, 70) for word in shown]
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
