@@ -17,6 +17,7 @@ from tests.support.waiting import until
 
 PRELUDE = """
 import time
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import (
     In,
     NodeAffinitySchedulingStrategy as On,
@@ -56,8 +57,12 @@ def clear():
         ray.cancel(tasks.pop(), force=True)
     while actors:
         ray.kill(actors.popitem()[1])
-    while groups:
-        ray.util.remove_placement_group(groups.popitem()[1])
+    groups.clear()
+    # A group outlives the actor that made it.
+    for key, row in ray.util.placement_group_table().items():
+        if row["state"] != "REMOVED":
+            group_id = ray.PlacementGroupID.from_hex(key)
+            ray.util.remove_placement_group(PlacementGroup(group_id))
 """
 
 
