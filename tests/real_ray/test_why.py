@@ -109,7 +109,7 @@ def test_each_way_of_asking_gets_its_own_cause_beside_four_free_gpus(ray):
         name: each["reason"] for name, each in found.items() if name != "licensed"
     }
     assert "node affinity for node-a" in run(ray, "why", "rollout").stdout
-    assert "does not wait" in run(ray, "why", "trainer").stdout
+    assert "Not waiting: actor trainer" in run(ray, "why", "trainer").stdout
     assert run(ray, "why", "nobody").returncode == 1
 
     _, scanned = product.scan(ray.cluster)

@@ -138,7 +138,7 @@ async def test_a_name_finds_waiting_work_by_its_job_and_says_so_of_work_that_run
     allocation = await read(world)
     assert "job raysubmit_1, user alice" in printed(allocation, "Model")
     assert [x.name for x in answer_for(allocation, "raysubmit_1").waiting] == ["Model", "licensed"]
-    assert "does not wait" in " ".join(printed(allocation, "model").split())
+    assert printed(allocation, "model").startswith("Not waiting: actor model")
     assert printed(allocation, "full").startswith("full has 1 of 1 GPU in use.")
     assert [x.name for x in answer_for(allocation, "full").waiting] == ["Model"]
     assert not answer_for(allocation, "mod").is_found

@@ -127,7 +127,7 @@ def _lines(answer: Answer, now: float) -> Iterator[Text]:
         yield from _node(each, resource, now)
     for each, holder in answer.running[:_MOST_LINES]:
         where = f"on {each.node.pod or each.node.address}"
-        yield indented(f"{_holder(holder, resource, now)} {where}, and does not wait.", 0)
+        yield indented(f"Not waiting: {_holder(holder, resource, now)} {where}.", 0)
     if rest := answer.running[_MOST_LINES:]:
         yield Text(f"And {counted(len(rest), 'more holder')}. --output json has them all.")
 
@@ -173,5 +173,5 @@ def _node(each: NodeAllocation, resource: str, now: float) -> Iterator[Text]:
 def _holder(holder: Holder, resource: str, now: float) -> str:
     age = f" for {duration(now - holder.since)}" if holder.since else ""
     owner = f" ({whose(holder).removeprefix(', ')})" if whose(holder) else ""
-    name = f"{holder.type.value.capitalize()} {printable(display_name(holder), 60)}{owner}"
+    name = f"{holder.type} {printable(display_name(holder), 60)}{owner}"
     return f"{name} has held {number(holder.amount)} {resource}{age}"
