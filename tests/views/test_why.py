@@ -17,6 +17,7 @@ from lease_reaper.model.waiting import Type, Waiting
 from lease_reaper.views import table
 from lease_reaper.views.why import answer_document, answer_for, print_answer
 from tests.scanner.test_advice import sized, wait
+from tests.support import product
 from tests.support.model import GPU
 from tests.views.test_gpus import actor, read
 from tests.views.test_odd_names import ODD
@@ -128,7 +129,7 @@ async def test_tasks_without_names_are_counted(world, full):
     world.task_events[EVENTS] = [Task(str(n), "train", {"GPU": 2}) for n in range(50)]
     allocation = await read(world)
     assert answer_document(answer_for(allocation, None))["waiting_count"] == 21_000
-    assert "And 20950 more tasks that Ray does not name." in printed(allocation)
+    assert "And 20950 more, which are counted but not listed." in printed(allocation)
 
 
 async def test_a_name_finds_waiting_work_by_its_job_and_says_so_of_work_that_runs(world, full):
@@ -179,6 +180,7 @@ def test_an_allocation_from_a_stored_report_is_enough_for_pods_and_for_waiting_w
     assert "Why it stays (min-replicas): minReplicas is 1" in printed(allocation, "idle")
     assert "rollout" in printed(allocation, "new-1")
     assert not answer_for(allocation, "new").is_found
+    assert "GpuReport, which is 90s old" in printed(replace(allocation, reported_at=-90), "idle")
 
 
 def test_two_serve_applications_with_a_deployment_of_one_name_get_two_rows():
@@ -199,3 +201,16 @@ async def test_a_leak_blocks_no_work_that_is_pinned_elsewhere_or_is_starting(wor
     leaking.demands = [Demand(shape({"GPU": 0.5}))]
     [finding] = [x for x in (await world.run(60)).findings if not x.kind.is_advice]
     assert [(x.name, x.since_is_first_seen) for x in finding.blocks] == [("blocked", True)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fault"),
+    [
+        (["--address", "127.0.0.1:1", "raycluster/a", "trainer"], "each name a cluster"),
+        (["--address", "127.0.0.1:1", " "], "NAME is empty"),
+        (["--address", "127.0.0.1:1", "trainer"], "127.0.0.1:1"),
+    ],
+)
+def test_bad_arguments_or_an_absent_gcs_get_one_error_and_no_answer(arguments, fault):
+    done = product.run("why", *arguments)
+    assert (done.returncode, done.stdout, fault in done.stderr) == (2, "", True)

@@ -43,6 +43,7 @@ _NO_ROOM = {
     WaitCause.DEVICES_SHARED,
     WaitCause.STARVED,
     WaitCause.REPLICA_LIMIT,
+    WaitCause.DEADLOCK,
 }
 _NO_NODE = {
     WaitCause.TOO_LARGE,

@@ -25,7 +25,7 @@ def run(settings: Settings, where: wiring.Where, resource: str, name: str | None
     answer = answer_for(allocation, name)
     if output == "json":
         print(json.dumps(answer_document(answer), indent=2))
-    elif allocation.nodes or allocation.other_resources:
+    elif allocation.complete or allocation.nodes or allocation.other_resources or answer.waiting:
         print_answer(answer, table.console(narrow=True), clock.wall_time())
     unread = [sentences.not_inspected(x.node, x.error) for x in allocation.nodes if x.error]
     print_faults([*map(str, allocation.errors), *unread])

@@ -17,10 +17,10 @@ from lease_reaper.account.holders import Allocation, Holder, NodeAllocation
 from lease_reaper.model.rays_own import Manager
 from lease_reaper.model.resources import number
 from lease_reaper.model.text import counted, duration, printable, short
-from lease_reaper.model.waiting import Type, Waiting
+from lease_reaper.model.waiting import Type
 from lease_reaper.views import allocation_use
 from lease_reaper.views.keepers import keeper_lines, notice_lines
-from lease_reaper.views.waiting_table import brief_lines
+from lease_reaper.views.waiting_table import brief_lines, display_name
 
 MOST_NODES = 12
 _MAX_HOLDERS, _MAX_INSIDE, _MAX_DEVICES = 8, 4, 16
@@ -147,7 +147,7 @@ def _holders(holders: Sequence[Holder], now: float, *, inside: bool) -> Iterator
     def row_key(x: Holder) -> tuple[object, ...]:
         own = x.id if x.inside or x.type is Type.LEAK else None
         trouble = not x.has_a_leak, allocation_use.rank(x.use), not x.may_be_forgotten
-        return *trouble, x.type, _name(x), x.job_id or "", x.starting, own or ""
+        return *trouble, x.type, display_name(x), x.job_id or "", x.starting, own or ""
 
     rows = [list(alike) for _, alike in groupby(sorted(holders, key=row_key), row_key)]
     most = _MAX_INSIDE if inside else _MAX_HOLDERS
@@ -184,21 +184,14 @@ def _row(holder: Holder, count: int, now: float, *, inside: bool) -> Text:
     is_empty = holder.type is Type.PLACEMENT_GROUP and not holder.inside
     row = Text(f"  {number(holder.amount):>5} ")
     row.append(f"{word:<8} ", colour)
-    row.append(_cell(_name(holder), 19 if is_measured else 23, " (empty)" * is_empty + times) + " ")
+    suffix = " (empty)" * is_empty + times
+    row.append(_cell(display_name(holder), 19 if is_measured else 23, suffix) + " ")
     row.append(_cell(_ranges(holder.devices), 6 if is_measured else 8) + " ", "dim")
     row.append(f"{about} {age:<4} ", "yellow" if holder.may_be_forgotten else "")
     if is_measured and not (inside or holder.kind or holder.starting):
         row.append(allocation_use.use_cell(holder.use))
     row.rstrip()
     return row
-
-
-def _name(each: Holder | Waiting) -> str:
-    if not each.deployment:
-        return each.name
-    # Serve calls an application `default` unless it is given a name.
-    application = f" ({each.application})" if each.application not in (None, "default") else ""
-    return f"Serve {each.deployment}{application}"
 
 
 def _cell(text: str, width: int, suffix: str = "") -> str:

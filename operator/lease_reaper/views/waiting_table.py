@@ -6,7 +6,7 @@ from rich.text import Text
 
 from lease_reaper.account.holders import Holder
 from lease_reaper.model.resources import describe
-from lease_reaper.model.text import counted, duration, printable
+from lease_reaper.model.text import duration, printable
 from lease_reaper.model.waiting import NodeVerdict, Type, Waiting
 from lease_reaper.model.why.cures import CURES
 from lease_reaper.views.keepers import wrapped
@@ -103,4 +103,4 @@ def _verdict(verdict: NodeVerdict) -> Text:
 
 def _not_listed(count: int, indent: int) -> Iterator[Text]:
     if count:
-        yield indented(f"And {counted(count, 'more task')} that Ray does not name.", indent)
+        yield indented(f"And {count} more, which are counted but not listed.", indent)

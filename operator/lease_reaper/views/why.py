@@ -15,7 +15,13 @@ from lease_reaper.model.resources import number
 from lease_reaper.model.text import counted, duration, printable
 from lease_reaper.model.waiting import Waiting, longest_first
 from lease_reaper.views.allocation_document import holder_document, node_document
-from lease_reaper.views.documents import SCHEMA, Document, error_document, waiting_document
+from lease_reaper.views.documents import (
+    SCHEMA,
+    Document,
+    error_document,
+    timestamp,
+    waiting_document,
+)
 from lease_reaper.views.keepers import keeper_sentence
 from lease_reaper.views.waiting_table import (
     WIDTH,
@@ -93,6 +99,7 @@ def answer_document(answer: Answer) -> Document:
         "schema": SCHEMA,
         "complete": allocation.complete,
         "error": error_document(next(iter(errors), None)),
+        "reported_at": timestamp(allocation.reported_at) if allocation.reported_at else None,
         "name": answer.name,
         "found": answer.is_found,
         "waiting": [
@@ -145,9 +152,10 @@ def _lines(answer: Answer, now: float) -> Iterator[Text]:
             0,
         )
     if answer.name and unnamed and not answer.nodes:
-        yield Text(
-            f"The cluster also has {counted(unnamed, 'waiting task')} that Ray does not name."
-        )
+        yield Text(f"The list of waiting work is cut, and {unnamed} more were not searched.")
+    if answer.name and allocation.reported_at:
+        age = duration(now - allocation.reported_at)
+        yield Text(f"\nThis is from the operator's GpuReport, which is {age} old.", "yellow")
     for notice in answer.notices:
         yield Text()
         yield indented(notice, 0, "yellow")
