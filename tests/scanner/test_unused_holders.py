@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from lease_reaper.account.holders import Holder
+from lease_reaper.account.holders import Allocation, Holder, NodeAllocation
 from lease_reaper.account.last_use import last_work
+from lease_reaper.kinds.forgotten_actor import ForgottenActor
 from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.facts import Actor, ActorState, PlacementGroup
 from lease_reaper.model.jobs import Job
 from lease_reaper.model.last_use import LastUse, RecordedTask, TaskRecord
 from lease_reaper.model.rays_own import Manager, RaysOwn
+from lease_reaper.model.use import Use, UseState
 from lease_reaper.model.waiting import Type
 from lease_reaper.runtime import clock
 from tests.scanner.test_advice import advice, named, sized, wait
@@ -74,6 +76,18 @@ class TestForgottenActor:
         actor.become(tasks_running=0)
         assert await advice(world, 650) == []
         assert len(await advice(world, 120)) == 1
+
+    async def test_an_actor_without_calls_gets_no_advice_while_its_gpu_works(self, world, gpu_node):
+        def account():
+            holder = Holder(Type.ACTOR, "trainer", 1, id=actor.says.actor_id, use=Use(state))
+            return Allocation("GPU", [NodeAllocation(gpu_node.node, 1, 0, 0, [holder])])
+
+        actor, state = detached(world, sized(gpu_node, GPU=1, CPU=4)), UseState.BUSY
+        world.kinds = [ForgottenActor(account)]
+        wait(world, gpu_node, "urgent")
+        assert await advice(world) == []
+        state = UseState.IDLE
+        assert len(await advice(world)) == 1
 
     async def test_short_calls_that_ray_does_not_record_keep_the_advice_away(self, world, gpu_node):
         actor = detached(world, sized(gpu_node, GPU=1, CPU=4))

@@ -3,6 +3,7 @@
 from lease_reaper.account.holders import Allocation
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.controller.policy import AnnotationPolicy
+from lease_reaper.kinds.forgotten_actor import ForgottenActor
 from lease_reaper.kinds.idle_gpu import IdleGpu, LatestAccount
 from lease_reaper.kinds.kind import Kind
 from lease_reaper.kinds.registry import remote_kinds
@@ -11,13 +12,14 @@ from lease_reaper.runtime import clock
 
 
 def operator_kinds(latest_account: LatestAccount, policy: AnnotationPolicy) -> list[Kind]:
-    """The remote kinds, with `idle-gpu` fed by the cluster's account unless it is exempt."""
+    """The remote kinds. Those that need to know whether a GPU works get the cluster's account."""
 
     def unless_exempt() -> Allocation | None:
         is_exempt = clock.wall_time() < policy.annotations.idle_exempt_until
         return None if is_exempt else latest_account()
 
-    own = {each.name: each for each in (_WhereNoSidecarRuns(), IdleGpu(unless_exempt))}
+    replaced = (_WhereNoSidecarRuns(), IdleGpu(unless_exempt), ForgottenActor(latest_account))
+    own = {each.name: each for each in replaced}
     return [own.get(each.name, each) for each in remote_kinds()]
 
 

@@ -11,6 +11,7 @@ from lease_reaper.account.rays_own import read_rays_own
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.account.waiting import waiting_work
 from lease_reaper.kinds import losses
+from lease_reaper.kinds.idle_gpu import LatestAccount
 from lease_reaper.kinds.kind import Advice, AdviceKind, Earlier
 from lease_reaper.kinds.loads import shared_loads
 from lease_reaper.kinds.verdicts import Evidence
@@ -20,6 +21,7 @@ from lease_reaper.model.jobs import whose
 from lease_reaper.model.rays_own import manager_by_class
 from lease_reaper.model.resources import Resources, accelerators, added, describe, plain
 from lease_reaper.model.text import duration, printable
+from lease_reaper.model.use import UseState
 from lease_reaper.model.waiting import Waiting, WaitingWork
 from lease_reaper.reads.session import Session
 
@@ -36,13 +38,17 @@ class ForgottenActor(AdviceKind):
     name = "forgotten-actor"
     event_reason = "WorkBlocked"
 
+    def __init__(self, latest_account: LatestAccount = lambda: None) -> None:
+        """The account, if there is one, says which actors' GPUs are working."""
+        self._latest_account = latest_account
+
     async def subjects(self, snapshot: NodeSnapshot) -> list[str]:
-        return list(await _unused_actors(snapshot))
+        return list(await self._unused_actors(snapshot))
 
     async def advise(
         self, snapshot: NodeSnapshot, subject: str, earlier: Earlier | None
     ) -> Advice | None:
-        unused = await _unused_actors(snapshot)
+        unused = await self._unused_actors(snapshot)
         if subject not in unused:
             return None
         actor, lease, seconds = unused[subject]
@@ -77,9 +83,18 @@ class ForgottenActor(AdviceKind):
         others = evidence.details.get("held_by_other_unused_actors")
         return _blocked_by(held, others if isinstance(others, dict) else {}, snapshot, waiting)
 
+    async def _unused_actors(self, snapshot: NodeSnapshot) -> Mapping[str, _Unused]:
+        """An actor that has no calls can still work, in a thread of its own."""
+        uncalled = await _uncalled_actors(snapshot)
+        account = self._latest_account() if uncalled else None
+        here = (x for x in (account.nodes if account else ()) if x.node.id == snapshot.node.id)
+        holders = (x for node in here for holder in node.holders for x in (holder, *holder.inside))
+        working = {holder.id for holder in holders if holder.use.state is UseState.BUSY}
+        return {key: each for key, each in uncalled.items() if each.actor.id not in working}
 
-async def _unused_actors(snapshot: NodeSnapshot) -> Mapping[str, _Unused]:
-    """The node's unused detached actors that hold accelerators, by the subjects of their leases."""
+
+async def _uncalled_actors(snapshot: NodeSnapshot) -> Mapping[str, _Unused]:
+    """The node's detached actors that hold accelerators and have had no call, by their leases."""
 
     async def find() -> dict[str, _Unused]:
         session = snapshot.session
