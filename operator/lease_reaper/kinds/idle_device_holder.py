@@ -4,15 +4,13 @@ This is advice, because Ray may give the worker another task at any moment, and 
 objects that a job needs.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from lease_reaper.account.snapshot import NodeSnapshot
-from lease_reaper.kinds import losses
 from lease_reaper.kinds.kind import Advice, AdviceKind, Earlier, Scope
 from lease_reaper.kinds.processes import is_dropped, process_details, processes_of, unleased_workers
 from lease_reaper.model.facts import WorkerStats
 from lease_reaper.model.graces import Graces
-from lease_reaper.model.jobs import Job, whose
 from lease_reaper.model.text import duration
 from lease_reaper.processes.table import Process
 
@@ -37,21 +35,16 @@ class IdleDeviceHolder(AdviceKind):
             return None
         row = await snapshot.find_worker_row(worker_id)
         worker = await snapshot.worker_stats(worker_id) if row and not row.dead else None
-        jobs = await losses.read_jobs(snapshot) if worker and worker.job_id else {}
-        return advice_on(process, worker, devices, snapshot.graces, jobs)
+        return advice_on(process, worker, devices, snapshot.graces)
 
 
 def advice_on(
-    process: Process,
-    worker: WorkerStats | None,
-    devices: Sequence[str],
-    graces: Graces,
-    jobs: Mapping[str, Job] | None = None,
+    process: Process, worker: WorkerStats | None, devices: Sequence[str], graces: Graces
 ) -> Advice | None:
     """A dump leaves out tasks that wait in `ray.get`, so the worker must say that it is idle."""
     if worker is None or worker.is_at_work:
         return None
-    owner = f" of {whose(worker.job_id, jobs or {})}" if worker.job_id else ""
+    owner = f" of job {worker.job_id}" if worker.job_id else ""
     return Advice(
         reason=f"Pooled worker pid {process.pid}{owner} has no lease, yet has held "
         f"{', '.join(devices)} open for at least {duration(graces.process)}, and may hold its "
