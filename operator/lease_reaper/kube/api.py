@@ -110,6 +110,12 @@ class Login:
             raise UsageError(f"{fault} Check {source} with: kubectl config view") from None
         return configuration
 
+    def context_name(self) -> str | None:
+        """The context that is in use now. None in a pod, which has no kubeconfig."""
+        if self._is_in_cluster or self.context:
+            return self.context
+        return str(config.list_kube_config_contexts(self._file)[1]["name"])  # type: ignore[no-untyped-call]
+
     def namespace(self) -> str:
         """The default namespace: that of the pod, or of the kubeconfig's context."""
         if self._is_in_cluster:
