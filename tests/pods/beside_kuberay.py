@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.pods.ray_pods import with_limits
 from tests.pods.release import injected, install, operator_pods
 from tests.support.kuberay import ray_object
 from tests.support.waiting import until
@@ -19,17 +20,12 @@ OWNERS = {
 @pytest.mark.parametrize("kind", OWNERS)
 def test_an_owner_with_redis_the_autoscaler_and_the_sidecar(kube, start_ray, redis, kind):
     def owned(body):
-        spec = body["spec"]
+        spec = with_limits(body["spec"])
         spec["gcsFaultToleranceOptions"] = {"redisAddress": redis}
         spec |= {"enableInTreeAutoscaling": True, "autoscalerOptions": {"version": "v2"}}
         for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
             [container] = group["template"]["spec"]["containers"]
             container["env"] = [e for e in container["env"] if "gcs_storage" not in e["name"]]
-            # The autoscaler works out a group's size from its limits.
-            container["resources"] = {
-                "requests": {"cpu": "10m", "memory": "100Mi"},
-                "limits": {"cpu": "2", "memory": "4Gi"},
-            }
         return injected(ray_object(kind, body["metadata"]["name"], OWNERS[kind](spec)))
 
     install(kube)

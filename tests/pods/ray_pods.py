@@ -51,6 +51,19 @@ def manifest(name, store, annotations=None):
     return kuberay.ray_object("RayCluster", name, spec, annotations=annotations)
 
 
+def with_limits(spec, gpus=0):
+    """Give a cluster's pods limits, from which the autoscaler works out a group's size."""
+    for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
+        limits = {"cpu": "2", "memory": "4Gi"}
+        limits |= {"nvidia.com/gpu": str(gpus)} if gpus and "groupName" in group else {}
+        requests = {"cpu": "10m", "memory": "100Mi"}
+        group["template"]["spec"]["containers"][0]["resources"] = {
+            "requests": requests,
+            "limits": limits,
+        }
+    return spec
+
+
 def container_id(pod, name):
     statuses = pod["status"].get("containerStatuses", [])
     status = next((each for each in statuses if each["name"] == name), {})

@@ -182,7 +182,7 @@ def test_21000_waiting_tasks_are_counted_and_the_cut_list_says_so(ray):
         gpus = json.loads(run(ray, "gpus", "--output", "json").stdout)
         assert (gpus["waiting_count"], len(gpus["waiting"]) < 21000) == (21000, True)
         assert "21000 waiting" in run(ray, "gpus").stdout
-        assert "counted but not listed" in run(ray, "why").stdout
+        assert "that Ray does not name" in run(ray, "why").stdout
 
     eventually(check)
     # Cancelling the tasks one by one takes minutes.

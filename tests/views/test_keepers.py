@@ -133,7 +133,7 @@ async def test_a_gpu_bundle_is_a_keeper_only_while_nothing_runs_in_it(world, is_
     [node] = cluster(world, WORKERS)
     _, inside = world.group(node)
     if is_entered:
-        cpu_actor(world, node, {name: x for name, x in inside.items() if "GPU" not in name})
+        cpu_actor(world, node, {name: x for name, x in inside.items() if "bundle" in name})
     assert await causes(world) == [expected]
 
 
