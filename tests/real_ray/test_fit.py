@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from lease_reaper.model.fit import Obstacle, Part, Request, Strategy, fits_on, obstacle
+from lease_reaper.model.fit import Obstacle, Part, Request, Strategy, fits_on, misfit, obstacle
 from lease_reaper.model.labels import any_of, parse_selector
 from lease_reaper.model.resources import REPLICA_LIMIT
 from lease_reaper.model.rooms import Room, Rooms
@@ -115,6 +115,12 @@ class Trial:
         if len(answers) > 1:
             return "a tie"
         [fits] = answers
+        # When a node's devices refuse a bundle, the GCS tries again. Its view of the other nodes
+        # may then still show the failed attempt, so it may choose another node, or the same one.
+        request = Request(tuple(parts), strategy)
+        refused_by = None if fits else misfit(request, Rooms(rooms)).refused_by
+        if refused_by and len(parts) > 1 and strategy is not Strategy.STRICT_PACK:
+            return "a race"
         print(name, fits, strategy, bundles, selectors, rooms)
         self.run(f"group({name!r}, {bundles}, '{strategy}', bundle_label_selector={selectors})")
 

@@ -12,8 +12,10 @@ T4 = {"accelerator_type:T4": 1}
 
 
 def two_pools(cluster):
-    cluster.add("node-a", {"pool": "red"}, f"--memory={2**33}", **T4)
-    cluster.add("node-b", {"pool": "blue"}, f"--memory={2**33}", **T4)
+    # More than the head has, which is all the memory of this machine.
+    memory = f"--memory={800 * 2**30}"
+    cluster.add("node-a", {"pool": "red"}, memory, **T4)
+    cluster.add("node-b", {"pool": "blue"}, memory, **T4)
     cluster.connect()
     return cluster
 
@@ -73,7 +75,7 @@ def ask_for_what_any_ray_can_explain(ray):
         "rollout": ("pinned", "0 of 4 GPU free (actor trainer holds 4 GPU)", "has 4 GPU free"),
         "soft": ("pinned",),
         "h100": ("no-such-accelerator", "H100; they have T4"),
-        "huge": ("too-large", "no node has 900 GiB of memory; the largest has 8 GiB"),
+        "huge": ("too-large", "no node has 900 GiB of memory; the largest has 800 GiB"),
         "licensed": ("no-such-resource", "no node has any licence"),
         "hidden": ("unknown", "does not publish"),
         "vllm": ("no-such-node", "bundle 0 is tied to 10.9.8.7, which is no node's address"),
