@@ -40,7 +40,7 @@ def test_a_wrong_name_or_a_suspended_cluster_gets_one_line(site):
     assert "raycluster/asleep is suspended" in refusal("watch", "RayClusters.ray.io/asleep", *here)
     assert "rayservice/new has no RayCluster" in refusal("gpus", "rayservice/new", *here)
     assert "no running head pod" in refusal("gpus", "rayjob/nightly", *here)
-    assert "Give raycluster/NAME" in refusal("scan", "chat", *here)
+    assert "There is no raycluster/chat" in refusal("scan", "chat", *here)
 
 
 @pytest.mark.parametrize("missing", range(len(RULES)), ids=[x["resources"][0] for x in RULES])
