@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import json
 
-from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.driver import Driver
 from lease_reaper.model.errors import ReadError
 from lease_reaper.raycluster.address import gcs_address
 from lease_reaper.raycluster.client import RayClient, Target
 from lease_reaper.raycluster.credentials import Credentials
 from tests.support.local_ray import QUICK_DUMPS, LeanCluster
+from tests.support.mounted_cluster import MountedCluster
 from tests.support.setup_failures import setting_up
 from tests.support.tiers import program
 from tests.support.waiting import until
@@ -66,7 +66,7 @@ def clear():
 """
 
 
-class _OldCluster(LocalCluster):
+class _OldCluster(MountedCluster):
     """An old GCS keeps its tables in memory, and does not know the store of a new one."""
 
     def _start(self, ip, flags, env):

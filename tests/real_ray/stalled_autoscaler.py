@@ -28,13 +28,23 @@ CONFIG = {
     },
     "auth": {},
     "file_mounts": {},
-    "cluster_synced_files": [],
+    **{
+        key: []
+        for key in (
+            *("cluster_synced_files", "setup_commands", "head_setup_commands"),
+            *("worker_setup_commands", "worker_start_ray_commands"),
+        )
+    },
 }
 
 
 def main(version, address, folder):
     os.environ |= {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+    from ray.autoscaler._private import util
     from ray.autoscaler._private.fake_multi_node import node_provider
+
+    # Ray's wheel lacks this provider's file of defaults.
+    util._get_default_config = lambda _: {}
 
     def never(*_, **__):
         threading.Event().wait()

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.demo.driver import Driver
 from lease_reaper.model.tuning import Tuning
 from lease_reaper.reads.session import Session
 from lease_reaper.scanner.allocation import AllocationReader
 from tests.support import product
 from tests.support.local_ray import old_ray_cluster, ray_cluster
+from tests.support.mounted_cluster import MountedCluster
 from tests.support.waiting import until
 
 PRELUDE = """
@@ -35,7 +35,7 @@ CASES = [
 ]
 
 
-class WithoutMonitor(LocalCluster):
+class WithoutMonitor(MountedCluster):
     """An old Ray without the head's own monitor, which would overwrite an autoscaler's report."""
 
     def _command(self, node):

@@ -150,8 +150,8 @@ def a_group_ends_with_the_restartable_actor_and_the_task_inside(ray):
 
 def a_name_that_has_passed_to_another_actor_ends_nothing(ray):
     def replace_it():
-        ray.end("reused")
-        ray.driver.until("state_of(actors['reused']) == 'DEAD'", "the first actor to end")
+        ray.driver.run("ray.kill(actors.pop('reused'))")
+        ray.driver.until("'reused' not in ray.util.list_named_actors()", "the name to be free")
         pids.append(ray.occupy("reused"))
 
     pids = [ray.occupy("reused")]

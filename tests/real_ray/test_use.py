@@ -6,10 +6,10 @@ import json
 
 import pytest
 
-from lease_reaper.demo.cluster import LocalCluster
 from lease_reaper.model.errors import ReadError
 from tests.real_ray.test_gpus import PRELUDE, gpus
 from tests.support.local_ray import old_ray_cluster, ray_cluster
+from tests.support.mounted_cluster import MountedCluster
 from tests.support.recipes import until_dump
 from tests.support.stand_in_cards import StandInCards, card, sliced_card
 from tests.support.waiting import eventually
@@ -38,7 +38,7 @@ threading.Thread(target=call_often, args=[actors['called']], daemon=True).start(
 
 
 def cluster_of(version, node):
-    return old_ray_cluster(version, node, kind=LocalCluster) if version else ray_cluster(node)
+    return old_ray_cluster(version, node, kind=MountedCluster) if version else ray_cluster(node)
 
 
 @contextlib.contextmanager

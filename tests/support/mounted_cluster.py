@@ -1,6 +1,7 @@
 """A local cluster for the versions of Ray that `LeanCluster` cannot run. It needs root."""
 
 from lease_reaper.demo.cluster import LocalCluster
+from tests.support.tiers import require_root
 
 
 class MountedCluster(LocalCluster):
@@ -10,6 +11,7 @@ class MountedCluster(LocalCluster):
     """
 
     def spawn(self, node, command, **options):
+        require_root("an older Ray")
         shared = self.folder / "ray"
         shared.mkdir(exist_ok=True)
         script = f'mount --bind {node.folder} {shared} && exec "$@"'

@@ -14,7 +14,7 @@ from tests.support import product
 from tests.support.local_ray import old_ray_cluster, ray_cluster
 from tests.support.mounted_cluster import MountedCluster
 from tests.support.setup_failures import setting_up
-from tests.support.tiers import program, require_root
+from tests.support.tiers import program
 from tests.support.waiting import until
 
 # The command as it runs on a laptop, where importing Ray fails.
@@ -43,7 +43,6 @@ def state_of(handle):
 def cluster_with_serve(version, node):
     """A cluster of the oldest or the newest Ray, with Ray's libraries."""
     if version == "2.9.3":
-        require_root("Ray 2.9.3")
         return old_ray_cluster("2.9.3-serve", node, kind=MountedCluster)
     return ray_cluster(node, python=program("Ray Serve", "python", "ray-libraries"))
 
