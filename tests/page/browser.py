@@ -57,6 +57,10 @@ def accessibility_faults(tab):
     return faults + ["it scrolls sideways"] * is_too_wide
 
 
+def open_every_row(tab):
+    tab.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+
+
 def figure(tab, state):
     """The large number in the tile of a state."""
     return tab.locator(f".tiles [data-state={state}] .figure > span:first-child").filter(

@@ -15,7 +15,15 @@ from lease_reaper.page.render import render_file
 from lease_reaper.page.view import View
 from tests.fleet import samples
 from tests.page import fleets
-from tests.page.browser import DESKTOP, PHONE, WALL, accessibility_faults, figure, new_tab
+from tests.page.browser import (
+    DESKTOP,
+    PHONE,
+    WALL,
+    accessibility_faults,
+    figure,
+    new_tab,
+    open_every_row,
+)
 from tests.page.stage import staged
 from tests.support.waiting import until
 
@@ -36,10 +44,6 @@ def query_of(tab):
 
 def cluster_names(tab):
     return tab.locator("#clusters tbody th a")
-
-
-def open_every_row(tab):
-    tab.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
 
 
 @pytest.mark.parametrize(("size", "theme"), [(DESKTOP, "light"), (PHONE, "dark")])
@@ -106,12 +110,17 @@ def test_the_filters_the_search_and_the_sort_are_in_the_address(tab, stage):
     expect(cluster_names(tab)).to_have_text(["embeddings", "ranker"])
     tab.locator("thead").get_by_role("link", name="Free").click()
     expect(cluster_names(tab)).to_have_text(["ranker", "embeddings"])
-    assert query_of(tab) == {"namespace": "search", "q": "erin", "sort": "free"}
+    assert query_of(tab) == {"view": "fleet", "namespace": "search", "q": "erin", "sort": "free"}
 
     tab.goto(f"{stage.link}?team=research&model=H100")
     tab.locator("[data-state=leaked] a").click()
     expect(cluster_names(tab)).to_have_text(["finetune"])
-    assert query_of(tab) == {"team": "research", "model": "H100", "state": "leaked"}
+    assert query_of(tab) == {
+        "view": "fleet",
+        "team": "research",
+        "model": "H100",
+        "state": "leaked",
+    }
 
 
 def test_the_period_the_grouping_and_the_prices_are_in_the_address_and_in_the_csv(tab, stage):

@@ -19,7 +19,7 @@ from lease_reaper.page.snapshot import Scope
 from lease_reaper.page.view import View
 from lease_reaper.reports.cluster_report import fleet_totals
 from lease_reaper.runtime import clock
-from tests.fleet.samples import DAY, HOUR, IDLE, MIDNIGHT, actor, leak, node
+from tests.fleet.samples import DAY, HOUR, IDLE, MIDNIGHT, actor, leak, node, waiting
 from tests.page import fleets
 from tests.views.test_no_harmful_commands import HARMFUL
 
@@ -162,6 +162,33 @@ def test_a_link_to_a_holder_of_a_large_cluster_shows_the_page_that_has_it():
     assert f'<details id="{last}"' not in render(objects, CLUSTER)
     assert re.search(f'<details id="{last}"[^>]* open', render(objects, f"{CLUSTER}&open={last}"))
     assert "49 to 60 of 60 pods" in render(objects, f"{CLUSTER}&page.pods=99")
+
+
+def test_the_counts_of_what_needs_attention_are_of_leaks_and_requests_listed_or_not():
+    findings = [fleets.stale_lease(NOW, "pod", subject=f"{n:056x}") for n in range(2)]
+    requests = {"waiting": [waiting("embed")] * 3, "waiting_not_listed": 4}
+    said = text_of(render(cluster(node(1, [leak([0, 1])]), findings=findings, **requests)))
+    for count in ("7 requests waiting", "Leaks 2", "Blocked work 7", "4 more requests waiting"):
+        assert count in said
+
+
+@pytest.mark.parametrize(
+    ("hours", "expected"),
+    [
+        ({("H100", "idle"): 2}, "6.00"),
+        ({("H100", "idle"): 2, ("L4", "idle"): 1}, "≥ 6.00"),
+        ({("H100", "busy"): 2, ("L4", "busy"): 1}, "0.00"),
+        ({("H100", "busy"): 2, ("L4", "idle"): 1}, "?unknown"),
+        ({("H100", "unmeasured"): 2}, "?unknown"),
+    ],
+)
+def test_an_idle_cost_is_zero_only_if_nothing_was_idle(hours, expected):
+    [record] = fleets.usage_records("team", [], NOW, 1)
+    record["status"]["rows"] = [
+        {"cluster": "ray", "model": model, "state": state, "gpuSeconds": amount * HOUR}
+        for (model, state), amount in hours.items()
+    ]
+    assert f"idle cost {expected} " in text_of(render([record], "view=usage&price.H100=3"))
 
 
 def test_a_day_that_nobody_counted_is_missing_and_not_zero():

@@ -182,7 +182,9 @@ def test_the_files_of_gpus_and_usage_have_the_figures_of_their_json(site, tab, t
     assert ours == theirs
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+# Both need the package index.
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_outside_the_checkout_serves_the_page(site, tab, tmp_path, monkeypatch, source):
     # As in the Makefile, uv trusts the system's certificates.
     monkeypatch.setenv("UV_NATIVE_TLS", "1")
@@ -210,7 +212,8 @@ def test_an_install_outside_the_checkout_serves_the_page(site, tab, tmp_path, mo
 @pytest.mark.long
 def test_a_named_cluster_with_no_report_is_read_through_port_forwarding(site, ray, tab):
     ray.occupy("model")
-    ray.queue("next")
+    # `ray.queue` runs an event loop, which cannot start while Playwright's is open.
+    ray.driver.run("start('next')")
     with kubelet(site.plane, site.namespace):
         service = site.create("RayService", "chat", {"rayClusterConfig": cluster_spec()})
         site.stand_for(ray, "chat-x7k2p", owner=service, nodeName=site.namespace)

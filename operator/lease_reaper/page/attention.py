@@ -24,6 +24,8 @@ class Item:
     detail: str
     # The largest comes first.
     weight: float
+    # How many leaks, requests or holders it stands for.
+    count: int = 1
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,10 @@ class Group:
     title: str
     mark: str
     items: Sequence[Item]
+    # How many leaks, requests or holders there are, shown or not.
     count: int
-    # The changes to the fleet's view that list them all.
-    more: dict[str, str]
+    # The changes to the fleet's view that list them all. None if every item is shown.
+    more: dict[str, str] | None
 
 
 def attention(clusters: Sequence[Cluster], model: str) -> list[Group]:
@@ -51,7 +54,8 @@ def attention(clusters: Sequence[Cluster], model: str) -> list[Group]:
         items = [item for cluster in clusters for item in find(cluster, model)]
         items.sort(key=lambda each: -each.weight)
         if items:
-            groups.append(Group(title, mark, items[:_MOST_ITEMS], len(items), more))
+            count, is_cut = sum(each.count for each in items), len(items) > _MOST_ITEMS
+            groups.append(Group(title, mark, items[:_MOST_ITEMS], count, more if is_cut else None))
     return groups
 
 
@@ -68,7 +72,8 @@ def _leaks(cluster: Cluster, model: str) -> Iterator[Item]:
             "The report is out of date." if cluster.leases and cluster.leases.is_stale else "",
         )
         title = f"{gpus(held) if held else 'Resources'} leaked"
-        yield Item(cluster, key, title, " ".join(sentences).strip(), held + bool(blocked))
+        detail = " ".join(filter(None, sentences))
+        yield Item(cluster, key, title, detail, held + bool(blocked), len(alike))
     unproven = cluster.with_only(model).gpus[GpuState.LEAKED] - sum(x.gpus for x in proven.values())
     if unproven > 0.0001:
         workers = {each.worker_id for each in proven.values()}
@@ -79,13 +84,18 @@ def _leaks(cluster: Cluster, model: str) -> Iterator[Item]:
 
 
 def _blocked_work(cluster: Cluster, _: str) -> Iterator[Item]:
+    if cluster.report.is_stale:
+        return
     now = cluster.report.now
-    for queue in () if cluster.report.is_stale else cluster.queues:
+    for queue in cluster.queues:
         first, count = queue.first, len(queue.requests)
         times = f" x{count}" if count > 1 else ""
         title = f"{name_of(first)}{times} waits for {describe(first.resources)}"
         detail = " · ".join(filter(None, (waited(first, now), first.user, first.reason)))
-        yield Item(cluster, queue.anchor, title, detail, now - (first.since or now))
+        yield Item(cluster, queue.anchor, title, detail, now - (first.since or now), count)
+    if omitted := cluster.allocation.waiting_not_listed:
+        title = f"{counted(omitted, 'more request')} waiting"
+        yield Item(cluster, "", title, "The report is too long to list them.", -1, omitted)
 
 
 def _idle_holders(cluster: Cluster, model: str) -> Iterator[Item]:

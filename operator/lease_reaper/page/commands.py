@@ -70,5 +70,5 @@ class Commands:
             return Step("See how things stand now. This changes nothing.", self.line(command))
         if finding.kind not in REMOTE_KINDS:
             return Step("Only its sidecar can see this leak. See who waits.", self.line("gpus"))
-        cure = " Add --enforce to reap it." if finding.outcome == Outcome.WOULD_REAP else ""
+        cure = " Add `--enforce` to reap it." if finding.outcome == Outcome.WOULD_REAP else ""
         return Step(f"Check it again. This changes nothing.{cure}", self.line("scan"))

@@ -37,7 +37,7 @@ def live_cluster(allocation: Allocation, scope: Scope, read_at: float) -> Cluste
     report = ClusterReport.of_live(allocation, namespace, name, read_at)
     report.status.stale_after = timestamp(read_at + _STALE_AFTER_SECONDS)
     report.status.observed_at = timestamp(allocation.reported_at or read_at)
-    message = "This is a single read of the cluster. `lease-reaper scan` proves leaks."
+    message = "This is a single read of the cluster. To prove leaks, run lease-reaper scan."
     status = ReportStatus(conditions=[Condition(type="Inspected", message=message)])
     cluster = Cluster.of(report, Report(namespace, name, status))
     return replace(cluster, kind=scope.name.kind) if scope.name else cluster

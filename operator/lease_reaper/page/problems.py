@@ -17,7 +17,7 @@ NO_HISTORY_WITHOUT_AN_OPERATOR = Problem(
 NO_HISTORY_BY_LABEL = Problem(
     "Usage cannot be chosen by label",
     "This file was written with -l, and the usage records do not have the clusters' labels.",
-    [Step("For the usage, write the file again without -l.")],
+    [Step("For the usage, write the file again without `-l`.")],
 )
 
 
@@ -30,7 +30,7 @@ def of_error(error: ReaperError, scope: Scope, plural: str) -> Problem:
         return Problem("Your Kubernetes login has expired, or is not valid", str(error), steps)
     if status == 403:
         can_i = _kubectl(scope, "auth", "can-i", "list", f"{plural}.leasereaper.dev")
-        steps = [Step("The role view is enough. Ask an administrator for it, then check:", can_i)]
+        steps = [Step("The role `view` is enough. Ask an administrator for it. To check:", can_i)]
         if not scope.namespace:
             own = command_line(scope, "lease-reaper", "ui", "-n", "NAMESPACE")
             steps.append(Step("Or show only a namespace in which you have that role:", own))
