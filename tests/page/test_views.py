@@ -1,6 +1,5 @@
 """Tests of what the rendered views say, with no browser."""
 
-import html
 import re
 import shlex
 from dataclasses import replace
@@ -21,6 +20,7 @@ from lease_reaper.reports.cluster_report import fleet_totals
 from lease_reaper.runtime import clock
 from tests.fleet.samples import DAY, HOUR, IDLE, MIDNIGHT, actor, leak, node, waiting
 from tests.page import fleets
+from tests.page.markup import commands, figures, text_of
 from tests.views.test_no_harmful_commands import HARMFUL
 
 NOW = MIDNIGHT + 12 * HOUR
@@ -36,20 +36,6 @@ def _fixed_time(monkeypatch):
 def render(objects, query="", scope=None, now=NOW):
     view = View.parse(dict(parse_qsl(query)))
     return render_view(*fleets.as_read(objects, NOW, scope), view, now).partition("</style>")[2]
-
-
-def text_of(markup):
-    return " ".join(html.unescape(re.sub("<[^>]*>", "", markup)).split())
-
-
-def figures(page):
-    return dict(
-        re.findall(r'data-state="(\w+)".*?class="figure[^>]*><span[^>]*>([^<]*)', page, re.S)
-    )
-
-
-def commands(page):
-    return [text_of(each) for each in re.findall('class="command"><code>(.*?)</code>', page)]
 
 
 def cluster(*nodes, findings=(), **fields):
@@ -180,6 +166,8 @@ def test_the_counts_of_what_needs_attention_are_of_leaks_and_requests_listed_or_
         ({("H100", "busy"): 2, ("L4", "busy"): 1}, "0.00"),
         ({("H100", "busy"): 2, ("L4", "idle"): 1}, "?unknown"),
         ({("H100", "unmeasured"): 2}, "?unknown"),
+        ({("H100", "busy"): 90, ("H100", "uninspected"): 10}, "?unknown"),
+        ({("H100", "busy"): 1000, ("H100", "uninspected"): 1}, "0.00"),
     ],
 )
 def test_an_idle_cost_is_zero_only_if_nothing_was_idle(hours, expected):

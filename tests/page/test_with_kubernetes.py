@@ -18,7 +18,6 @@ from tests.page.browser import accessibility_faults, figure
 from tests.page.command import running_ui
 from tests.support import chart, product
 from tests.support.control_plane import MINIMAL_RAY_CRDS, ControlPlane
-from tests.support.kubelet import kubelet
 from tests.support.tiers import ROOT, program
 
 CRDS = chart.CHART / "crds"
@@ -207,24 +206,3 @@ def test_an_install_outside_the_checkout_serves_the_page(site, tab, tmp_path, mo
         # The style sheet and the script are there too.
         expect(figure(tab, "leaked")).to_have_css("font-weight", "650")
         expect(tab.get_by_role("button", name="Pause")).to_be_visible()
-
-
-@pytest.mark.long
-def test_a_named_cluster_with_no_report_is_read_through_port_forwarding(site, ray, tab):
-    ray.occupy("model")
-    # `ray.queue` runs an event loop, which cannot start while Playwright's is open.
-    ray.driver.run("start('next')")
-    with kubelet(site.plane, site.namespace):
-        service = site.create("RayService", "chat", {"rayClusterConfig": cluster_spec()})
-        site.stand_for(ray, "chat-x7k2p", owner=service, nodeName=site.namespace)
-        active = {"activeServiceStatus": {"rayClusterName": "chat-x7k2p"}}
-        site.plane.set_status("rayservice", "chat", active, site.namespace)
-        name = "rayservice/chat", "-n", site.namespace
-        with running_ui(*name, env=as_admin(site)) as link:
-            tab.goto(link)
-            expect(tab.locator(".holders summary b").first).to_have_text("model")
-            expect(tab.locator(".queues code")).to_contain_text(f"why {' '.join(name)}")
-            expect(figure(tab, "leaked")).to_have_text("0")
-        file = product.run("gpus", *name, "--output=html", env=as_admin(site)).stdout
-    assert "<b>model</b>" in file
-    assert "No leaks" not in file

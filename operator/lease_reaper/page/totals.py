@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from lease_reaper.account.states import GpuState
+from lease_reaper.reports.usage_sums import Hours
 
 # The order of the tiles and of the bars.
 MEANINGS = {
@@ -16,6 +17,8 @@ MEANINGS = {
     GpuState.UNINSPECTED: "Could not be read",
 }
 _UNKNOWN_STATES = (GpuState.UNMEASURED, GpuState.UNINSPECTED)
+# Every pod is unread for its first seconds, so a week's hours always have some unknown ones.
+_NEGLIGIBLE_SHARE_OF_HOURS = 0.01
 
 
 class Segment(NamedTuple):
@@ -26,9 +29,9 @@ class Segment(NamedTuple):
     length: float
 
     @property
-    def is_on_top(self) -> bool:
-        """A leak is drawn last and with an outline, so that it shows however small it is."""
-        return self.state is GpuState.LEAKED
+    def layer(self) -> int:
+        """The parts with an outline are drawn last, so that a leak shows however small it is."""
+        return {GpuState.FREE: 1, GpuState.LEAKED: 2}.get(self.state, 0)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,12 @@ class Totals:
     by_state: Mapping[GpuState, float]
     # False if there may be GPUs that are not counted at all.
     is_complete: bool = True
+    # Unknown amounts up to this share of the total do not make a 0 unknown.
+    negligible_share: float = 0
+
+    @classmethod
+    def of_hours(cls, hours: Hours, is_complete: bool = True) -> Self:
+        return cls(hours.by_state, is_complete, _NEGLIGIBLE_SHARE_OF_HOURS)
 
     @property
     def total(self) -> float:
@@ -54,7 +63,8 @@ class Totals:
             return False
         is_about_use = state in (GpuState.BUSY, GpuState.IDLE)
         hiding = _UNKNOWN_STATES if is_about_use else (GpuState.UNINSPECTED,)
-        return not self.is_complete or any(self.by_state[each] for each in hiding)
+        hidden = sum(self.by_state[each] for each in hiding)
+        return not self.is_complete or hidden > self.negligible_share * self.total
 
     def segments(self, whole: float = 0) -> Iterator[Segment]:
         """The parts of a bar whose full length stands for `whole`, or else for the total."""

@@ -88,7 +88,7 @@ def usage_view(
     reclaimed = sum(each.status.reclaimed_gpus for each in reports)
     return UsageView(
         summary,
-        Totals(summary.total.by_state, any(day.is_counted for day in summary.days)),
+        Totals.of_hours(summary.total, any(day.is_counted for day in summary.days)),
         _chart(summary.days[-_MOST_DAYS:]),
         pager.page("rows", groups, _GROUPS_A_PAGE),
         max((hours.total for _, hours in groups), default=0),
