@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.page.command import running_ui
-from tests.playground.fleet import playground
+from tests.playground.fleet import SETTINGS, playground
 from tests.playground.teams import TEAMS
 from tests.support.tiers import TOOLS
 
@@ -24,7 +24,7 @@ def main():
         with (
             tempfile.TemporaryDirectory(prefix="playground-") as folder,
             playground(folder, _say) as fleet,
-            running_ui("-A", "--no-browser", env=fleet.env) as link,
+            running_ui("-A", "--no-browser", env=fleet.env, **SETTINGS) as link,
         ):
             _say(_instructions(fleet, Path(folder), link))
             while fleet.operator.process.poll() is None:
@@ -66,8 +66,9 @@ In another terminal:
 
   source {script}
   lease-reaper gpus -A
+  lease-reaper gpus {team.cluster} -n {team.name}
+  lease-reaper why {team.cluster} -n {team.name}
   lease-reaper usage -A --by user
-  lease-reaper gpus --address {fleet.rays[team.name].cluster.address} --sample 5
 
 Press Ctrl-C to stop it."""
 

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.page.conftest import browser, tab  # noqa: F401
 from tests.playground.fleet import playground
 
 

@@ -18,12 +18,14 @@ from tests.playground.made_up_usage import week_before
 from tests.playground.teams import TEAMS, job_environment
 from tests.support import chart, kuberay, product
 from tests.support.control_plane import MINIMAL_RAY_CRDS, ControlPlane
+from tests.support.kubelet import kubelet
 from tests.support.local_ray import QUICK, QUICK_DUMPS, LeanCluster
 from tests.support.setup_failures import SetupFailed
 from tests.support.stand_in_cards import StandInCards, card
 from tests.support.waiting import eventually, until
 
 WORKER_GROUP = "gpu-workers"
+NODE = "this-machine"
 # The operator's usual minutes become seconds, so that there is something to see at once.
 SETTINGS = QUICK | {
     "use_window_seconds": 5,
@@ -52,7 +54,10 @@ class Playground:
 
 @contextlib.contextmanager
 def playground(folder, say=lambda _: None):
-    """Yield a `Playground` once its reports show all its work. `say` is told of each step."""
+    """Yield a `Playground` once its reports show all its work. `say` is told of each step.
+
+    Start it before Playwright, beside whose event loop the stand-in kubelet cannot start its own.
+    """
     folder = Path(folder)
     auth = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     # Reserve this process's ports before any thread asks for one.
@@ -67,6 +72,7 @@ def playground(folder, say=lambda _: None):
                 pool.submit(_start_ray, *x, folder) for x in zip(TEAMS, clusters, strict=True)
             ]
             plane = stack.enter_context(control_plane(folder, ray_crds=MINIMAL_RAY_CRDS))
+            stack.enter_context(kubelet(plane, NODE))
             say("Starting the operator.")
             operator = stack.enter_context(_operator(plane, folder))
             say("Starting the teams' work, and failing over one head to make a leak.")
@@ -145,6 +151,7 @@ def _register(plane, team, ray):
     )
     worker |= {"metadata": {"labels": {"ray.io/group": WORKER_GROUP}}}
     pods = [kuberay.pod_of(cluster, "worker", worker), kuberay.pod_of(cluster, "head", head)]
+    pods = [pod | {"spec": pod["spec"] | {"nodeName": NODE}} for pod in pods]
     for pod, ip in zip(plane.apply(*pods), (ray.node.ip, local.head.ip), strict=True):
         status = {"phase": "Running", "podIP": ip, "podIPs": [{"ip": ip}]}
         plane.set_status("pod", pod["metadata"]["name"], status, team.name)

@@ -12,9 +12,10 @@ import psutil
 import pytest
 
 from lease_reaper.demo.cluster import is_running
+from tests.page.markup import figures
 from tests.support import product
 from tests.support.tiers import ROOT
-from tests.support.waiting import until
+from tests.support.waiting import eventually, until
 
 ENFORCE = "leasereaper.dev/mode=enforce"
 EXEMPT_UNTIL = "leasereaper.dev/idle-exempt-until=2999-01-01T00:00:00Z"
@@ -55,7 +56,25 @@ def check_idle_advice(terminal):
     assert (status["mode"], "idle-gpu" in json.dumps(status)) == ("enforce", True)
     terminal.run(f"kubectl annotate raycluster/training -n research {EXEMPT_UNTIL} {EXEMPT_REASON}")
     terminal.until(report, lambda text: "idle-gpu" not in text)
-    assert "scratch-model" in terminal.run(terminal.commands[-1])
+    assert "scratch-model" in terminal.run("lease-reaper gpus training -n research")
+
+
+def check_the_cures_on_the_page(terminal, link):
+    """Once the leak is reaped and a person has released the idle actor, nothing waits."""
+    terminal.run("lease-reaper release training -n research --actor scratch-model --yes")
+
+    def check():
+        for cluster, holder in (
+            ("search/embeddings", "reranker"),
+            ("research/training", "evaluation"),
+        ):
+            page = product.get(f"{link}?view=cluster&cluster={cluster}")[1]
+            assert f"<b>{holder}</b>" in page
+            assert "No work waits for a GPU." in page
+            assert figures(page)["leaked"] == "0"
+        assert "<b>2 GPUs</b> freed by reaping" in product.get(f"{link}?view=usage")[1]
+
+    eventually(check)
 
 
 @pytest.mark.long
@@ -74,15 +93,15 @@ def test_its_instructions_work_and_ctrl_c_leaves_nothing_behind():
             kubeconfig = Path(re.search(r"Kubeconfig: (.*)", instructions)[1])
             assert kubeconfig.exists()
             terminal = Terminal(instructions)
-            fleet, usage, sampled = map(terminal.run, terminal.commands)
+            fleet, cluster, why, usage = map(terminal.run, terminal.commands)
             assert ("training" in fleet, "embeddings" in fleet) == (True, True)
             assert ("alice" in usage, "made up" in usage) == (True, True)
-            assert "busy 93%" in sampled
+            assert ("busy 93%" in cluster, "evaluation" in why) == (True, True)
             check_idle_advice(terminal)
+            check_the_cures_on_the_page(terminal, re.search("Page: +(.*)", instructions)[1])
         finally:
             # A terminal sends Ctrl-C to the whole process group.
             os.killpg(process.pid, signal.SIGINT)
         assert process.wait(120) == 0
     assert [each for each in started if is_running(each)] == []
     assert not kubeconfig.exists()
-    assert re.search(r"Page: +http://127\.0\.0\.1:", instructions)
