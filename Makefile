@@ -48,8 +48,9 @@ kuberay: tools ## The pod tier beside KubeRay's own operator. Needs root and Go.
 generate: tools ## The dashboard's JSON and manifests/
 	scripts/generate
 
-picture: .venv/installed ## docs/gpus.svg, from a real cluster
-	$(BIN)/python -m benchmarks.picture > docs/gpus.svg
+picture: .venv/installed ## The pictures in docs/, from the playground. Needs Chromium too.
+	@scripts/install-tools kube
+	$(BIN)/python -m benchmarks.picture
 
 bench: tools .tools/ray-2.9.3/installed ## Speed and cost, as in docs/benchmarks.md
 	$(BIN)/python -m benchmarks.time_to_reclaim
