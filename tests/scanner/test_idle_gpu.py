@@ -11,6 +11,7 @@ from lease_reaper.account.holders import Allocation, Holder, Keeper, NodeAllocat
 from lease_reaper.controller.kinds import operator_kinds
 from lease_reaper.kinds.idle_gpu import IdleGpu
 from lease_reaper.kube.annotations import Annotations
+from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.jobs import Job
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Mode
@@ -162,8 +163,24 @@ async def test_a_finished_rayjob_gets_advice_half_an_hour_after_its_end(
     assert f"For over {minutes} minutes it has kept 2 GPU in 2 pods" in finding.evidence.reason
 
 
-async def test_a_finished_rayjob_whose_cards_still_work_gets_no_advice(world, node):
+@pytest.mark.parametrize(
+    ("other_node", "count"),
+    [
+        ({"busy_without_a_holder": [0]}, 0),
+        ({"holders": [Holder(Type.ACTOR, "model", 1, use=Use(UseState.BUSY))]}, 0),
+        ({"holders": [Holder(Type.ACTOR, "model", 1)]}, 0),
+        ({"kept_by": [Keeper("task", "a task runs here")]}, 0),
+        ({"error": ReadError(Cause.UNREACHABLE, "No dump.")}, 0),
+        ({"holders": [Holder(Type.ACTOR, "model", 1, use=Use(UseState.IDLE))]}, 1),
+        ({"holders": [Holder(Type.LEAK, "Model", 1)]}, 1),
+    ],
+)
+async def test_a_finished_rayjob_gets_no_advice_while_any_of_its_nodes_may_work(
+    world, node, other_node, count
+):
     keeper = Keeper("finished-rayjob", "rayjob/train has finished", "train", since=1)
-    latest = account([node], kept_by=[keeper], busy_without_a_holder=[0])
+    unused, other = account([node], kept_by=[keeper]), account([world.add_node()], **other_node)
+    latest = Allocation("GPU", [*unused.nodes, *other.nodes])
     feed(world, lambda: latest)
-    assert await advice_after(world, 3) == []
+    reasons = [each.evidence.reason for each in await advice_after(world, 3)]
+    assert len(reasons) == sum("would end any other work" in each for each in reasons) == count

@@ -302,6 +302,27 @@ async def test_a_holder_with_an_empty_card_is_not_idle_while_a_free_card_works(s
     assert await stage.states(LONG) == [IDLE]
 
 
+@pytest.mark.parametrize(
+    ("percent", "pids", "memory_mib", "state"),
+    [
+        (90, (7, 8), 500, UNKNOWN),
+        (90, (7,), 500, IDLE),
+        (0, (7, 8), 500, IDLE),
+        (90, (7, 8), 30_000, IDLE),
+    ],
+)
+async def test_a_holder_with_an_empty_card_is_not_idle_while_it_may_work_on_its_neighbours(
+    stage, percent, pids, memory_mib, state
+):
+    """Its code has chosen card 1, it is in one long call, and the driver gives the host's pids."""
+    stage.actor(0).become(tasks_running=1)
+    stage.actor(1)
+    host_pids = tuple(4_000_000 + each for each in pids)
+    published = [Card(0, "H100", 0, memory_mib), Card(1, "H100", percent, 60_000, host_pids)]
+    stage.world.cards[stage.node.node.id] = published
+    assert (await stage.states(LONG))[0] is state
+
+
 async def test_a_card_that_works_without_a_holder_is_reported(stage):
     stage.actor(0)
     stage.show(90, 90)

@@ -31,6 +31,8 @@ class _Node:
     doubt: str | None
     # The cards that have worked in the window while nobody held them.
     worked_unheld: Sequence[int] = ()
+    # Whether a card has worked in the window, and has more processes than Ray has put on it.
+    has_a_crowded_card: bool = False
 
 
 # A holder on one node. Only a placement group has more than one part.
@@ -80,7 +82,13 @@ def _node(account: NodeAllocation, history: History, now: float) -> _Node:
         for card, since in own.free_since.items()
         if card not in held and any(own.percents(card, max(since, now - history.window)))
     ]
-    return _Node(account, own, None, worked)
+    workers = [each for holder in account.holders for each in holder.inside or [holder]]
+    is_crowded = any(
+        len(card.pids) > max(1, sum(card.number in each.devices for each in workers))
+        and any(own.percents(card.number, now - history.window))
+        for card in own.cards
+    )
+    return _Node(account, own, None, worked, is_crowded)
 
 
 def _doubt_about_slots(account: NodeAllocation, history: NodeHistory) -> str | None:
@@ -166,4 +174,7 @@ def _doubt_about_idleness(node: _Node, holder: Holder) -> str | None:
     if node.worked_unheld and not is_loaded:
         # This is how CUDA_VISIBLE_DEVICES looks where no pod's spec shows it.
         return "its cards are empty while a card with no holder works, which may be its work"
+    if node.has_a_crowded_card and not is_loaded:
+        # This is how it looks when the holder's own code chooses a card, and another has that one.
+        return "its cards are empty while another card has an extra process, which may be its own"
     return None

@@ -100,7 +100,7 @@ def _idle_holders(nodes: Sequence[NodeAllocation], seconds: float) -> Iterator[_
 def _about_a_holder(parts: Sequence[Holder]) -> Advice:
     """Describe an idle holder. Only a placement group has several parts, one on each node."""
     holder, resources = parts[0], {"GPU": number(sum(each.amount for each in parts))}
-    use, job_id = holder.use, holder.job_id or ""
+    use, job_id, is_a_group = holder.use, holder.job_id or "", holder.type is Type.PLACEMENT_GROUP
     jobs = {job_id: Job(job_id, submission_id=holder.submission_id, user=holder.user)}
     noun, id_field, flag, loss = _WORDS[holder.type]
     subject = f"{noun} {printable(holder.name, 60)}"
@@ -110,10 +110,12 @@ def _about_a_holder(parts: Sequence[Holder]) -> Advice:
     next_step = flag and how_to_release(flag, holder.id or "")
     if holder.managed_by:
         next_step = f"Ray {holder.managed_by.title()} manages it, so its owner must stop it there."
+    # The calls of a placement group's workers on other nodes are not read.
+    who = "None of its workers on GPU nodes has had a" if is_a_group else "It has had no"
     sentences = (
         f"{subject} has held {describe(resources)} at 0% for over "
         f"{_in_words(use.idle_seconds or 0)}{memory}.",
-        "It is in the middle of one long call." if use.is_in_a_call else "It has had no call.",
+        "It is in the middle of one long call." if use.is_in_a_call else f"{who} call.",
         f"It may be kept ready on purpose, so ask its owner. Ending it would lose {loss}.",
         next_step,
     )
@@ -131,9 +133,10 @@ def _finished_rayjob(nodes: Sequence[NodeAllocation], seconds: float) -> Iterato
         (account, keeper)
         for account in nodes
         for keeper in account.kept_by
-        if keeper.cause == FINISHED_RAYJOB and not account.busy_without_a_holder
+        if keeper.cause == FINISHED_RAYJOB
     ]
-    if not kept:
+    # Deleting the RayJob deletes all its nodes, and someone may have started other work on them.
+    if not kept or any(map(_may_be_working, nodes)):
         return
     first, keeper = kept[0]
     age = clock.wall_time() - keeper.since if keeper.since else None
@@ -142,14 +145,24 @@ def _finished_rayjob(nodes: Sequence[NodeAllocation], seconds: float) -> Iterato
         advice = Advice(
             reason=f"{printable(keeper.reason, 300)}. For over {_in_words(age or seconds)} it "
             f"has kept {describe(resources)} in {counted(len(kept), 'pod')}, which nothing holds. "
-            "Its owner may still want the cluster's logs and objects, which deleting the RayJob "
-            "would lose.",
+            "Deleting the RayJob would end any other work that still runs on its cluster, and lose "
+            "the logs and objects, so ask its owner.",
             resources=resources,
             details={"rayjob": keeper.name},
             # If the RayJob does not say when it finished, count from when it was first seen so.
             grace=seconds if age is None else 0,
         )
         yield _Idle(first.node.id, f"rayjob/{keeper.name}", advice)
+
+
+def _may_be_working(account: NodeAllocation) -> bool:
+    """Whether a node has work on its GPUs that is not known to be idle, or runs a task."""
+    live = (each for each in account.holders if each.type is not Type.LEAK)
+    return (
+        bool(account.error or account.busy_without_a_holder)
+        or any(each.use.state is not UseState.IDLE for each in live)
+        or any(each.cause == "task" for each in account.kept_by)
+    )
 
 
 def _in_words(seconds: float) -> str:
