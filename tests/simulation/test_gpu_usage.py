@@ -6,20 +6,27 @@ import logging
 import random
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+from kubernetes.aio import client
 
+from lease_reaper.controller.usage import UsageCounter
 from lease_reaper.kube.api import CLUSTERS, GPU_REPORTS, GPU_USAGES, NAMESPACES, PODS, ApiError
+from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.jobs import Job
 from lease_reaper.reports.cluster_report import ClusterReport
-from lease_reaper.reports.gpu_report import GpuReport
+from lease_reaper.reports.gpu_report import GpuReport, GpuReportStatus
+from lease_reaper.reports.gpu_store import GpuReportStore
 from lease_reaper.reports.gpu_usage import DAY_SECONDS, GpuUsage, day_of, merged, outside, start_of
-from lease_reaper.runtime import clock
+from lease_reaper.reports.usage_ledger import RowKey
+from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner.accountant import Accountant
 from lease_reaper.scanner.sampler import Sampler
+from tests.simulation.api_server import ApiServer
 from tests.simulation.faults import Faults
 from tests.simulation.network import InjectedBug, RayLink
-from tests.simulation.platform import PLACE, Platform, on_virtual_time
+from tests.simulation.platform import OPERATOR, PLACE, Platform, on_virtual_time
 from tests.simulation.test_operator import Scenario, scenario
 from tests.support.model import GPU, JOB
 from tests.support.seeds import seeds
@@ -48,9 +55,9 @@ def length(spans):
     return sum(end - start for start, end in spans)
 
 
-def give_the_pods_their_gpus(platform):
+def give_the_pods_their_gpus(platform, count=1):
     for pod in platform.api.list(PODS):
-        pod["spec"]["containers"][0]["resources"] = {"limits": {"nvidia.com/gpu": 1}}
+        pod["spec"]["containers"][0]["resources"] = {"limits": {"nvidia.com/gpu": count}}
         platform.api.replace(PODS, pod)
 
 
@@ -215,6 +222,31 @@ class TestUsage(Fleet):
         assert seconds_by(self.platform, "state")["uninspected"] == pytest.approx(300, abs=15)
 
     @scenario()
+    async def test_gpus_that_a_pod_has_and_ray_does_not_list_are_uninspected(self):
+        give_the_pods_their_gpus(self.platform, 4)
+        replica = self.platform.start_replica()
+        await asyncio.sleep(200)
+        assert self.gpus == {"free": GPUS, "uninspected": 3 * GPUS}
+        assert "has 4 GPUs, and Ray lists only 1" in self.report.problem
+        await self.stop(replica)
+        counted = length(counted_spans(self.platform))
+        assert seconds_by(self.platform, "state").total() == 4 * GPUS * counted > 0
+
+    @scenario()
+    async def test_a_pods_gpus_count_once_while_ray_lists_its_old_node_beside_the_new(self):
+        give_the_pods_their_gpus(self.platform)
+        old = self.ray.add_node()
+        old.node = replace(old.node, address=self.node.node.address)
+        old.fault = ReadError(Cause.UNREACHABLE, "Its raylet has gone.")
+        replica = self.platform.start_replica()
+        await asyncio.sleep(200)
+        assert self.gpus == {"free": GPUS}
+        await self.stop(replica)
+        assert seconds_by(self.platform, "state") == {
+            "free": GPUS * length(counted_spans(self.platform))
+        }
+
+    @scenario()
     async def test_records_older_than_the_retention_are_deleted(self):
         days = [day_of(clock.now() - n * DAY_SECONDS).isoformat() for n in (92, 93)]
         for name in (*days, "notes"):
@@ -222,6 +254,51 @@ class TestUsage(Fleet):
         self.platform.start_replica()
         await asyncio.sleep(30)
         assert [each.place[1] for each in records_of(self.platform)] == [days[0], "notes"]
+
+
+def test_time_that_could_never_be_stored_does_not_become_zero_later():
+    async def play():
+        server, rates = ApiServer(), {"team": [{RowKey("ray", None, "t", None, None, "busy"): 1}]}
+        api = SimpleNamespace(get=answer_with(server.get), create=refuse)
+        counter, began = UsageCounter(api, OPERATOR, lambda: rates), clock.now()
+        running = [asyncio.create_task(x()) for x in (counter.keep_counting, counter.keep_storing)]
+        await asyncio.sleep(600)
+        clusters = rates.pop("team")
+        await asyncio.sleep(3 * 3600)
+        api.create, api.replace = answer_with(server.create), answer_with(server.replace)
+        rates["team"] = clusters
+        await asyncio.sleep(400)
+        await tasks.cancel(*running)
+        [record] = map(GpuUsage.read, server.list(GPU_USAGES))
+        assert outside((began, began + 600), record.status.spans) == [(began, began + 600)]
+
+    on_virtual_time(play)
+
+
+def answer_with(function):
+    async def answer(*arguments):
+        return function(*arguments)
+
+    return answer
+
+
+def test_report_writes_that_hang_leave_most_connections_to_the_api_server_free():
+    class HangingApi:
+        requests = 0
+
+        async def get(self, *_):
+            self.requests += 1
+            await hang()
+
+    async def play():
+        api, cluster = HangingApi(), SimpleNamespace(uid="1", place=PLACE)
+        stores = [GpuReportStore(api, cluster, lambda: True, 60) for _ in range(200)]
+        writes = [asyncio.create_task(x.write(GpuReportStatus(), {}, clock.now())) for x in stores]
+        await asyncio.sleep(5)
+        await tasks.cancel(*writes)
+        return api.requests
+
+    assert 0 < on_virtual_time(play) < client.Configuration().connection_pool_maxsize / 2
 
 
 class TestReport(Fleet):
@@ -291,7 +368,7 @@ class TestReport(Fleet):
         assert await team() == "ranking"
 
 
-async def refuse(_):
+async def refuse(*_):
     raise ApiError(403, "It is forbidden.")
 
 
@@ -324,7 +401,7 @@ class TestReapingGoesOn(Fleet):
         assert self.report is None
 
     @pytest.mark.parametrize("fault", [hang, have_a_bug])
-    @pytest.mark.parametrize("step", [(Accountant, "_read"), (Sampler, "_collect")])
+    @pytest.mark.parametrize("step", [(Accountant, "_read"), (Sampler, "_keep_collecting")])
     @scenario()
     async def test_while_the_account_or_the_samples_cannot_be_read(self, monkeypatch, step, fault):
         monkeypatch.setattr(*step, fault)

@@ -5,7 +5,7 @@ Nothing here is read by the scanner, or waited for before a kill. So a failure h
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from lease_reaper.account.holders import Allocation, NodeAllocation
@@ -17,6 +17,7 @@ from lease_reaper.kube.objects import Cluster, Pod
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node
 from lease_reaper.model.outcomes import Outcome
+from lease_reaper.model.resources import ACCELERATOR_TYPE
 from lease_reaper.model.text import printable
 from lease_reaper.reports.gpu_convert import status_of
 from lease_reaper.reports.gpu_store import GpuReportStore
@@ -105,8 +106,9 @@ class ClusterGpus:
             return
         self._inputs = latest, others
         account = latest or Allocation("GPU", errors=[_UNREAD])
+        current = self._without_replaced(account.nodes)
         running, listed = [], defaultdict(list)
-        for each in account.nodes:
+        for each in current:
             if own := self._pods_of(each.node):
                 running.append(each)
                 for pod in own:
@@ -114,8 +116,24 @@ class ClusterGpus:
         self._nodes_of = {x.uid: listed.get(x.uid) or self._nodes_of.get(x.uid, []) for x in pods}
         error = next(iter(account.errors), _UNLISTED)
         unread = list(self._unread((pod for pod in pods if pod.uid not in listed), error))
-        self._account = replace(account, nodes=[*account.nodes, *unread])
+        unread += _beyond_ray(pods, self._nodes_of)
+        self._account = replace(account, nodes=[*current, *unread])
         self._rates = self._rates_of([*running, *unread], team)
+
+    def _without_replaced(self, nodes: Sequence[NodeAllocation]) -> list[NodeAllocation]:
+        """Leave out each unread node that would make its pod's GPUs count twice.
+
+        After Ray's container restarts, the GCS lists the old node beside the new one for a while.
+        """
+        taken: dict[str, float] = defaultdict(float)
+        replaced = set()
+        for each in sorted(nodes, key=lambda each: bool(each.error)):
+            pods = self._pods_of(each.node)
+            if len(pods) == 1 and (state := pods[0].state):
+                if each.error and 0 < state.gpus <= taken[state.name]:
+                    replaced.add(each.node.id)
+                taken[state.name] += each.total
+        return [each for each in nodes if each.node.id not in replaced]
 
     def _pods_of(self, node: Node) -> Sequence[Pod]:
         """A node's pod, or all the pods that share its address if that cannot be told."""
@@ -129,12 +147,8 @@ class ClusterGpus:
             if known := self._nodes_of[pod.uid]:
                 nodes |= {each.id: each for each in known}
             elif pod.state and pod.state.gpus:
-                gpus = {"GPU": pod.state.gpus}
-                node = Node("", pod.ips[0], resources=gpus, pod=pod.name, worker_group=pod.group)
-                nodes[pod.uid] = node
-        for node in nodes.values():
-            total = node.resources["GPU"]
-            yield NodeAllocation(node, total, 0, total, (), error=error)
+                nodes[pod.uid] = _node_for(pod, pod.state.gpus)
+        return [_uninspected(node, error) for node in nodes.values()]
 
     def _rates_of(self, nodes: Iterable[NodeAllocation], team: str) -> Rates:
         rates: dict[RowKey, float] = defaultdict(float)
@@ -144,6 +158,29 @@ class ClusterGpus:
                 user = _name(holder.user) if holder else None
                 rates[RowKey(self._name, self._owner, team, user, model, state.value)] += amount
         return dict(rates)
+
+
+def _beyond_ray(
+    pods: Iterable[Pod], nodes_of: Mapping[str, list[Node]]
+) -> Iterator[NodeAllocation]:
+    """The GPUs that pods have besides those of their Ray nodes, as when `num-gpus` is too low."""
+    for pod in pods:
+        listed = sum(each.resources["GPU"] for each in nodes_of[pod.uid])
+        if listed and pod.state and pod.state.gpus > listed:
+            fault = f"The pod has {pod.state.gpus:g} GPUs, and Ray lists only {listed:g} of them."
+            node = _node_for(pod, pod.state.gpus - listed, nodes_of[pod.uid][0].gpu_model)
+            yield _uninspected(node, ReadError(Cause.PARTIAL, fault))
+
+
+def _node_for(pod: Pod, gpus: float, model: str | None = None) -> Node:
+    """A node with no id, which stands for GPUs that Ray does not list."""
+    resources = {"GPU": gpus} | ({ACCELERATOR_TYPE + model: 1} if model else {})
+    return Node("", pod.ips[0], resources=resources, pod=pod.name, worker_group=pod.group)
+
+
+def _uninspected(node: Node, error: ReadError) -> NodeAllocation:
+    total = node.resources["GPU"]
+    return NodeAllocation(node, total, 0, total, (), error=error)
 
 
 def _name(text: str | None) -> str | None:

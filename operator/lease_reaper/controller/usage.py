@@ -61,6 +61,7 @@ class UsageCounter:
         # cluster reads as zero and not as missing.
         self._counted: set[str] = set()
         self._last_tick: int | None = None
+        # A namespace that is not being counted has had no cluster since this time.
         self._unbroken_since = 0
         self._last_used: dict[tuple[str, str], float] = {}
 
@@ -87,9 +88,15 @@ class UsageCounter:
             self._add_to_totals(known, now - start)
 
     def _begin_counting(self, name: str, now: int) -> None:
-        """The namespace has had no cluster for as long as this replica has been counting."""
+        """Count a namespace from now on, and note as zero the time in which it had no cluster."""
         self._counted.add(name)
         self._note(name, Stretch(max(self._unbroken_since, start_of(day_of(now))), now, ()))
+
+    def _stop_counting(self, name: str) -> None:
+        """Some of the namespace's time may never be stored, and must not pass for zero later."""
+        if name in self._counted:
+            self._counted.remove(name)
+            self._unbroken_since = int(clock.wall_time())
 
     def _note(self, name: str, new: Stretch) -> None:
         if new.start >= new.end:
@@ -144,7 +151,7 @@ class UsageCounter:
             namespace.last_error = str(error)
             if error.status in (403, 404) and name not in (self._rates() or {}):
                 # The namespace has no cluster, and has probably been deleted.
-                self._counted.discard(name)
+                self._stop_counting(name)
             oldest = clock.wall_time() - _KEEP_UNSTORED_SECONDS
             namespace.unstored = [each for each in namespace.unstored if each.end >= oldest]
             return
@@ -177,7 +184,7 @@ class UsageCounter:
         for name, each in list(self._namespaces.items()):
             has_gpus = any(rates for stretch in each.unstored for rates in stretch.rates)
             if not (has_gpus or name in with_usage or name in (self._rates() or {})):
-                self._counted.discard(name)
+                self._stop_counting(name)
                 del self._namespaces[name]
         for key, used in list(self._last_used.items()):
             if clock.now() - used > DAY_SECONDS:

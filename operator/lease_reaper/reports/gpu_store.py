@@ -1,9 +1,11 @@
 """Writes one cluster's GpuReport to the API server, and deletes those of deleted clusters."""
 
+import asyncio
 import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lease_reaper.kube.api import CLUSTERS, GPU_REPORTS, Api, ApiError, Body
 from lease_reaper.kube.objects import Cluster, Place
@@ -17,6 +19,10 @@ log = logging.getLogger(__name__)
 _HEARTBEAT_INTERVALS = 3
 # A report is stale this many intervals after its cluster was read, plus time for a new leader.
 _STALE_INTERVALS, _HANDOVER_SECONDS = 5, 60
+# Writes that hang must leave connections for the Lease, and for the record that a kill waits for.
+# The client has 100, and the reports of all clusters fall due together after a change of leader.
+_WRITES_AT_ONCE = 16
+_TURNS: WeakKeyDictionary[Api, asyncio.Semaphore] = WeakKeyDictionary()
 # These figures differ in every read, so they alone cause no write.
 _FIGURES = {"use": {"utilization", "memory_mib", "idle_seconds"}}
 _RUNNING_VALUES: Any = {
@@ -31,6 +37,7 @@ class GpuReportStore:
         self, api: Api, cluster: Cluster, leads: Callable[[], bool], interval: float
     ) -> None:
         self._api = api
+        self._turn = _TURNS.setdefault(api, asyncio.Semaphore(_WRITES_AT_ONCE))
         self._cluster = cluster
         self._leads = leads
         self._interval = interval
@@ -62,14 +69,15 @@ class GpuReportStore:
         lifetime = _STALE_INTERVALS * self._interval + _HANDOVER_SECONDS
         status.stale_after = timestamp(read_at + lifetime)
         try:
-            try:
-                await self._put(status, labels)
-            except ApiError as error:
-                # Someone has changed or deleted the report since our last write.
-                if not (self._metadata and error.status in (404, 409)):
-                    raise
-                self._metadata = None
-                await self._put(status, labels)
+            async with self._turn:
+                try:
+                    await self._put(status, labels)
+                except ApiError as error:
+                    # Someone has changed or deleted the report since our last write.
+                    if not (self._metadata and error.status in (404, 409)):
+                        raise
+                    self._metadata = None
+                    await self._put(status, labels)
         except ApiError as error:
             if str(error) != self._last_error:
                 hint = " Apply the chart's CRDs." if error.status == 404 else ""
