@@ -7,8 +7,10 @@ import pytest
 from lease_reaper.account.holders import Allocation
 from lease_reaper.cli.from_report import with_reported_use
 from lease_reaper.model.use import Use
+from lease_reaper.model.waiting import Type
 from lease_reaper.reports.cluster_report import ClusterReport
-from lease_reaper.reports.fleet_display import fleet_lines
+from lease_reaper.reports.fleet_display import fleet_document, fleet_lines
+from lease_reaper.reports.gpu_report import GpuReport
 from tests.fleet.samples import IDLE, MIDNIGHT, actor, node, waiting
 from tests.support import product
 
@@ -33,6 +35,26 @@ def test_a_stale_report_calls_nobody_idle():
 @pytest.mark.parametrize("change", [{"id": "ff"}, {"since": MIDNIGHT + 9}, {"devices": [1]}])
 def test_another_holder_does_not_inherit_the_idleness_of_the_one_in_the_report(change):
     assert use_of(REPORT, **change) == (Use(), 0)
+
+
+def test_a_task_with_no_known_start_does_not_inherit_the_idleness_of_its_workers_last_task():
+    task = {"type": Type.TASK, "since": None}
+    before = Allocation("GPU", [node(1, [replace(NOTEBOOK, **task)])])
+    assert use_of(ClusterReport.of_live(before, "team", "ray", MIDNIGHT), **task) == (Use(), 0)
+
+
+def test_the_fleets_json_calls_nobody_idle_in_a_stale_report():
+    for now, state in ((MIDNIGHT, "idle"), (MIDNIGHT + 600, "unknown")):
+        [cluster] = fleet_document([replace(REPORT, now=now)])["clusters"]
+        assert cluster["nodes"][0]["holders"][0]["use"]["state"] == state
+
+
+def test_a_cluster_with_no_report_has_unknown_gpus_and_not_zero():
+    missing = ClusterReport(GpuReport(metadata={"namespace": "team", "name": "new"}), MIDNIGHT)
+    document = fleet_document([REPORT, missing])
+    assert (document["complete"], document["clusters"][1]["gpus"]) == (False, None)
+    assert "has no GpuReport" in missing.problem
+    assert "0" not in "".join(fleet_lines([missing]))
 
 
 def test_names_from_a_cluster_stay_text_in_the_fleets_table():

@@ -14,6 +14,7 @@ from lease_reaper.model.use import Use
 from lease_reaper.model.waiting import NodeVerdict, Waiting
 from lease_reaper.reports import gpu_report as stored
 from lease_reaper.reports.cluster_report import ClusterReport
+from lease_reaper.reports.fleet_display import fleet_lines
 from lease_reaper.reports.gpu_convert import MOST_BYTES, allocation_of, status_of
 from lease_reaper.views.allocation_document import allocation_document
 from tests.fleet.samples import BUSY, IDLE, MIDNIGHT, account, actor, leak, node, waiting
@@ -103,6 +104,10 @@ def test_a_report_that_cannot_list_every_node_says_so():
     assert status.nodes_omitted + len(status.nodes) == 4000
     assert status.gpus.uninspected == 32000
     assert f"omits {status.nodes_omitted} more nodes" in allocation_of(status).notices[0]
+    status.stale_after = "2999-01-01T00:00:00Z"
+    report = stored.GpuReport(metadata={"namespace": "team", "name": "ray"}, status=status)
+    said = "".join(fleet_lines([ClusterReport(report, MIDNIGHT)]))
+    assert f"omit {status.nodes_omitted} nodes" in said
 
 
 def test_a_name_that_is_not_valid_unicode_or_is_huge_does_not_stop_the_report():
@@ -120,6 +125,27 @@ def test_codes_of_a_later_release_and_damaged_values_do_not_stop_a_reader():
     assert allocation.nodes[0].holders[2].name == "notebook"
     assert allocation.nodes[0].holders[2].use == Use()
     assert not allocation.complete
+
+
+@pytest.mark.parametrize("change", [{"busy": -1}, {"busy": 0, "dozing": 1}])
+def test_gpus_whose_state_cannot_be_read_from_a_report_are_uninspected(change):
+    allocation = Allocation("GPU", [node(1, [actor("a", [0])])])
+    body = ClusterReport.of_live(allocation, "team", "ray", MIDNIGHT).report.to_json()
+    body["status"]["gpus"] |= change
+    report = ClusterReport(stored.GpuReport.read(body), MIDNIGHT)
+    assert {k: x for k, x in report.gpus.items() if x} == {"free": 7, "uninspected": 1}
+    assert ("damaged" in (report.problem or "")) == (change["busy"] < 0)
+
+
+def test_a_cluster_that_was_not_read_does_not_say_that_nothing_waits():
+    assert status_of(Allocation("GPU")).to_json()["waitingCount"] == 0
+    unread = status_of(Allocation("GPU", errors=[ERROR])).to_json()
+    assert not unread.keys() & {"waitingCount", "otherWaitingCount"}
+
+
+def test_long_errors_do_not_make_a_report_too_large():
+    errors = [ReadError(Cause.UNREACHABLE, "<" * 10**5 + "\udcff")] * 30
+    assert stored_and_read(Allocation("GPU", [node(1)], errors=errors)).nodes
 
 
 def test_a_stale_report_says_so_and_none_of_its_gpus_count_as_free():

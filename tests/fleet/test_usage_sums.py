@@ -3,6 +3,7 @@
 import pytest
 
 from lease_reaper.model.errors import UsageError
+from lease_reaper.reports.usage_display import caveats
 from lease_reaper.reports.usage_query import parse_key, parse_prices, parse_since
 from lease_reaper.reports.usage_sums import sum_usage
 from tests.fleet.samples import DAY, HOUR, MIDNIGHT, record
@@ -62,11 +63,25 @@ def test_time_that_one_namespace_lacks_is_missing_although_another_has_it():
     assert sum_usage(records, "team", MIDNIGHT, MIDNIGHT + 4 * HOUR).missing_seconds == 3 * HOUR
 
 
+def test_the_day_of_a_damaged_record_is_missing_and_the_record_is_named():
+    damaged = record("b", [(MIDNIGHT, MIDNIGHT + DAY)], [{"gpuSeconds": -1}])
+    summary = sum_usage([RECORDS[0], damaged], "team", MIDNIGHT, MIDNIGHT + 4 * HOUR)
+    assert (summary.total.total, summary.missing_seconds) == (7, 4 * HOUR)
+    assert "b/2027-01-15" in "".join(caveats(summary))
+
+
+def test_a_record_does_not_vouch_for_other_days_than_its_own():
+    records = [record("a", [(MIDNIGHT, MIDNIGHT + 9 * DAY)], ROWS)]
+    assert sum_usage(records, "team", MIDNIGHT, MIDNIGHT + 2 * DAY).missing_seconds == DAY
+
+
 def test_with_no_record_the_whole_period_is_missing():
     assert sum_usage([], "team", MIDNIGHT, MIDNIGHT + HOUR).missing_seconds == HOUR
 
 
-@pytest.mark.parametrize("text", ["H100", "=3", "H100=", "H100=-1", "H100=nan", "H100=inf", "a=$3"])
+@pytest.mark.parametrize(
+    "text", ["H100", "=3", "H100=", "H100=-1", "H100=nan", "H100=inf", "a=$3", "H100=3,T4=1"]
+)
 def test_a_wrong_price_is_refused(text):
     with pytest.raises(UsageError, match="MODEL=PER_HOUR"):
         parse_prices([text])

@@ -70,6 +70,15 @@ def viewer(site):
     return run
 
 
+def grant(site, resources):
+    """Let the viewer read more resources."""
+    name, account = resources.partition(",")[0], f"{site.namespace}:viewer"
+    site.kubectl("create", "role", name, "--verb=get,list", f"--resource={resources}")
+    site.kubectl("create", "rolebinding", name, f"--role={name}", f"--serviceaccount={account}")
+    asked = ("auth", "can-i", "list", name, f"--as=system:serviceaccount:{account}")
+    until(lambda: site.kubectl(*asked, check=False).returncode == 0, f"the right to read {name}")
+
+
 def store(site, name, allocation, age=0, labels=None, **status):
     read = time.time() - age
     status |= {"observedAt": timestamp(read), "staleAfter": timestamp(read + 3000), "team": "t"}
@@ -103,7 +112,19 @@ def test_a_viewer_sees_the_holders_and_the_waiting_work_of_a_real_cluster(site, 
         [cluster] = json.loads(run("gpus", "-l", "team=search", "-o", "json").stdout)["clusters"]
         assert (cluster["team"], cluster["owner"]) == ("search", "rayjob/train")
         assert operator.metric("gpu_seconds_total", team="search", state="unmeasured") > 0
-        print(site.kubectl("get", "gpureports,gpuusages").stdout)
+        headings, row = site.kubectl("get", "gpureports").stdout.splitlines()
+        columns = dict(zip(headings.split(), row.split(), strict=True))
+        assert (columns["TEAM"], columns["WAITING"], columns["COMPLETE"]) == ("search", "1", "true")
+        requests = site.plane.requests_by(site.namespace, "viewer")
+        allowed = [each for each in requests if each["responseStatus"]["code"] < 300]
+        read = {each["objectRef"]["resource"] for each in allowed}
+        assert read == {"gpureports", "leasereports"}
+
+        # Many teams may also read their RayClusters, and some their Secrets, but forward no port.
+        for resources in ("rayclusters,rayjobs", "secrets"):
+            grant(site, resources)
+            done = run("gpus", "raycluster/ray")
+            assert (done.returncode, "from the operator's GpuReport" in done.stdout) == (0, True)
 
     # Kubernetes deletes the report with its cluster, even while no operator runs.
     site.kubectl("delete", "rayjob/train", "raycluster/ray", "--ignore-not-found")
@@ -111,9 +132,6 @@ def test_a_viewer_sees_the_holders_and_the_waiting_work_of_a_real_cluster(site, 
     [group] = json.loads(run("usage", "--by", "cluster", "-o", "json").stdout)["groups"]
     assert group["name"] == f"{site.namespace}/rayjob/train"
     assert group["gpu_hours"]["unmeasured"] > 0
-    requests = site.plane.requests_by(site.namespace, "viewer")
-    allowed = [each for each in requests if each["responseStatus"]["code"] < 300]
-    assert {each["objectRef"]["resource"] for each in allowed} == {"gpureports", "gpuusages"}
 
 
 def test_a_viewer_sees_nothing_of_another_team(site, tmp_path):
@@ -127,6 +145,26 @@ def test_a_viewer_sees_nothing_of_another_team(site, tmp_path):
     done = run("gpus")
     assert (done.returncode, done.stdout) == (2, "")
     assert f"No GpuReports in the namespace {site.namespace}" in done.stderr
+    assert "No GpuReport of the cluster can be read either" in run("gpus", "theirs").stderr
+
+
+def test_a_cluster_with_no_report_makes_the_fleet_incomplete(site):
+    def without_a_report():
+        done = run("gpus", "-o", "json")
+        names = [x["name"] for x in json.loads(done.stdout)["clusters"] if x["gpus"] is None]
+        assert (done.returncode, done.stderr.count("has no GpuReport")) == (2, len(names))
+        return names
+
+    run = viewer(site)
+    store(site, "good", Allocation("GPU", [samples.node(1)]))
+    for name, status in (("refused", {}), ("deleted", {"goneSince": timestamp(time.time())})):
+        metadata = {"namespace": site.namespace, "name": name}
+        site.plane.apply({**HEADER, "kind": "LeaseReport", "metadata": metadata, "status": status})
+    assert without_a_report() == ["refused"]
+    for name in ("good", "refused", "unwatched"):
+        site.create("RayCluster", name, cluster_spec())
+    grant(site, "rayclusters")
+    assert without_a_report() == ["refused", "unwatched"]
 
 
 def test_a_stale_or_incomplete_report_says_so(site):

@@ -36,7 +36,7 @@ spec:
             properties:
               clusterUID: {type: string}
               owner: {type: string, description: 'The RayService or RayJob that owns the cluster, such as rayjob/train.'}
-              team: {type: string}
+              team: {type: string, description: 'The nearest team label, or else the namespace''s name.'}
               observedAt: {type: string, description: When the cluster was read.}
               staleAfter: {type: string, description: 'A running operator writes the report again before this time, even if nothing has changed.'}
               complete: {type: boolean, description: Whether every read succeeded.}
@@ -228,7 +228,7 @@ spec:
                     deployment: {type: string}
                     application: {type: string}
                     sinceIsFirstSeen: {type: boolean, description: 'Ray has no time for the request, so it has waited at least since the time given.'}
-                    needsRoom: {type: boolean, description: False if free resources would not start it.}
+                    needsRoom: {type: boolean, description: False if free resources would not start it. Absent means true.}
                     verdicts:
                       type: array
                       items:
@@ -243,7 +243,7 @@ spec:
                           cause: {type: string, description: A short fixed code for the reason.}
                           reason: {type: string}
                 description: The work that waits for GPUs.
-              waitingCount: {type: integer, description: 'How many requests wait for GPUs, including those that are not listed.'}
+              waitingCount: {type: integer, description: 'How many requests wait for GPUs, including those that are not listed. Absent if unknown.'}
               otherWaiting:
                 type: array
                 items:
@@ -268,7 +268,7 @@ spec:
                     deployment: {type: string}
                     application: {type: string}
                     sinceIsFirstSeen: {type: boolean, description: 'Ray has no time for the request, so it has waited at least since the time given.'}
-                    needsRoom: {type: boolean, description: False if free resources would not start it.}
+                    needsRoom: {type: boolean, description: False if free resources would not start it. Absent means true.}
                     verdicts:
                       type: array
                       items:
@@ -283,7 +283,7 @@ spec:
                           cause: {type: string, description: A short fixed code for the reason.}
                           reason: {type: string}
                 description: The work that waits and wants no GPU.
-              otherWaitingCount: {type: integer, description: 'How many such requests there are, including those that are not listed.'}
+              otherWaitingCount: {type: integer, description: 'How many such requests there are, including those that are not listed. Absent if unknown.'}
               otherResources:
                 type: array
                 items: {type: string}

@@ -43,7 +43,7 @@ spec:
                   properties:
                     cluster: {type: string, description: 'The RayCluster''s name, or "other" for the sum of the rows that are not among the largest.'}
                     owner: {type: string, description: 'The RayService or RayJob that owned the cluster, such as rayjob/train.'}
-                    team: {type: string}
+                    team: {type: string, description: 'If the rows of "other" are too many, their user, then team, then model become "other" too.'}
                     user: {type: string, description: 'Absent for GPUs that nobody held, and if the job named no user.'}
                     model: {type: string, description: 'Ray''s name for the GPU''s model, such as H100. Absent if Ray does not know it.'}
                     state: {type: string, description: 'busy, idle, unmeasured, leaked, free or uninspected.'}

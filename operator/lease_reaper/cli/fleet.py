@@ -14,7 +14,7 @@ from lease_reaper.model.errors import UsageError
 from lease_reaper.model.text import counted, printable
 from lease_reaper.reports import fleet_display, usage_display
 from lease_reaper.reports.cluster_report import ClusterReport
-from lease_reaper.reports.fleet import list_reports, list_usage
+from lease_reaper.reports.fleet import list_reports, list_usage, with_unreported
 from lease_reaper.reports.usage_query import parse_key, parse_prices, parse_since
 from lease_reaper.reports.usage_sums import UsageSummary, sum_usage
 from lease_reaper.runtime import clock
@@ -42,7 +42,8 @@ class Scope:
 
     @property
     def hint(self) -> str:
-        return "Is the operator running?" if self.everywhere else "Try -A for every namespace."
+        check = "Check that the operator runs, and read its log for refused writes."
+        return check if self.everywhere else f"Try -n NAMESPACE or -A. {check}"
 
 
 def show_gpus(scope: Scope, selector: str) -> int:
@@ -71,7 +72,8 @@ def show_gpus(scope: Scope, selector: str) -> int:
 async def _read_reports(scope: Scope, selector: str) -> list[ClusterReport]:
     try:
         async with Api(scope.login) as api:
-            return await list_reports(api, scope.namespace, selector)
+            reports = await list_reports(api, scope.namespace, selector)
+            return await with_unreported(api, reports, scope.namespace, selector)
     except UsageError as error:
         one = "To read one Ray cluster without Kubernetes, give --address HOST:PORT or RAY_ADDRESS."
         raise UsageError(f"{error} {one}") from None

@@ -1,15 +1,16 @@
 """Answers for a named cluster from its GpuReport, which needs only the role `view`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lease_reaper.account.holders import Allocation, Holder
 from lease_reaper.cli.wiring import Where
 from lease_reaper.kube.api import GPU_REPORTS, Api, Login
-from lease_reaper.model.errors import Cause, ReadError, ReaperError
+from lease_reaper.model.errors import ReaperError
 from lease_reaper.model.text import duration
 from lease_reaper.model.use import Use, UseState
-from lease_reaper.reports.cluster_report import ClusterReport
+from lease_reaper.model.waiting import Type
+from lease_reaper.reports.cluster_report import ClusterReport, with_each_use
 from lease_reaper.reports.fleet import list_reports
 from lease_reaper.reports.gpu_report import GpuReport
 from lease_reaper.runtime import clock
@@ -37,18 +38,13 @@ async def find_reports(settings: Settings, where: Where) -> list[ClusterReport]:
 
 def instead_of_a_live_read(reports: Sequence[ClusterReport]) -> Allocation:
     """The account in a report, with a notice of where it comes from."""
-    report, allocation = reports[0], reports[0].allocation
+    report, allocation = reports[0], reports[0].present_allocation
     age = "of unknown age" if report.age is None else f"{duration(report.age)} old"
     source = f"This is from the operator's GpuReport, which is {age}."
     notices = [f"{source} You lack the rights or the credentials to read Ray itself."]
     notices += [f"The same owner has another cluster: raycluster/{x.name}." for x in reports[1:]]
     if report.status.dormant and report.status.complete:
         notices.append(report.status.dormant)
-    if report.is_stale:
-        # A GPU that was idle then may be working now.
-        allocation = _with_use(allocation, lambda *_: Use(reason="The report is stale."))
-        stale = ReadError(Cause.OUTDATED, report.problem or "")
-        allocation = replace(allocation, errors=[stale, *allocation.errors])
     reported_at = None if report.age is None else report.now - report.age
     return replace(allocation, notices=[*notices, *allocation.notices], reported_at=reported_at)
 
@@ -62,7 +58,8 @@ def with_reported_use(allocation: Allocation, reports: Sequence[ClusterReport]) 
         for each in report.allocation.nodes
         for outer in each.holders
         for holder in (outer, *outer.inside)
-        if holder.id
+        # Without its start, a task cannot be told from the next one that its worker runs.
+        if holder.id and (holder.since or holder.type is not Type.TASK)
     }
     ages = []
 
@@ -74,7 +71,7 @@ def with_reported_use(allocation: Allocation, reports: Sequence[ClusterReport]) 
             ages.append(max(each.age or 0 for each in fresh))
         return use
 
-    allocation = _with_use(allocation, use_of)
+    allocation = with_each_use(allocation, use_of)
     if not ages:
         return allocation
     notice = f"Use is from the operator's GpuReport, which is {duration(ages[0])} old."
@@ -88,15 +85,3 @@ def _identity(node_id: str, holder: Holder) -> object:
     """
     inside = frozenset(each.id for each in holder.inside)
     return node_id, holder.id, holder.type, tuple(holder.devices), int(holder.since or 0), inside
-
-
-def _with_use(allocation: Allocation, use_of: Callable[[str, Holder], Use]) -> Allocation:
-    def changed(node_id: str, holder: Holder) -> Holder:
-        inside = [changed(node_id, each) for each in holder.inside]
-        return replace(holder, use=use_of(node_id, holder), inside=inside)
-
-    nodes = [
-        replace(each, holders=[changed(each.node.id, holder) for holder in each.holders])
-        for each in allocation.nodes
-    ]
-    return replace(allocation, nodes=nodes)

@@ -97,9 +97,14 @@ async def _read_beside_the_report(
             if isinstance(error, ApiError)
             else error.cause is Cause.NO_CREDENTIALS
         )
-        if is_refused and (reports := await finding):
+        if not is_refused:
+            raise
+        if reports := await finding:
             return from_report.instead_of_a_live_read(reports)
-        raise
+        fault = f"{str(error).rstrip('.')}. No GpuReport of the cluster can be read either."
+        if isinstance(error, ApiError):
+            raise ApiError(error.status, fault) from None
+        raise ReadError(error.cause, fault) from None
     finally:
         await tasks.cancel(finding)
 

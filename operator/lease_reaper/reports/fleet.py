@@ -1,9 +1,18 @@
 """Reads the GpuReports and the GpuUsage records of a fleet, with the reader's own rights."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
 
-from lease_reaper.kube.api import GPU_REPORTS, GPU_USAGES, Api, ApiError, Body, Resource
+from lease_reaper.kube.api import (
+    CLUSTERS,
+    GPU_REPORTS,
+    GPU_USAGES,
+    REPORTS,
+    Api,
+    ApiError,
+    Body,
+    Resource,
+)
 from lease_reaper.reports.cluster_report import ClusterReport
 from lease_reaper.reports.gpu_report import GpuReport
 from lease_reaper.reports.gpu_usage import GpuUsage, day_of
@@ -18,6 +27,38 @@ async def list_reports(api: Api, namespace: str | None, selector: str = "") -> l
     reports = [GpuReport.read(x) async for x in _list(api, GPU_REPORTS, namespace, selector)]
     now = clock.wall_time()
     return [ClusterReport(each, now) for each in sorted(reports, key=lambda each: each.place)]
+
+
+async def with_unreported(
+    api: Api, reports: Sequence[ClusterReport], namespace: str | None, selector: str = ""
+) -> list[ClusterReport]:
+    """Add an empty report for each cluster that has none, so that the totals do not look whole.
+
+    A user who may not list RayClusters learns of the clusters from their LeaseReports.
+    """
+    places = await _places(api, CLUSTERS, namespace, selector)
+    if places is None and not selector:
+        places = await _places(api, REPORTS, namespace)
+    unreported = (places or set()) - {each.report.place for each in reports}
+    empty = (GpuReport(metadata={"namespace": x, "name": name}) for x, name in unreported)
+    added = (ClusterReport(each, clock.wall_time()) for each in empty)
+    return sorted([*reports, *added], key=lambda each: each.report.place)
+
+
+async def _places(
+    api: Api, resource: Resource, namespace: str | None, selector: str = ""
+) -> set[tuple[str, str]] | None:
+    """The clusters that a resource names. None if the user may not list it, or it has no CRD."""
+    try:
+        return {
+            (each["metadata"]["namespace"], each["metadata"]["name"])
+            async for each in api.list(resource, namespace, selector)
+            if not (each.get("status") or {}).get("goneSince")
+        }
+    except ApiError as error:
+        if error.status not in (403, 404):
+            raise
+        return None
 
 
 async def list_usage(api: Api, namespace: str | None, since: float = 0) -> list[GpuUsage]:
@@ -42,7 +83,9 @@ async def _list(
             message = f"This Kubernetes cluster has no CRD for {what}. {cure}"
         elif error.status == 403:
             where = f"the namespace {namespace}" if namespace else "all namespaces"
-            cure = "Ask for the role view there." if namespace else "Give -n with your namespace."
+            cure = "Give -n with your namespace."
+            if namespace:
+                cure = "Ask for the role view there, or for these rights: see docs/access.md."
             message = f"You may not list {what} in {where}. {cure}"
         elif error.status == 400 and selector:
             message = f"-l {selector!r} is not a label selector. {error}"

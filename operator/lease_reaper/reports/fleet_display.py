@@ -28,7 +28,7 @@ def fleet_document(reports: Sequence[ClusterReport]) -> Document:
 
 
 def _cluster_document(each: ClusterReport) -> Document:
-    status, account = each.status, allocation_document(each.allocation)
+    status, account = each.status, allocation_document(each.present_allocation)
     del account["schema"]
     return {
         "namespace": each.namespace,
@@ -39,7 +39,7 @@ def _cluster_document(each: ClusterReport) -> Document:
         "stale": each.is_stale,
         "problem": each.problem,
         "dormant": status.dormant,
-        "gpus": _counts(each.gpus),
+        "gpus": None if each.is_missing else _counts(each.gpus),
         **account,
         "reported_at": status.observed_at,
         "complete": not each.problem,
@@ -53,8 +53,12 @@ def _counts(gpus: dict[GpuState, float]) -> Document:
 def fleet_lines(reports: Sequence[ClusterReport]) -> Iterator[str]:
     totals = fleet_totals(reports)
     states = ", ".join(f"{amount} {state}" for state, amount in totals.items() if amount)
-    gpus = f"{number(sum(totals.values()))} GPUs in {counted(len(reports), 'cluster')}"
-    yield f"{gpus}: {states}." if states else f"{gpus}."
+    missing = sum(each.is_missing for each in reports)
+    if reported := len(reports) - missing:
+        gpus = f"{number(sum(totals.values()))} GPUs in {counted(reported, 'cluster')}"
+        yield f"{gpus}: {states}." if states else f"{gpus}."
+    if missing:
+        yield f"The GPUs of {counted(missing, 'cluster')} with no report are unknown."
     yield ""
     headings = ["CLUSTER", "TEAM", "GPUS", *(state.upper() for state in GpuState), "WAITING", "AGE"]
     yield from columns(headings, map(_cluster_row, reports))
@@ -71,6 +75,8 @@ def _place(each: ClusterReport) -> str:
 
 
 def _cluster_row(each: ClusterReport) -> list[object]:
+    if each.is_missing:
+        return [_place(each), *[None] * (len(GpuState) + 3), "(no report)"]
     gpus, is_known = each.gpus, not (each.is_stale or each.status.errors)
     age = "unknown" if each.age is None else duration(each.age)
     flag = " (stale)" if each.is_stale else " (incomplete)" if each.problem else ""
@@ -112,6 +118,8 @@ def _holder_lines(reports: Sequence[ClusterReport]) -> Iterator[str]:
     if rest := ranked[_MOST_HOLDER_ROWS:]:
         gpus = number(sum(amounts[key] for key in rest))
         yield f"Other holders have {gpus} GPUs. `gpus NAME` shows one cluster."
+    if omitted := sum(each.status.nodes_omitted for each in reports):
+        yield f"The reports omit {counted(omitted, 'node')}, to stay small. The totals are exact."
     if omitted := sum(x.holders_omitted for each in reports for x in each.status.nodes):
         yield f"The reports omit {counted(omitted, 'holder')}, to stay small. The totals are exact."
 

@@ -17,7 +17,7 @@ from lease_reaper.account.states import GpuState, cards_of, gpus_by_state
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.facts import Node
 from lease_reaper.model.resources import ACCELERATOR_TYPE, number
-from lease_reaper.model.text import counted
+from lease_reaper.model.text import counted, printable
 from lease_reaper.model.use import Use, UseState
 from lease_reaper.model.waiting import NodeVerdict, Type, Waiting
 from lease_reaper.reports import gpu_report as stored
@@ -34,6 +34,7 @@ _MOST_BYTES_OF_WAITING, _MOST_BYTES_OF_OTHER_WAITING = 120_000, 30_000
 _LEAST_BYTES_OF_HOLDERS = 150_000
 # With less room than this a list is full, so no time is spent on entries that will not fit.
 _FULL_BYTES = 2000
+_CODES = ("kind", "cause", "job_id", "job_status", "managed_by", "id")
 _MOST_WAITING, _MOST_SENTENCES, _MOST_MODELS, _MOST_CHARACTERS = 200, 20, 50, 1000
 
 
@@ -52,10 +53,14 @@ def status_of(allocation: Allocation) -> stored.GpuReportStatus:
         gpus=stored.GpuCounts(**_counts(allocation.nodes)),
         models=[stored.ModelCounts(model=key, **_counts(x)) for key, x in by_model.items()],
         waiting=waiting,
-        waiting_count=len(allocation.waiting) + allocation.waiting_not_listed,
         other_waiting=_fitting(others, _MOST_BYTES_OF_OTHER_WAITING),
-        other_waiting_count=len(allocation.other_waiting) + allocation.other_waiting_not_listed,
     )
+    # After a failed read, a count of 0 would tell `kubectl get` that nothing waits.
+    if allocation.waiting or not allocation.errors:
+        status.waiting_count = len(allocation.waiting) + allocation.waiting_not_listed
+    if allocation.other_waiting or not allocation.errors:
+        others_not_listed = allocation.other_waiting_not_listed
+        status.other_waiting_count = len(allocation.other_waiting) + others_not_listed
     if not allocation.nodes:
         status.other_resources = [_cut(x) for x in allocation.other_resources[:_MOST_SENTENCES]]
     status.nodes = _store_nodes(allocation.nodes, MOST_BYTES - _size(status))
@@ -164,7 +169,7 @@ def _store_waiting(each: Waiting) -> stored.StoredWaiting:
 
 
 def _store_error(error: ReadError) -> stored.StoredError:
-    return stored.StoredError(cause=error.cause.value, message=str(error))
+    return stored.StoredError(cause=error.cause.value, message=_cut(str(error)))
 
 
 def _store(model: type[Model], source: Any, **values: Any) -> Model:
@@ -275,6 +280,8 @@ def _plain(kind: type[Plain], source: BaseModel, **values: Any) -> Plain:
     """Build a dataclass from the fields that it shares with a model."""
     names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
     fields = {name: getattr(source, name) for name in names if name in type(source).model_fields}
+    # The views escape names, and print codes as they are.
+    fields |= {name: printable(fields[name]) for name in _CODES if fields.get(name)}
     if fields.get("since"):
         fields["since"] = moment(fields["since"])
     return kind(**fields | values)

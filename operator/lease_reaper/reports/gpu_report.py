@@ -7,9 +7,10 @@ a type, a state or a cause are plain strings, because a later release may store 
 
 from typing import Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, ValidationError
 
 from lease_reaper.account.states import GpuState
+from lease_reaper.model.errors import Cause
 from lease_reaper.reports.stored import (
     Amount,
     Stored,
@@ -179,7 +180,7 @@ class StoredWaiting(_OfAJob):
     application: str | None = None
     # Ray has no time for the request, so it has waited at least since the time given.
     since_is_first_seen: bool = False
-    # False if free resources would not start it.
+    # False if free resources would not start it. Absent means true.
     needs_room: bool = True
     verdicts: list[StoredVerdict] = Field(default_factory=list)
 
@@ -190,6 +191,7 @@ class GpuReportStatus(Stored):
     cluster_uid: str | None = Field(default=None, alias="clusterUID")
     # The RayService or RayJob that owns the cluster, such as rayjob/train.
     owner: str | None = None
+    # The nearest team label, or else the namespace's name.
     team: str = ""
     # When the cluster was read.
     observed_at: Time | None = None
@@ -211,11 +213,11 @@ class GpuReportStatus(Stored):
     nodes_omitted: NonNegativeInt = 0
     # The work that waits for GPUs.
     waiting: list[StoredWaiting] = Field(default_factory=list)
-    # How many requests wait for GPUs, including those that are not listed.
+    # How many requests wait for GPUs, including those that are not listed. Absent if unknown.
     waiting_count: NonNegativeInt = 0
     # The work that waits and wants no GPU.
     other_waiting: list[StoredWaiting] = Field(default_factory=list)
-    # How many such requests there are, including those that are not listed.
+    # How many such requests there are, including those that are not listed. Absent if unknown.
     other_waiting_count: NonNegativeInt = 0
     # The names of the resources that the nodes have. Stored only if no node has a GPU.
     other_resources: list[str] = Field(default_factory=list)
@@ -228,5 +230,15 @@ class GpuReport(StoredResource):
 
     @classmethod
     def read(cls, stored: Document) -> Self:
-        """Read a stored report of any release. A damaged value is left out."""
-        return read_without_damaged_values(cls, stored)
+        """Read a stored report of any release. A damaged value is left out, with an error."""
+        try:
+            return cls.model_validate(stored)
+        except ValidationError:
+            report = read_without_damaged_values(cls, stored)
+        fault = "The report has damaged values, which are left out. The operator will rewrite it."
+        report.status.complete = False
+        report.status.errors = [
+            *report.status.errors,
+            StoredError(cause=Cause.PARTIAL, message=fault),
+        ]
+        return report

@@ -7,7 +7,7 @@ This is a stored format, so fields may be added but never renamed, retyped or re
 from datetime import UTC, date, datetime
 from typing import Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from lease_reaper.reports.stored import (
     Amount,
@@ -33,6 +33,7 @@ class UsageRow(Stored):
     cluster: str = ""
     # The RayService or RayJob that owned the cluster, such as rayjob/train.
     owner: str | None = None
+    # If the rows of "other" are too many, their user, then team, then model become "other" too.
     team: str = ""
     # Absent for GPUs that nobody held, and if the job named no user.
     user: str | None = None
@@ -72,11 +73,21 @@ class GpuUsage(StoredResource):
     """The GPU-seconds of one namespace on one UTC day. Its name is the day, such as 2027-01-31."""
 
     status: GpuUsageStatus = Field(default_factory=GpuUsageStatus)
+    _is_damaged: bool = False
 
     @classmethod
     def read(cls, stored: Document) -> Self:
         """Read a stored record of any release. A damaged value is left out."""
-        return read_without_damaged_values(cls, stored)
+        try:
+            return cls.model_validate(stored)
+        except ValidationError:
+            record = read_without_damaged_values(cls, stored)
+        record._is_damaged = True
+        return record
+
+    @property
+    def is_damaged(self) -> bool:
+        return self._is_damaged
 
     @property
     def day(self) -> date | None:

@@ -26,6 +26,7 @@ def usage_document(summary: UsageSummary) -> Document:
         "counted_from": None if first is None else timestamp(first),
         "counted_through": None if last is None else timestamp(last),
         "missing_seconds": round(summary.missing_seconds),
+        "damaged_records": list(summary.damaged),
         "made_up": summary.made_up,
         "prices": dict(summary.prices),
         "unpriced_models": list(summary.unpriced_models),
@@ -107,6 +108,9 @@ def caveats(summary: UsageSummary) -> Iterator[str]:
         missing = duration(summary.missing_seconds)
         yield f"Missing: {missing} in which no operator counted, so the true hours may be higher."
         yield f"The days with missing time: {listed}."
+    if summary.damaged:
+        records = printable(", ".join(summary.damaged), 300)
+        yield f"These GpuUsage records are damaged, so their days count as missing: {records}."
     if summary.unpriced_models:
         models = printable(", ".join(summary.unpriced_models), 300)
         yield f"The costs leave out the models with no price: {models}."

@@ -38,7 +38,7 @@ def parse_prices(texts: Iterable[str]) -> dict[str, float]:
     """The price of a GPU-hour by model, from texts such as H100=3.50."""
     prices: dict[str, float] = {}
     for text in texts:
-        model, _, amount = (each.strip() for each in text.rpartition("="))
+        model, _, amount = (each.strip() for each in text.partition("="))
         try:
             price = float(amount)
         except ValueError:

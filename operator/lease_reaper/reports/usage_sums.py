@@ -81,6 +81,8 @@ class UsageSummary:
     # The price of a GPU-hour by model. With none, show hours only.
     prices: Mapping[str, float]
     unpriced_models: Sequence[str]
+    # The records with values that could not be read, as NAMESPACE/DAY. Their days count as missing.
+    damaged: Sequence[str] = ()
 
     @property
     def missing_seconds(self) -> float:
@@ -110,11 +112,15 @@ def sum_usage(
     daily: dict[date, Hours] = defaultdict(Hours)
     counted: dict[str, list[Span]] = defaultdict(list)
     total, made_up, unpriced, with_gpus = Hours(), set(), set(), set()
+    damaged: dict[str, Span] = {}
     for record in records:
         namespace, day = record.place[0], record.day
         if day is None or not first <= day <= today:
             continue
-        counted[namespace] += record.status.spans
+        start, end = start_of(day), start_of(day) + DAY_SECONDS
+        counted[namespace] += merged([(max(a, start), min(b, end)) for a, b in record.status.spans])
+        if record.is_damaged or (record.status.rows and not record.status.spans):
+            damaged[f"{namespace}/{day}"] = start, min(end, now)
         if record.status.rows:
             with_gpus.add(namespace)
         if record.status.made_up:
@@ -130,6 +136,7 @@ def sum_usage(
 
     anywhere = merged([span for spans in counted.values() for span in spans])
     missing = _missing([counted[x] for x in with_gpus], anywhere, (start_of(first), now))
+    missing = merged([*missing, *damaged.values()])
     days = [first + timedelta(days=n) for n in range((today - first).days + 1)]
     return UsageSummary(
         by,
@@ -143,6 +150,7 @@ def sum_usage(
         counted_through=anywhere[-1][1] if anywhere else None,
         prices=prices or {},
         unpriced_models=sorted(unpriced) if prices else [],
+        damaged=sorted(damaged),
     )
 
 
