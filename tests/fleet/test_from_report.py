@@ -6,12 +6,13 @@ import pytest
 
 from lease_reaper.account.holders import Allocation
 from lease_reaper.cli.from_report import with_reported_use
+from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.use import Use
 from lease_reaper.model.waiting import Type
 from lease_reaper.reports.cluster_report import ClusterReport
 from lease_reaper.reports.fleet_display import fleet_document, fleet_lines
 from lease_reaper.reports.gpu_report import GpuReport
-from tests.fleet.samples import IDLE, MIDNIGHT, actor, node, waiting
+from tests.fleet.samples import BUSY, IDLE, MIDNIGHT, actor, node, waiting
 from tests.support import product
 
 NOTEBOOK = actor("notebook", [0], IDLE)
@@ -32,7 +33,23 @@ def test_a_stale_report_calls_nobody_idle():
     assert use_of(replace(REPORT, now=MIDNIGHT + 600)) == (Use(), 0)
 
 
-@pytest.mark.parametrize("change", [{"id": "ff"}, {"since": MIDNIGHT + 9}, {"devices": [1]}])
+def test_a_use_that_was_measured_just_now_is_not_replaced_by_the_reports():
+    live = Allocation("GPU", [node(1, [replace(NOTEBOOK, use=BUSY)])])
+    assert with_reported_use(live, [REPORT]).nodes[0].holders[0].use == BUSY
+
+
+def test_the_fleets_table_calls_no_holder_idle_from_a_stale_report_or_an_unread_node():
+    error = ReadError(Cause.UNREACHABLE, "No dump.")
+    unread = Allocation("GPU", [node(1, [NOTEBOOK], error=error)])
+    reports = REPORT, replace(REPORT, now=MIDNIGHT + 600)
+    reports += (ClusterReport.of_live(unread, "team", "ray", MIDNIGHT),)
+    assert ["idle" in "".join(fleet_lines([each])) for each in reports] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"id": "ff"}, {"since": MIDNIGHT + 9}, {"devices": [1]}, {"inside": [actor("new", [0])]}],
+)
 def test_another_holder_does_not_inherit_the_idleness_of_the_one_in_the_report(change):
     assert use_of(REPORT, **change) == (Use(), 0)
 

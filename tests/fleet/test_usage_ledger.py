@@ -34,6 +34,12 @@ def test_periods_in_any_order_and_with_any_overlap_count_each_second_of_the_day_
     assert sum(end - start for start, end in status.spans) == len(seconds)
 
 
+def test_periods_that_overlap_within_one_write_count_once():
+    status, periods = GpuUsageStatus(), [(MIDNIGHT, MIDNIGHT + 10), (MIDNIGHT + 5, MIDNIGHT + 20)]
+    add_to_day(status, day_of(MIDNIGHT), [Stretch(a, b, ({KEY: 1},)) for a, b in periods])
+    assert seconds_by(status, "state") == {"busy": 20}
+
+
 def test_the_small_rows_become_other_and_keep_their_user_team_model_and_state():
     status = GpuUsageStatus()
     add(status, 0, 1, {KEY._replace(cluster=f"job-{n}"): n for n in range(1, 301)})

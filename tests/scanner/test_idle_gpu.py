@@ -133,6 +133,14 @@ async def test_an_exemption_stops_the_operators_advice_until_it_expires(world, n
         assert len(await advice_after(world, 3)) == count
 
 
+@pytest.mark.parametrize("state", [UseState.BUSY, UseState.UNKNOWN])
+async def test_only_an_idle_holder_gets_advice(world, node, state):
+    holder = Holder(Type.ACTOR, "model", 1, id="ab", use=Use(state, idle_seconds=31 * MINUTE))
+    latest = account([node], holders=[holder])
+    feed(world, lambda: latest)
+    assert await advice_after(world, 3) == []
+
+
 async def test_advice_does_not_point_to_release_for_what_ray_manages(world, node):
     idle = Use(UseState.IDLE, 0, idle_seconds=31 * MINUTE)
     worker = Holder(Type.ACTOR, "MapWorker", 1, id="ab", use=idle, managed_by=Manager.DATA)

@@ -280,6 +280,71 @@ async def test_readings_that_may_be_of_other_cards_make_the_use_unknown(stage, p
     assert words in use.reason
 
 
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"starting": True}, "still starting"),
+        ({"devices": []}, "which cards"),
+        ({"devices": [0, 2]}, "which cards"),
+    ],
+)
+async def test_a_holder_whose_cards_are_not_settled_has_no_known_use(stage, fields, words):
+    stage.actor(0)
+    stage.holders[stage.node][0] = replace(stage.holders[stage.node][0], **fields)
+    [use] = await stage.run(LONG)
+    assert use.state is UNKNOWN
+    assert words in use.reason
+
+
+async def test_a_holder_that_moves_to_another_card_is_new(stage):
+    stage.actor(0)
+    assert await stage.states(LONG) == [IDLE]
+    stage.holders[stage.node][0] = replace(stage.holders[stage.node][0], devices=[1])
+    assert await stage.states(60) == [UNKNOWN]
+
+
+async def test_readings_that_the_driver_did_not_give_start_the_window_again(stage):
+    stage.actor(0)
+    assert await stage.states(LONG) == [IDLE]
+    stage.show(None, 0)
+    await asyncio.sleep(10)
+    stage.show(0, 0)
+    await asyncio.sleep(10)
+    assert await stage.states(60) == [UNKNOWN]
+
+
+async def test_readings_of_other_cards_do_not_count_for_the_window(stage):
+    stage.actor(0)
+    stage.world.cards[stage.node.node.id] = [Card(n, "H100", 0, 30_000) for n in (2, 3)]
+    await stage.run(LONG)
+    stage.show(0, 0)
+    assert await stage.states(60) == [UNKNOWN]
+
+
+async def test_a_placement_group_is_not_idle_while_only_one_of_its_nodes_gets_calls(stage):
+    replica = stage.world.healthy_actor(stage.node, resources=stage.group(stage.node))
+    other = stage.add_node()
+    stage.holders[other] = list(stage.holders[stage.node])
+    assert await stage.states(LONG, lambda: call(replica)) == [UNKNOWN, UNKNOWN]
+
+
+async def test_a_placement_group_is_not_idle_while_one_of_its_cards_has_just_changed(stage):
+    stage.group(stage.node, stage.add_node())
+    assert await stage.states(LONG) == [IDLE, IDLE]
+    stage.show(0, 0, memory_mib=40_000)
+    assert await stage.states(60) == [UNKNOWN, UNKNOWN]
+
+
+async def test_the_work_in_a_placement_group_has_the_groups_use_and_its_calls_count(stage):
+    stage.group(stage.node)
+    process = stage.world.healthy_actor(stage.node)
+    inside = [Holder(Type.ACTOR, "rank-0", 1, [0], process.says.actor_id)]
+    stage.holders[stage.node][0] = replace(stage.holders[stage.node][0], inside=inside)
+    assert await stage.states(LONG, lambda: call(process)) == [UNKNOWN]
+    assert await stage.states(LONG) == [IDLE]
+    assert stage.last.nodes[0].holders[0].inside[0].use.state is IDLE
+
+
 async def test_a_pod_that_renumbers_its_cards_has_no_known_use(stage):
     stage.actor(0), stage.actor(1)
     stage.node.node = replace(stage.node.node, renumbers_gpus=True)

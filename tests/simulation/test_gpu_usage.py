@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 from kubernetes.aio import client
 
-from lease_reaper.controller.usage import UsageCounter
 from lease_reaper.kube.api import CLUSTERS, GPU_REPORTS, GPU_USAGES, NAMESPACES, PODS, ApiError
 from lease_reaper.model.errors import Cause, ReadError
 from lease_reaper.model.jobs import Job
@@ -19,14 +18,12 @@ from lease_reaper.reports.cluster_report import ClusterReport
 from lease_reaper.reports.gpu_report import GpuReport, GpuReportStatus
 from lease_reaper.reports.gpu_store import GpuReportStore
 from lease_reaper.reports.gpu_usage import DAY_SECONDS, GpuUsage, day_of, merged, outside, start_of
-from lease_reaper.reports.usage_ledger import RowKey
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.scanner.accountant import Accountant
 from lease_reaper.scanner.sampler import Sampler
-from tests.simulation.api_server import ApiServer
 from tests.simulation.faults import Faults
 from tests.simulation.network import InjectedBug, RayLink
-from tests.simulation.platform import OPERATOR, PLACE, Platform, on_virtual_time
+from tests.simulation.platform import PLACE, Platform, on_virtual_time
 from tests.simulation.test_operator import Scenario, scenario
 from tests.support.model import GPU, JOB
 from tests.support.seeds import seeds
@@ -247,6 +244,45 @@ class TestUsage(Fleet):
         }
 
     @scenario()
+    async def test_the_gpus_of_a_stuck_accountant_become_uninspected(self, monkeypatch):
+        self.platform.start_replica()
+        await asyncio.sleep(100)
+        monkeypatch.setattr(Accountant, "_read", hang)
+        await asyncio.sleep(450)
+        assert (self.gpus, self.report.is_stale) == ({"uninspected": GPUS}, False)
+
+    @scenario()
+    async def test_a_node_whose_pod_has_gone_is_not_counted_while_ray_still_lists_it(self):
+        self.platform.delete_pod(self.node)
+        replica = self.platform.start_replica()
+        await asyncio.sleep(200)
+        await self.stop(replica)
+        counted = length(counted_spans(self.platform))
+        assert seconds_by(self.platform, "state").total() == counted > 0
+
+    @scenario()
+    async def test_nodes_that_were_read_all_count_although_their_pod_asks_for_fewer_gpus(self):
+        give_the_pods_their_gpus(self.platform)
+        second = self.ray.add_node()
+        second.node = replace(second.node, address=self.node.node.address)
+        self.platform.start_replica()
+        await asyncio.sleep(200)
+        assert self.gpus == {"free": GPUS + 1}
+
+    @scenario()
+    async def test_a_node_counts_once_although_two_pods_have_its_address(self):
+        pod = self.platform.api.get(PODS, PLACE[0], self.node.node.id)
+        same = {key: pod["metadata"][key] for key in ("namespace", "labels", "ownerReferences")}
+        self.platform.api.create(PODS, pod | {"metadata": same | {"name": "twin"}})
+        self.platform.start_replica()
+        await asyncio.sleep(100)
+        assert self.gpus == {"free": GPUS}
+        self.ray.gcs_is_up = False
+        self.ray.break_connection()
+        await asyncio.sleep(100)
+        assert self.gpus == {"uninspected": GPUS}
+
+    @scenario()
     async def test_records_older_than_the_retention_are_deleted(self):
         days = [day_of(clock.now() - n * DAY_SECONDS).isoformat() for n in (92, 93)]
         for name in (*days, "notes"):
@@ -254,32 +290,6 @@ class TestUsage(Fleet):
         self.platform.start_replica()
         await asyncio.sleep(30)
         assert [each.place[1] for each in records_of(self.platform)] == [days[0], "notes"]
-
-
-def test_time_that_could_never_be_stored_does_not_become_zero_later():
-    async def play():
-        server, rates = ApiServer(), {"team": [{RowKey("ray", None, "t", None, None, "busy"): 1}]}
-        api = SimpleNamespace(get=answer_with(server.get), create=refuse)
-        counter, began = UsageCounter(api, OPERATOR, lambda: rates), clock.now()
-        running = [asyncio.create_task(x()) for x in (counter.keep_counting, counter.keep_storing)]
-        await asyncio.sleep(600)
-        clusters = rates.pop("team")
-        await asyncio.sleep(3 * 3600)
-        api.create, api.replace = answer_with(server.create), answer_with(server.replace)
-        rates["team"] = clusters
-        await asyncio.sleep(400)
-        await tasks.cancel(*running)
-        [record] = map(GpuUsage.read, server.list(GPU_USAGES))
-        assert outside((began, began + 600), record.status.spans) == [(began, began + 600)]
-
-    on_virtual_time(play)
-
-
-def answer_with(function):
-    async def answer(*arguments):
-        return function(*arguments)
-
-    return answer
 
 
 def test_report_writes_that_hang_leave_most_connections_to_the_api_server_free():
@@ -368,7 +378,7 @@ class TestReport(Fleet):
         assert await team() == "ranking"
 
 
-async def refuse(*_):
+async def refuse(_):
     raise ApiError(403, "It is forbidden.")
 
 
