@@ -22,23 +22,20 @@ class Stage:
     def __init__(self):
         self.server, self.now, self.rates = ApiServer(), 0, {"team": [ONE_GPU]}
         self.counter = UsageCounter(self, Settings(), lambda: self.rates)
-        # The coroutines to await before the next writes, one for each.
-        self.before_writes = []
+        # Coroutines to await between a read and its write, one for each read.
+        self.meanwhile = []
 
     async def get(self, *arguments):
-        return self.server.get(*arguments)
+        stored = self.server.get(*arguments)
+        if self.meanwhile:
+            await self.meanwhile.pop()
+        return stored
 
     async def create(self, *arguments):
-        await self._before_a_write()
         return self.server.create(*arguments)
 
     async def replace(self, *arguments):
-        await self._before_a_write()
         return self.server.replace(*arguments)
-
-    async def _before_a_write(self):
-        if self.before_writes:
-            await self.before_writes.pop()
 
     def tick(self, *times):
         for self.now in times:
@@ -96,12 +93,18 @@ async def test_a_new_namespace_had_no_gpus_only_for_as_long_as_this_replica_has_
     assert await stage.stored() == ([(0, 10)], 5)
 
 
+async def test_a_period_that_spans_midnight_is_stored_on_both_days(stage):
+    await store_usage(stage, "team", [Stretch(MIDNIGHT - 2, MIDNIGHT + 3, (ONE_GPU,))])
+    records = map(GpuUsage.read, stage.server.list(GPU_USAGES))
+    assert [row.gpu_seconds for each in records for row in each.status.rows] == [2, 3]
+
+
 async def test_time_that_is_counted_during_a_write_is_stored_by_the_next(stage):
     async def tick():
         stage.tick(10)
 
     stage.tick(0, 5)
-    stage.before_writes = [tick()]
+    stage.meanwhile = [tick()]
     assert await stage.stored() == ([(0, 5)], 5)
     assert await stage.stored() == ([(0, 10)], 10)
 
@@ -110,7 +113,7 @@ async def test_a_write_does_not_undo_what_another_operator_stored_since_its_read
     stage.tick(0, 5)
     await stage.stored()
     stage.tick(10)
-    stage.before_writes = [store_usage(stage, "team", [Stretch(NOON + 8, NOON + 20, (ONE_GPU,))])]
+    stage.meanwhile = [store_usage(stage, "team", [Stretch(NOON + 8, NOON + 20, (ONE_GPU,))])]
     assert await stage.stored() == ([(0, 5), (8, 20)], 17)
     assert await stage.stored() == ([(0, 20)], 20)
 
@@ -122,7 +125,7 @@ async def test_time_that_could_never_be_stored_does_not_become_zero_later(stage)
     stage.tick(0, 5)
     rates, stage.rates = stage.rates, {}
     stage.tick(*range(10, 3 * HOUR + 1, 5))
-    stage.before_writes = [refuse()]
+    stage.meanwhile = [refuse()]
     await stage.counter.flush(5)
     stage.rates = rates
     stage.tick(3 * HOUR + 5)
