@@ -51,6 +51,7 @@ def test_a_report_in_an_unknown_form_has_no_cards(text):
         ({"env": [{"name": "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "value": "1"}]}, False),
         ({"env": [{"name": "CUDA_VISIBLE_DEVICES", "valueFrom": {}}]}, True),
         ({"args": ["export CUDA_VISIBLE_DEVICES=1,0; ray start"]}, True),
+        ({"env": [{"name": "ROCR_VISIBLE_DEVICES", "value": "1,0"}]}, True),
     ],
 )
 def test_a_node_knows_whether_its_pod_renumbers_the_cards(container, renumbers):

@@ -17,6 +17,8 @@ from lease_reaper.model.waiting import Type
 # An agent sends a sample every five seconds. A longer silence than this is a gap.
 LONGEST_GAP_SECONDS = 20
 _NOT_MEASURED = b"\xff"
+# `--num-gpus` can claim any number, and no machine has more cards than this.
+_MOST_CARDS_OF_A_NODE = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +94,8 @@ class NodeHistory:
         # If it is not known which cards some holder has, then no card is known to be free.
         is_clear = all(x.devices for x in account.holders)
         is_clear &= not (account.error or account.unaccounted)
-        free = (x for x in range(int(account.total)) if is_clear and x not in held)
+        slots = min(int(account.total), _MOST_CARDS_OF_A_NODE)
+        free = (x for x in range(slots) if is_clear and x not in held)
         self.free_since = {x: self.free_since.get(x, now) for x in free}
 
     def note_calls(self, holders: Sequence[Holder], stats: NodeStats, now: float) -> None:

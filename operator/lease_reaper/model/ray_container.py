@@ -7,7 +7,7 @@ from typing import Any
 # KubeRay gives these variables to Ray's container, and to no other. Old versions set only the last.
 _KUBERAY_VARIABLES = frozenset({"KUBERAY_GEN_RAY_START_CMD", "RAY_PORT"})
 # The word boundaries leave out RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES.
-_VISIBLE_DEVICES = re.compile(r"\bCUDA_VISIBLE_DEVICES\b")
+_VISIBLE_DEVICES = re.compile(r"\b(CUDA|HIP|ROCR)_VISIBLE_DEVICES\b")
 
 
 def ray_container(pod_spec: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def _kuberay_variables_in(container: Mapping[str, Any]) -> int:
 
 
 def renumbers_gpus(container: Mapping[str, Any]) -> bool:
-    """Whether a container sets CUDA_VISIBLE_DEVICES, in its environment or in its command.
+    """Whether a container sets CUDA_VISIBLE_DEVICES, or AMD's form of it, in its env or command.
 
     Ray then numbers its slots in the order of that variable, and its agent does not.
     """

@@ -8,14 +8,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
-from lease_reaper.kube.api import CLUSTERS, REPORTS, Api, ApiError, Body, Login, Resource
+from lease_reaper.kube.api import CLUSTERS, REPORTS, Api, Login
 from lease_reaper.model.errors import ReaperError
 from lease_reaper.page import problems
 from lease_reaper.page.snapshot import Cluster, History, Scope, Snapshot
 from lease_reaper.reports.cluster_report import ClusterReport
 from lease_reaper.reports.display import Report
-from lease_reaper.reports.fleet import list_reports, list_usage
-from lease_reaper.reports.gpu_report import GpuReport
+from lease_reaper.reports.fleet import list_if_possible, list_reports, list_usage, with_unreported
 from lease_reaper.runtime import clock, tasks
 from lease_reaper.settings import Settings
 
@@ -38,19 +37,9 @@ async def snapshot_of(
     reports: Sequence[ClusterReport], api: Api, scope: Scope, earlier: Sequence[Cluster] = ()
 ) -> Snapshot:
     """Add the findings to a scope's GpuReports, and the clusters that have no GpuReport."""
-    reports, now = list(reports), clock.wall_time()
-    stored = await _list_if_possible(api, REPORTS, scope.namespace)
+    reports = await with_unreported(api, reports, scope.namespace, scope.selector)
+    stored = await list_if_possible(api, REPORTS, scope.namespace)
     leases = {(x.namespace, x.name): x for x in map(Report.read, stored or ())}
-    existing = await _list_if_possible(api, CLUSTERS, scope.namespace, scope.selector)
-
-    # A cluster that no operator reports on must not be left out, or the totals would look whole.
-    places = {(each["metadata"]["namespace"], each["metadata"]["name"]) for each in existing or ()}
-    if existing is None and not scope.selector:
-        places = {place for place, each in leases.items() if not each.status.gone_since}
-    for namespace, name in sorted(places - {each.report.place for each in reports}):
-        reports.append(
-            ClusterReport(GpuReport(metadata={"namespace": namespace, "name": name}), now)
-        )
     if scope.name:
         reports = [each for each in reports if each.is_of(scope.name)]
         leases = {place: each for place, each in leases.items() if each.is_of(scope.name)}
@@ -65,10 +54,12 @@ async def snapshot_of(
     clusters = await asyncio.to_thread(lambda: [cluster_of(each) for each in reports])
     problem = None
     if not clusters:
+        existing = await list_if_possible(api, CLUSTERS, scope.namespace, scope.selector)
         problem = problems.no_clusters(scope, is_certain=existing is not None)
     elif all(each.is_stale for each in reports):
         problem = problems.no_operator(scope)
-    return Snapshot(scope, now, clusters, None if stored is None else [*leases.values()], problem)
+    known_leases = None if stored is None else [*leases.values()]
+    return Snapshot(scope, clock.wall_time(), clusters, known_leases, problem)
 
 
 async def read_history(api: Api, scope: Scope, since: float = 0) -> History:
@@ -87,18 +78,6 @@ async def read_history(api: Api, scope: Scope, since: float = 0) -> History:
 
 def _version(report: ClusterReport) -> object:
     return report.report.place, report.report.metadata.get("resourceVersion")
-
-
-async def _list_if_possible(
-    api: Api, resource: Resource, namespace: str | None, selector: str = ""
-) -> list[Body] | None:
-    """List a resource that the page can do without. None if the user may not, or it has no CRD."""
-    try:
-        return [each async for each in api.list(resource, namespace, selector)]
-    except ApiError as error:
-        if error.status not in (403, 404):
-            raise
-        return None
 
 
 @dataclass

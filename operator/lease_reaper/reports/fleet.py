@@ -36,25 +36,23 @@ async def with_unreported(
 
     A user who may not list RayClusters learns of the clusters from their LeaseReports.
     """
-    places = await _places(api, CLUSTERS, namespace, selector)
-    if places is None and not selector:
-        places = await _places(api, REPORTS, namespace)
-    unreported = (places or set()) - {each.report.place for each in reports}
+    known = await list_if_possible(api, CLUSTERS, namespace, selector)
+    if known is None and not selector:
+        known = await list_if_possible(api, REPORTS, namespace)
+    existing = (x["metadata"] for x in known or () if not (x.get("status") or {}).get("goneSince"))
+    places = {(each["namespace"], each["name"]) for each in existing}
+    unreported = places - {each.report.place for each in reports}
     empty = (GpuReport(metadata={"namespace": x, "name": name}) for x, name in unreported)
     added = (ClusterReport(each, clock.wall_time()) for each in empty)
     return sorted([*reports, *added], key=lambda each: each.report.place)
 
 
-async def _places(
+async def list_if_possible(
     api: Api, resource: Resource, namespace: str | None, selector: str = ""
-) -> set[tuple[str, str]] | None:
-    """The clusters that a resource names. None if the user may not list it, or it has no CRD."""
+) -> list[Body] | None:
+    """List a resource that is not essential. None if the user may not list it, or it has no CRD."""
     try:
-        return {
-            (each["metadata"]["namespace"], each["metadata"]["name"])
-            async for each in api.list(resource, namespace, selector)
-            if not (each.get("status") or {}).get("goneSince")
-        }
+        return [each async for each in api.list(resource, namespace, selector)]
     except ApiError as error:
         if error.status not in (403, 404):
             raise
