@@ -257,3 +257,10 @@ def test_a_printed_command_reaches_the_same_kubernetes_cluster():
     report = replace(stored_with(), login=Login("prod west", "/etc/kube.conf"))
     flags = "-n team --context 'prod west' --kubeconfig /etc/kube.conf"
     assert f"`lease-reaper scan raycluster/{report.name} {flags}`" in as_table(report)
+
+
+def test_enforce_is_turned_on_in_the_kubernetes_cluster_that_was_audited():
+    report = replace(stored_with(), login=Login("prod west", "/etc/kube.conf"))
+    markdown = audit_report.as_markdown([report], "now")
+    [command] = [line for line in markdown.splitlines() if PROPOSAL in line]
+    assert command.startswith("kubectl annotate --context 'prod west' --kubeconfig /etc/kube.conf")

@@ -1,6 +1,7 @@
 """Decides for which clusters an audit proposes `enforce`, and writes that part of the audit."""
 
 import re
+import shlex
 from collections.abc import Sequence
 
 from lease_reaper.kube.precedence import DRY_RUN, HELM
@@ -41,9 +42,13 @@ def why_it_stays_in_audit(report: Report) -> str | None:
 
 def commands(reports: Sequence[Report]) -> list[str]:
     """The commands that switch these clusters. Each fails if someone has set a mode meanwhile."""
-    targets = {(each.namespace, each.owner or f"raycluster/{each.name}") for each in reports}
-    return [
-        f"kubectl annotate -n {namespace} {_NOT_IN_A_NAME.sub('', target.lower())} "
-        "leasereaper.dev/mode=enforce"
-        for namespace, target in sorted(targets)
-    ]
+    return sorted({_command(each) for each in reports})
+
+
+def _command(report: Report) -> str:
+    # Another Kubernetes cluster, which nobody has audited, can have a Ray cluster of the same name.
+    login = {"--context": report.login.context, "--kubeconfig": report.login.kubeconfig}
+    flags = [word for flag, value in login.items() if value for word in (flag, value)]
+    target = _NOT_IN_A_NAME.sub("", (report.owner or f"raycluster/{report.name}").lower())
+    annotate = ["kubectl", "annotate", *flags, "-n", report.namespace, target]
+    return shlex.join([*annotate, "leasereaper.dev/mode=enforce"])
