@@ -145,6 +145,20 @@ class TestOneThatWasHealthy(Audit):
         assert (PROPOSAL in both, "--enforce" in both) == (False, False)
 
     @scenario("audit")
+    async def test_no_later_event_tells_a_person_to_reap(self):
+        def steps():
+            events = self.platform.api.list(EVENTS)
+            return [x["message"] for x in events if x["message"].startswith("Would reap")]
+
+        self.ray.start_actor_on(await self.would_be_reap())
+        await asyncio.sleep(A_WHILE)
+        [first] = steps()
+        await self.would_be_reap()
+        [second] = set(steps()) - {first}
+        assert ("--enforce" in first, "--enforce" in second) == (True, False)
+        assert "Do not reap it" in second
+
+    @scenario("audit")
     async def test_it_is_noticed_after_a_failed_read_and_a_change_of_leader(self):
         process = await self.would_be_reap()
         self.node.fault = ReadError(Cause.UNREACHABLE, "It cannot be reached.")

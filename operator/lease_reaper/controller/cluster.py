@@ -185,7 +185,8 @@ class RayClusterController:
 
     def _names(self) -> ClusterNames:
         name = RayName("RayCluster", self.cluster.name)
-        return ClusterNames(self._source.team, arguments_for(self.cluster.namespace, name))
+        arguments = arguments_for(self.cluster.namespace, name)
+        return ClusterNames(self._source.team, arguments, self._history.a_proof_was_wrong)
 
     def _record(self, event: events.Event) -> None:
         self._history.record(event)

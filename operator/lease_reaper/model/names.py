@@ -32,11 +32,13 @@ class RayName(NamedTuple):
 
 
 class ClusterNames(NamedTuple):
-    """What a finding says about its cluster. Ray itself knows neither of these."""
+    """What a finding says about its cluster. Ray itself knows none of these."""
 
     team: str | None = None
     # The arguments that choose this cluster on a command line, quoted for a shell.
     arguments: str | None = None
+    # Whether a would-be reap here has turned out to be healthy. Nobody is then told to reap.
+    a_proof_was_wrong: bool = False
 
 
 def arguments_for(

@@ -6,6 +6,7 @@ sentences have no ages, because a report is written again whenever its content c
 
 from collections.abc import Iterator
 
+from lease_reaper.model.names import ClusterNames
 from lease_reaper.model.outcomes import Hold
 from lease_reaper.model.resources import describe
 from lease_reaper.model.text import counted
@@ -32,8 +33,9 @@ def _sentences(report: ReportStatus, arguments: str | None) -> Iterator[str]:
     if (kills := report.condition("KillsHeld")) and kills.reason == "BreakerOpen":
         yield kills.message
     troubles = [each for each in report.findings if each.is_leak or each.blocked_requests]
+    cluster = ClusterNames(arguments=arguments, a_proof_was_wrong=bool(healthy))
     for finding in troubles[:_MAX_FINDINGS]:
-        step = next_step(finding.kind, finding.outcome, arguments, a_proof_was_wrong=bool(healthy))
+        step = next_step(finding.kind, finding.outcome, cluster)
         yield _summary(finding) + (f" {step}" if step else details)
     if more := troubles[_MAX_FINDINGS:]:
         yield f"And {counted(len(more), 'more finding')}.{details}"

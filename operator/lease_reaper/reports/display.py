@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from lease_reaper.kube.api import Body, Login
 from lease_reaper.model.endings import Ending
-from lease_reaper.model.names import RayName, arguments_for
+from lease_reaper.model.names import ClusterNames, RayName, arguments_for
 from lease_reaper.model.outcomes import Hold, Outcome
 from lease_reaper.model.resources import describe
 from lease_reaper.model.text import duration, short
@@ -186,8 +186,8 @@ class Item:
             said.insert(0, "Real work started on this worker after the audit had proven a leak.")
         if self.state == "current":
             said += [not_killed(hold) for hold in Hold if hold == finding.held_because]
-            about = finding.kind, finding.outcome, self.report.arguments
-            said.append(next_step(*about, a_proof_was_wrong=self.a_proof_was_wrong) or "")
+            cluster = ClusterNames(None, self.report.arguments, self.a_proof_was_wrong)
+            said.append(next_step(finding.kind, finding.outcome, cluster) or "")
         return " ".join(filter(None, said))
 
     def _blocked_work(self, blocks: Sequence[Document]) -> str:

@@ -58,6 +58,11 @@ class History:
         totals = self._totals
         return not (self._reaps or self._past or totals.failed_reaps or totals.unverified_reaps)
 
+    @property
+    def a_proof_was_wrong(self) -> bool:
+        """Whether a would-be reap has turned out to be healthy work."""
+        return Ending.HEALTHY in self._endings.counts
+
     def record(self, event: events.Event) -> None:
         """Count an event of the operator's own scanner."""
         match event:

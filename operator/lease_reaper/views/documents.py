@@ -91,7 +91,7 @@ def finding_document(finding: Finding) -> Document:
         "changed": timestamp(finding.changed),
         "would_reap_since": timestamp(would_reap) if would_reap else None,
         "ending": finding.ending.value if finding.ending else None,
-        "next_step": next_step(finding.kind.name, finding.outcome, finding.cluster.arguments),
+        "next_step": next_step(finding.kind.name, finding.outcome, finding.cluster),
         "evidence": {**evidence.details, "grace_seconds": number(evidence.grace)},
     }
 

@@ -5,18 +5,17 @@ own reason.
 """
 
 from lease_reaper.kinds.registry import REMOTE_KINDS
+from lease_reaper.model.names import ClusterNames
 from lease_reaper.model.outcomes import Outcome
 
 
-def next_step(
-    kind: str, outcome: str, arguments: str | None, *, a_proof_was_wrong: bool = False
-) -> str | None:
+def next_step(kind: str, outcome: str, cluster: ClusterNames) -> str | None:
     """The next step for a leak, or None for any other finding.
 
-    `arguments` choose the cluster on a command line. Without them, the step has no command.
+    Without the arguments that choose the cluster on a command line, the step has no command.
     """
-    advice = _WHERE_TO_READ_ON.get(outcome)
-    if outcome == Outcome.WOULD_REAP and a_proof_was_wrong:
+    advice, arguments = _WHERE_TO_READ_ON.get(outcome), cluster.arguments
+    if outcome == Outcome.WOULD_REAP and cluster.a_proof_was_wrong:
         advice = "Do not reap it, because an earlier proof was wrong."
     elif outcome == Outcome.WOULD_REAP and kind in REMOTE_KINDS:
         if arguments is None:

@@ -96,7 +96,7 @@ def _note(finding: Finding) -> str:
     parts = [explanation(finding), finding.hold and not_killed(finding.hold)]
     # The summary gives the next step for all the would-be reaps together.
     if finding.outcome is not Outcome.WOULD_REAP:
-        parts.append(next_step(finding.kind.name, finding.outcome, finding.cluster.arguments))
+        parts.append(next_step(finding.kind.name, finding.outcome, finding.cluster))
     return " ".join(filter(None, parts))
 
 
