@@ -16,7 +16,7 @@ import trustme
 from lease_reaper.demo.cluster import free_port
 from lease_reaper.settings import Settings
 from lease_reaper.sidecar_contract import SKIPPED_ANNOTATION
-from lease_reaper.webhook import certificates, server
+from lease_reaper.webhook import admission, certificates, server
 from lease_reaper.webhook.admission import Admission
 from tests.kube.site import CONTAINER, Site, cluster_spec
 from tests.pods.release import injected
@@ -384,6 +384,11 @@ async def test_a_slow_api_server_is_named_on_the_pod():
     pod = {"metadata": metadata, "spec": {"containers": [CONTAINER]}}
     admitted = await Admission(Hung(), None, settings).admit(pod)
     assert skipped(admitted) == f"{UNDECIDED} The API server is slow."
+
+
+def test_the_sidecars_read_the_same_key_for_a_jobs_user_as_the_operator():
+    settings = Settings(image="reaper", operator_url="http://operator", user_key="submitter")
+    assert admission._options(settings).env == {"LEASE_REAPER_USER_KEY": "submitter"}
 
 
 async def test_a_bug_in_the_webhook_denies_no_pod(caplog):

@@ -16,6 +16,7 @@ from lease_reaper.inject.pod import Options, add_sidecar, sidecar_of
 from lease_reaper.kube.api import CLUSTERS, LIMIT_RANGES, QUOTAS, Api, ApiError, Body, Resource
 from lease_reaper.model.errors import UsageError
 from lease_reaper.model.ray_container import ray_container
+from lease_reaper.model.tuning import Tuning
 from lease_reaper.raycluster.credentials import is_on
 from lease_reaper.runtime import clock
 from lease_reaper.settings import PREFIX, Settings
@@ -47,6 +48,8 @@ def _options(settings: Settings) -> Options:
         if not (field and name.endswith("Seconds") and field.annotation is float):
             raise UsageError(f"{name} is not a grace or an interval. See docs/configuration.md.")
         env[PREFIX + to_snake(name).upper()] = str(seconds)
+    if settings.user_key != Tuning.user_key:
+        env[f"{PREFIX}USER_KEY"] = settings.user_key
     cpu, memory, uid = settings.sidecar_cpu, settings.sidecar_memory, settings.webhook_ray_uid
     return Options(settings.image, settings.operator_url, cpu, memory, uid=uid, env=env)
 
