@@ -32,6 +32,12 @@ def test_the_wrong_kind_of_address(address, named):
     assert named in refusal("watch", env={"RAY_ADDRESS": address})
 
 
+@pytest.mark.parametrize("command", ["gpus", "ui"])
+def test_a_flag_for_kubernetes_wins_over_an_address_in_the_environment(command, tmp_path):
+    missing = tmp_path / "missing"
+    assert str(missing) in refusal(command, "--kubeconfig", missing, env={"RAY_ADDRESS": "auto"})
+
+
 def test_no_address():
     assert "Neither --address nor RAY_ADDRESS" in refusal("scan")
 

@@ -1,6 +1,7 @@
 """The flags that several commands share, and the checks of their values."""
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -52,6 +53,14 @@ def where_from(
         return Where(None if name is None else RayName.parse(name), context, kubeconfig)
     except UsageError as error:
         raise UsageError(f"{error} Or else give --address HOST:PORT.") from None
+
+
+def uses_an_address(
+    settings: Settings, address: str | None, kubernetes_flags: Iterable[object]
+) -> bool:
+    """An address in the environment counts only if no flag chooses something in Kubernetes."""
+    is_in_the_environment = bool(settings.address or os.environ.get("RAY_ADDRESS"))
+    return address is not None or (is_in_the_environment and not any(kubernetes_flags))
 
 
 def skip_loading_ca_bundle() -> None:

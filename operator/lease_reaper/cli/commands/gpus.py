@@ -1,6 +1,5 @@
 """The flags of `lease-reaper gpus`."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -15,6 +14,7 @@ from lease_reaper.cli.flags import (
     Namespace,
     settings_from,
     skip_loading_ca_bundle,
+    uses_an_address,
     where_from,
 )
 from lease_reaper.model.errors import UsageError
@@ -51,8 +51,8 @@ def gpus(
         )
     if namespace and everywhere:
         raise UsageError("-n and -A contradict each other. Give one of them.")
-    has_address = address is not None or settings.address or os.environ.get("RAY_ADDRESS")
-    if has_fleet_flags or (name is None and not has_address):
+    is_by_address = uses_an_address(settings, address, (namespace, context, kubeconfig))
+    if has_fleet_flags or (name is None and not is_by_address):
         if sample or resource.strip().upper() != "GPU":
             raise UsageError("--sample and --resource need one cluster. Give its name or address.")
         from lease_reaper.cli.fleet import Scope, show_gpus

@@ -1,6 +1,5 @@
 """The flags of `lease-reaper ui`."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -12,6 +11,7 @@ from lease_reaper.cli.flags import (
     Kubeconfig,
     Namespace,
     settings_from,
+    uses_an_address,
     where_from,
 )
 from lease_reaper.model.errors import UsageError
@@ -49,13 +49,11 @@ def ui(
     if name is not None or address:
         where = where_from(name, address, context, kubeconfig)
     settings = settings_from(address=address, namespace=namespace)
-    # An address in the environment counts only if no flag chooses something in Kubernetes.
-    has_address = bool(settings.address or os.environ.get("RAY_ADDRESS"))
-    by_address = has_address and where == Where() and not (namespace or everywhere)
+    in_kubernetes = name, namespace, everywhere, context, kubeconfig
     run(
         settings,
         where,
-        by_address=by_address,
+        by_address=uses_an_address(settings, address, in_kubernetes),
         everywhere=everywhere,
         port=port or 0,
         browser=not no_browser,
