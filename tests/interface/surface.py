@@ -79,6 +79,8 @@ def _chart():
     yield from paths(load("values.yaml"), "value ", json.dumps)
     yield from contract(paths(load("values.schema.json"), "values-schema ", json.dumps))
     yield from contract(paths(load("crds/leasereports.yaml")["spec"], "crd ", json.dumps))
+    for name in ("gpureports", "gpuusages"):
+        yield from contract(paths(load(f"crds/{name}.yaml")["spec"], f"crd {name} ", json.dumps))
     for rule in load("files/alerts.yaml")["groups"][0]["rules"]:
         yield f"alert {rule['alert']} {rule['labels']['severity']} {sorted(rule['annotations'])}"
 
