@@ -49,7 +49,7 @@ def cluster(request):
     old = old_ray_cluster(version, kind=WithoutMonitor, **options)
     start = ray_cluster(**options) if version == "newest" else old
     with start as ray:
-        ray.autoscaler = autoscaler
+        ray.autoscaler, ray.is_old = autoscaler, version != "newest"
         ray.job_id = ray.driver.run(f"{PRELUDE}\nray.get_runtime_context().get_job_id()")
         yield ray
 
@@ -101,7 +101,8 @@ def test_a_detached_actor_with_no_resources_keeps_a_node(cluster):
 
 def test_a_task_on_a_cpu_keeps_a_node(cluster):
     with staged(cluster, "task = nap.remote()", "ray.cancel(task, force=True)"):
-        [task] = kept_by(cluster, "task", that=lambda keepers: keepers[0].since)
+        # An old Ray cannot list task events by state, so it does not say when the task began.
+        [task] = kept_by(cluster, "task", that=lambda keepers: keepers[0].since or cluster.is_old)
         assert (task.name, task.job_id) == ("nap", cluster.job_id)
 
 
@@ -127,9 +128,9 @@ def test_request_resources_keeps_a_node_after_its_job_has_ended(cluster):
         other.run(f"{PRELUDE}\nrequest_resources(bundles=[{{'GPU': 1}}])\nray.shutdown()")
         [kept] = kept_by(cluster, "request-resources")
         assert kept.reason.startswith("request_resources() asks for 1 GPU.")
-        # Only the chosen version of the autoscaler has this key, so each version's path is tested.
+        # The newest Ray writes this key only for v1, so each version's path is tested.
         stored = "ray.experimental.internal_kv._internal_kv_exists('autoscaler_resource_request')"
-        assert cluster.driver.run(stored) == (cluster.autoscaler == "v1")
+        assert cluster.driver.run(stored) == (cluster.autoscaler == "v1" or cluster.is_old)
 
 
 def test_a_node_that_uses_a_gpu_has_no_keepers(cluster):
@@ -148,16 +149,16 @@ def test_waiting_work_names_the_group_that_the_real_autoscaler_is_growing(cluste
 
     def is_launching():
         assert autoscaler.poll() is None
-        return (each := waiting()) and each.cause == "autoscaler-launching"
+        # This provider's head never arrives either, so version 2 may name that group too.
+        each = waiting()
+        return each and "1 node to worker group large" in each.reason and each
 
     with staged(cluster, "start('wide', num_gpus=4)", "ray.kill(actors['wide'])"):
         assert "autoscaler" not in until(waiting, "the actor to wait").reason
         arguments = cluster.autoscaler, local.address, str(local.folder)
         autoscaler = local.spawn(local.head, [local.python, "-P", script, *arguments])
         try:
-            until(is_launching, "a launch")
-            reason = until(waiting, "the actor to wait").reason
-            assert reason.endswith("; the autoscaler is adding 1 node to worker group large")
+            assert until(is_launching, "a launch").cause == "autoscaler-launching"
         finally:
             autoscaler.kill()
             print(*(log.read_text()[-3000:] for log in local.folder.glob("monitor.*")))
