@@ -1,21 +1,33 @@
 """Tests on the model of the advice on unused actors and placement groups, and of Ray's own."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from lease_reaper.account.holders import Allocation, Holder, NodeAllocation
-from lease_reaper.account.last_use import last_work
+from lease_reaper.account.last_use import last_call, last_work, unfinished_tasks
+from lease_reaper.controller.kinds import operator_kinds
 from lease_reaper.kinds.forgotten_actor import ForgottenActor
+from lease_reaper.kube.annotations import Annotations
 from lease_reaper.model.errors import Cause, GcsError
-from lease_reaper.model.facts import Actor, ActorState, PlacementGroup
+from lease_reaper.model.facts import (
+    Actor,
+    ActorState,
+    PlacementGroup,
+    Task,
+    WorkerStats,
+    WorkerTasks,
+)
 from lease_reaper.model.jobs import Job
 from lease_reaper.model.last_use import LastUse, RecordedTask, TaskRecord
+from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.rays_own import Manager, RaysOwn
 from lease_reaper.model.use import Use, UseState
 from lease_reaper.model.waiting import Type
 from lease_reaper.runtime import clock
 from tests.scanner.test_advice import advice, named, sized, wait
+from tests.support.model import GPU
 
 pytestmark = pytest.mark.looptime
 
@@ -77,17 +89,99 @@ class TestForgottenActor:
         assert await advice(world, 650) == []
         assert len(await advice(world, 120)) == 1
 
-    async def test_an_actor_without_calls_gets_no_advice_while_its_gpu_works(self, world, gpu_node):
-        def account():
-            holder = Holder(Type.ACTOR, "trainer", 1, id=actor.says.actor_id, use=Use(state))
-            return Allocation("GPU", [NodeAllocation(gpu_node.node, 1, 0, 0, [holder])])
+    async def test_a_call_that_outlived_its_caller_may_have_ended_just_now(self, world, gpu_node):
+        detached(world, sized(gpu_node, GPU=1, CPU=4), calls=[ago(HOUR - 60)])
+        world.recorded_tasks[-1] = replace(world.recorded_tasks[-1], has_ended=False)
+        wait(world, gpu_node, "urgent")
+        assert await advice(world, 590) == []
+        assert len(await advice(world, 120)) == 1
 
-        actor, state = detached(world, sized(gpu_node, GPU=1, CPU=4)), UseState.BUSY
-        world.kinds = [ForgottenActor(account)]
+    @pytest.mark.parametrize("recorded", [1, 2])
+    def test_the_record_does_not_date_the_last_call_of_an_actor_that_has_restarted(self, recorded):
+        actor = Actor("a", ActorState.ALIVE, started=5, restarts=1)
+        worker, record = WorkerStats("w", tasks_run=recorded), [RecordedTask(9)] * recorded
+        assert last_call(actor, worker, TaskRecord(record)) == LastUse(latest=9)
+
+    async def test_an_actor_that_is_inside_a_call_at_first_sight_gets_no_advice(
+        self, world, gpu_node
+    ):
+        detached(world, sized(gpu_node, GPU=1, CPU=4)).become(tasks_running=1)
+        wait(world, gpu_node, "urgent")
+        await world.run(HOUR)
+        assert world.changes_to(Outcome.ADVICE) == []
+        record, worker = TaskRecord(), WorkerStats("w", tasks_run=1, tasks_running=1)
+        assert last_call(Actor("a", ActorState.ALIVE, started=5), worker, record).is_running
+
+    @pytest.mark.parametrize("work", ["actor", "running task", "waiting task"])
+    async def test_an_actor_gets_no_advice_while_other_work_would_end_with_it(
+        self, world, gpu_node, work
+    ):
+        coordinator = detached(world, sized(gpu_node, GPU=1, CPU=4))
+        child = world.owner(gpu_node).says.actor_id
+        row = replace(world.actors[child], creator=coordinator.id, detached=True)
+        world.actors[child] = replace(row, detached=work != "actor")
+        if work == "running task":
+            world.task(gpu_node, coordinator, {"CPU": 1})
+        elif work == "waiting task":
+            coordinator.waits_for = [Task("id", "train", GPU)]
+        wait(world, gpu_node, "urgent")
+        assert await advice(world, 900) == []
+        world.actors[child], coordinator.owns, coordinator.waits_for = row, set(), []
+        assert len(await advice(world, 120)) == 1
+
+    async def test_a_list_of_tasks_that_is_cut_short_does_not_count_as_empty(self):
+        async def worker_tasks(*_):
+            return WorkerTasks(is_whole=False)
+
+        assert (
+            await unfinished_tasks(SimpleNamespace(worker_tasks=worker_tasks), None, None) is None
+        )
+
+    async def test_an_actor_that_falls_silent_gets_no_advice(self, world, gpu_node):
+        actor = detached(world, sized(gpu_node, GPU=1, CPU=4))
+        wait(world, gpu_node, "urgent")
+        world.kinds = [ForgottenActor()]
+
+        def fall_silent():
+            actor.answers = False
+
+        def answer():
+            actor.answers = True
+
+        world.before["worker_tasks"] += [fall_silent] * 100
+        world.before["get_stats"] += [answer] * 100
+        assert await advice(world) == []
+
+    async def test_an_actor_that_is_not_detached_gets_no_advice(self, world, gpu_node):
+        actor_id = detached(world, sized(gpu_node, GPU=1, CPU=4)).says.actor_id
+        world.actors[actor_id] = replace(world.actors[actor_id], detached=False)
         wait(world, gpu_node, "urgent")
         assert await advice(world) == []
-        state = UseState.IDLE
+
+    async def test_an_actor_gets_no_advice_for_work_that_waits_for_another_pool(
+        self, world, gpu_node
+    ):
+        red, blue = gpu_node, world.add_node(started=10**6)
+        sized(red, GPU=1, CPU=4, red=1), sized(blue, GPU=1, CPU=4, blue=1)
+        detached(world, red), world.healthy_actor(blue)
+        wait(world, blue, "rollout", GPU | {"blue": 1})
+        assert await advice(world) == []
+
+    async def test_an_actor_gets_no_advice_for_work_that_wants_only_its_cpu(self, world, gpu_node):
+        detached(world, sized(gpu_node, GPU=1, CPU=1))
+        wait(world, gpu_node, "small", {"CPU": 1})
+        wait(world, gpu_node, "too large", {"GPU": 8})
+        assert "forgotten-actor" not in [each.kind.name for each in await advice(world)]
+
+    async def test_the_advice_does_not_make_a_raylet_give_up_on_a_frozen_worker(
+        self, world, gpu_node
+    ):
+        """An old Ray can no longer end a frozen worker once its raylet has tried to call it."""
+        world.kinds = [ForgottenActor()]
+        detached(world, sized(gpu_node, GPU=1, CPU=4))
+        wait(world, gpu_node, "urgent")
         assert len(await advice(world)) == 1
+        assert "node_stats" not in world.calls
 
     async def test_short_calls_that_ray_does_not_record_keep_the_advice_away(self, world, gpu_node):
         actor = detached(world, sized(gpu_node, GPU=1, CPU=4))
@@ -193,6 +287,50 @@ class TestIdlePlacementGroup:
     async def test_a_group_that_serve_has_made_gets_no_advice(self, world, gpu_node):
         self.old_group(world, gpu_node, name="SERVE_REPLICA::app#Chat#abc")
         assert await advice(world) == []
+
+
+class TestTheOperatorsMeasurements:
+    @pytest.fixture(params=["forgotten-actor", "idle-placement-group"])
+    async def measured(self, request, world, gpu_node):
+        """Add an unused holder, and run the operator's kinds. Its `use` is what the account has."""
+        sized(gpu_node, GPU=1, CPU=4)
+        if request.param == "forgotten-actor":
+            holder = Holder(Type.ACTOR, "", 1, id=detached(world, gpu_node).says.actor_id)
+        else:
+            holder = Holder(Type.PLACEMENT_GROUP, "", 1, id=world.group(gpu_node, {"GPU": 1})[0])
+            world.change_group(holder.id, created=ago(HOUR))
+        wait(world, gpu_node, "urgent")
+        measured = SimpleNamespace(use=None)
+
+        def account():
+            holders = [replace(holder, use=Use(measured.use))]
+            node = NodeAllocation(gpu_node.node, 1, 0, 0, holders)
+            return Allocation("GPU", [node]) if measured.use else None
+
+        # An exemption from `idle-gpu` must not hide the account from these kinds.
+        exempt = Annotations(idle_exempt_until=ago(-HOUR))
+        world.kinds = operator_kinds(account, SimpleNamespace(annotations=exempt))
+        return measured
+
+    async def test_an_unused_holder_gets_no_advice_while_its_gpu_works(self, world, measured):
+        measured.use = UseState.BUSY
+        assert await advice(world, HOUR) == []
+        measured.use = UseState.IDLE
+        assert len(await advice(world, 80)) == 1
+
+    async def test_an_operator_that_has_just_started_waits_for_its_first_samples(
+        self, world, measured
+    ):
+        await world.run(5)
+        measured.use = UseState.UNKNOWN
+        await world.run(60)
+        measured.use = UseState.BUSY
+        await world.run(HOUR)
+        assert world.changes_to(Outcome.ADVICE) == []
+
+    async def test_a_holder_whose_cards_cannot_be_measured_still_gets_advice(self, world, measured):
+        measured.use = UseState.UNKNOWN
+        assert len(await advice(world, 120)) == 1
 
 
 class TestRaysOwn:

@@ -7,13 +7,15 @@ worker's count of the calls that it has run, and Ray's record of tasks.
 import math
 from collections.abc import Awaitable, Callable, Collection, Container, Mapping
 
-from lease_reaper.model.facts import Actor, PlacementGroup, WorkerStats
+from lease_reaper.model.facts import Actor, Node, PlacementGroup, WorkerRow, WorkerStats
 from lease_reaper.model.last_use import LastUse, TaskRecord
+from lease_reaper.reads.ports import Ray
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock
 
 # The record does not say in which placement group an actor was. At most this many rows are read.
 _MOST_ACTORS_TO_READ = 50
+_MOST_TASKS_TO_LIST = 10_000
 
 
 def last_call(actor: Actor, worker: WorkerStats, record: TaskRecord) -> LastUse:
@@ -26,7 +28,8 @@ def last_call(actor: Actor, worker: WorkerStats, record: TaskRecord) -> LastUse:
     latest = record.tasks[0].changed if record.tasks else None
     # After a restart the record also has the calls of earlier workers, so the counts say nothing.
     has_every_call = len(record.tasks) >= worker.tasks_run and not actor.restarts
-    return LastUse(latest=latest, unused_since=latest if has_every_call else None)
+    is_exact = has_every_call and all(task.has_ended for task in record.tasks)
+    return LastUse(latest=latest, unused_since=latest if is_exact else None)
 
 
 async def seconds_without_a_call(session: Session, actor: Actor, worker: WorkerStats) -> float:
@@ -46,6 +49,14 @@ async def seconds_without_a_call(session: Session, actor: Actor, worker: WorkerS
     # Ray counts a call when it starts, so the count does not show when a long call has ended.
     watched[worker.id] = None if worker.tasks_running else worker.tasks_run, since
     return now - since
+
+
+async def unfinished_tasks(ray: Ray, node: Node, row: WorkerRow) -> int | None:
+    """How many tasks a worker has submitted that still run or wait. None if that is not known."""
+    tasks = await ray.worker_tasks(node, row, _MOST_TASKS_TO_LIST)
+    if tasks is None:
+        return None
+    return len(tasks.owned) + len(tasks.waiting) or (0 if tasks.is_whole else None)
 
 
 def seconds_unused(use: LastUse) -> float:

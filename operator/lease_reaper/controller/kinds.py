@@ -5,6 +5,7 @@ from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.controller.policy import AnnotationPolicy
 from lease_reaper.kinds.forgotten_actor import ForgottenActor
 from lease_reaper.kinds.idle_gpu import IdleGpu, LatestAccount
+from lease_reaper.kinds.idle_placement_group import IdlePlacementGroup
 from lease_reaper.kinds.kind import Kind
 from lease_reaper.kinds.registry import remote_kinds
 from lease_reaper.kinds.unreachable_actor import UnreachableActor
@@ -18,7 +19,13 @@ def operator_kinds(latest_account: LatestAccount, policy: AnnotationPolicy) -> l
         is_exempt = clock.wall_time() < policy.annotations.idle_exempt_until
         return None if is_exempt else latest_account()
 
-    replaced = (_WhereNoSidecarRuns(), IdleGpu(unless_exempt), ForgottenActor(latest_account))
+    replaced = (
+        _WhereNoSidecarRuns(),
+        IdleGpu(unless_exempt),
+        # These two use the account only to withhold their advice, so an exemption must not hide it.
+        ForgottenActor(latest_account),
+        IdlePlacementGroup(latest_account),
+    )
     own = {each.name: each for each in replaced}
     return [own.get(each.name, each) for each in remote_kinds()]
 

@@ -6,14 +6,15 @@ A detached actor is meant to outlive its job, and another job may mean to use it
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lease_reaper.account.last_use import seconds_without_a_call
-from lease_reaper.account.rays_own import read_rays_own
+from lease_reaper.account.last_use import seconds_without_a_call, unfinished_tasks
+from lease_reaper.account.rays_own import read_rays_own, read_whole_actors
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.account.waiting import waiting_work
 from lease_reaper.kinds import losses
 from lease_reaper.kinds.idle_gpu import LatestAccount
 from lease_reaper.kinds.kind import Advice, AdviceKind, Earlier
 from lease_reaper.kinds.loads import shared_loads
+from lease_reaper.kinds.measured_use import MeasuredUse
 from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.model.dump import Lease
 from lease_reaper.model.facts import Actor
@@ -21,7 +22,6 @@ from lease_reaper.model.jobs import whose
 from lease_reaper.model.rays_own import manager_by_class
 from lease_reaper.model.resources import Resources, accelerators, added, describe, plain
 from lease_reaper.model.text import duration, printable
-from lease_reaper.model.use import UseState
 from lease_reaper.model.waiting import Waiting, WaitingWork
 from lease_reaper.reads.session import Session
 
@@ -38,9 +38,8 @@ class ForgottenActor(AdviceKind):
     name = "forgotten-actor"
     event_reason = "WorkBlocked"
 
-    def __init__(self, latest_account: LatestAccount = lambda: None) -> None:
-        """The account, if there is one, says which actors' GPUs are working."""
-        self._latest_account = latest_account
+    def __init__(self, latest_account: LatestAccount | None = None) -> None:
+        self._use = MeasuredUse(latest_account)
 
     async def subjects(self, snapshot: NodeSnapshot) -> list[str]:
         return list(await self._unused_actors(snapshot))
@@ -73,6 +72,7 @@ class ForgottenActor(AdviceKind):
                 **losses.owner_details(actor.job_id, jobs),
                 "held_by_other_unused_actors": others,
             },
+            grace=self._use.seconds_to_wait(snapshot, actor.id, snapshot.graces.forgotten_actor),
         )
 
     def blocks(
@@ -84,13 +84,8 @@ class ForgottenActor(AdviceKind):
         return _blocked_by(held, others if isinstance(others, dict) else {}, snapshot, waiting)
 
     async def _unused_actors(self, snapshot: NodeSnapshot) -> Mapping[str, _Unused]:
-        """An actor that has no calls can still work, in a thread of its own."""
-        uncalled = await _uncalled_actors(snapshot)
-        account = self._latest_account() if uncalled else None
-        here = (x for x in (account.nodes if account else ()) if x.node.id == snapshot.node.id)
-        holders = (x for node in here for holder in node.holders for x in (holder, *holder.inside))
-        working = {holder.id for holder in holders if holder.use.state is UseState.BUSY}
-        return {key: each for key, each in uncalled.items() if each.actor.id not in working}
+        uncalled = (await _uncalled_actors(snapshot)).items()
+        return {key: x for key, x in uncalled if not self._use.is_busy(snapshot, x.actor.id)}
 
 
 async def _uncalled_actors(snapshot: NodeSnapshot) -> Mapping[str, _Unused]:
@@ -107,7 +102,8 @@ async def _uncalled_actors(snapshot: NodeSnapshot) -> Mapping[str, _Unused]:
             actor = bound.get(subject)
             if actor and actor.detached and accelerators(plain(lease.resources)):
                 seconds = await _seconds_forgotten(snapshot, actor, lease)
-                if seconds >= snapshot.graces.forgotten_actor:
+                is_uncalled = seconds >= snapshot.graces.forgotten_actor
+                if is_uncalled and not await _may_own_other_work(snapshot, lease):
                     unused[subject] = _Unused(actor, lease, seconds)
         return unused
 
@@ -118,15 +114,30 @@ async def _seconds_forgotten(snapshot: NodeSnapshot, actor: Actor, lease: Lease)
     """For how long a user's actor of a finished job has had no call. 0 for any other actor."""
     session = snapshot.session
     if manager_by_class(actor):
+        # The full test below says the same, but has to read the whole actor table.
         return 0
     job = (await losses.read_jobs(snapshot)).get(actor.job_id)
     if not (job and job.finished):
         return 0
     if (await session.shared(read_rays_own).recent()).manager_of_actor(actor):
         return 0
-    if (worker := await snapshot.ask_worker_of(lease)) is None:
-        return 0
-    return await seconds_without_a_call(session, actor, worker)
+    # The worker is asked, and not its raylet. Asking a raylet makes it give up on a frozen worker,
+    # which an old Ray can then never end.
+    is_alive = await snapshot.has_a_live_worker(lease)
+    worker = await snapshot.worker_stats(lease.subject) if is_alive else None
+    return await seconds_without_a_call(session, actor, worker) if worker else 0
+
+
+async def _may_own_other_work(snapshot: NodeSnapshot, lease: Lease) -> bool:
+    """Ray ends an actor's unfinished tasks with it, and the actors that it made and did not detach.
+
+    An actor that only coordinates such work needs no calls.
+    """
+    actors = await snapshot.session.shared(read_whole_actors).recent()
+    if any(each.creator == lease.worker_id and not each.detached for each in actors):
+        return True
+    row = await snapshot.worker_row(lease.subject)
+    return await unfinished_tasks(snapshot.ray, snapshot.node, row) != 0
 
 
 async def _is_an_accelerator_wanted(session: Session) -> bool:

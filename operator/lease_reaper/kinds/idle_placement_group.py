@@ -11,8 +11,10 @@ from lease_reaper.account.last_use import last_work, seconds_empty, seconds_unus
 from lease_reaper.account.rays_own import read_rays_own, read_whole_actors
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds import losses
+from lease_reaper.kinds.idle_gpu import LatestAccount
 from lease_reaper.kinds.kind import Advice, AdviceKind, Earlier
 from lease_reaper.kinds.loads import has_accelerators_to_give, read_for_advice, shared_loads
+from lease_reaper.kinds.measured_use import MeasuredUse
 from lease_reaper.kinds.verdicts import Evidence
 from lease_reaper.model.facts import Actor, Load, Loads, PlacementGroup
 from lease_reaper.model.jobs import whose
@@ -35,6 +37,9 @@ class IdlePlacementGroup(AdviceKind):
 
     name = "idle-placement-group"
 
+    def __init__(self, latest_account: LatestAccount | None = None) -> None:
+        self._use = MeasuredUse(latest_account)
+
     async def subjects(self, snapshot: NodeSnapshot) -> list[str]:
         if not has_accelerators_to_give(snapshot):
             return []
@@ -48,6 +53,8 @@ class IdlePlacementGroup(AdviceKind):
         group = empty.by_node.get(snapshot.node.id, {}).get(subject)
         enough = snapshot.graces.idle_placement_group
         if not (group and has_accelerators_to_give(snapshot) and empty.seconds[subject] >= enough):
+            return None
+        if self._use.is_busy(snapshot, group.id):
             return None
         unused = min(empty.seconds[subject], await _seconds_unused(snapshot, earlier, group))
         if unused < enough:
@@ -68,6 +75,7 @@ class IdlePlacementGroup(AdviceKind):
                 "name": group.name,
                 **losses.owner_details(group.job_id, jobs),
             },
+            grace=self._use.seconds_to_wait(snapshot, group.id, enough),
         )
 
     def blocks(

@@ -11,11 +11,14 @@ MOST_RECORDED_TASKS = 10_000
 class RecordedTask:
     """A task, a constructor or a call to an actor, as Ray's task events have it."""
 
-    # When it last changed its state. For a task that has ended, that is its end.
+    # When it last changed its state. If `has_ended`, that is its end.
     changed: float
     # The placement group of a task or a constructor. Ray records none for a call.
     group_id: str | None = None
     actor_id: str | None = None
+    # Whether its caller has recorded its end. A call can outlive its caller by hours. The GCS then
+    # records it as failed at the time of the caller's exit, and nobody records its real end.
+    has_ended: bool = True
 
 
 @dataclass(frozen=True, slots=True)

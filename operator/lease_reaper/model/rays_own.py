@@ -5,6 +5,7 @@ the job that started them may have finished long ago. Ending one frees nothing f
 healthy run. So `gpus` never marks one, no advice names one, and `release` refuses them.
 """
 
+from collections import deque
 from collections.abc import Iterable
 from enum import StrEnum
 from functools import lru_cache
@@ -43,37 +44,40 @@ class RaysOwn:
         self._by_worker = {x.worker_id: x for x in actors if x.worker_id}
         self._by_id = {x.id: x for x in actors}
         self._groups = {x.id: x for x in groups}
-        self._of_actors_inside = {
-            x.group_id: manager for x in actors if x.group_id and (manager := manager_by_class(x))
-        }
+        self._inside: dict[str | None, list[Actor]] = {}
+        for actor in actors:
+            self._inside.setdefault(actor.group_id, []).append(actor)
 
     def manager_of_actor(self, actor: Actor) -> Manager | None:
         """An actor is Ray's own if its class is, or if it is a part of something that is.
 
         The workers of an LLM replica are an example of such parts: their class is not Ray's.
         """
-        seen = set()
-        link: Actor | None = actor
-        while link and link.id not in seen:
-            seen.add(link.id)
-            if manager := manager_by_class(link) or self._maker_of(link.group_id):
-                return manager
-            # An actor that is not detached lives only as long as the worker that made it.
-            link = None if link.detached else self._by_worker.get(link.creator or "")
-        return None
+        return self._first_manager([actor])
 
     def manager_of_group(self, group_id: str) -> Manager | None:
         """A placement group is Ray's own if Ray made it, or if Ray has an actor inside it."""
-        return self._maker_of(group_id) or self._of_actors_inside.get(group_id)
+        return self._first_manager([self._groups.get(group_id), *self._inside.get(group_id, ())])
 
-    def _maker_of(self, group_id: str | None) -> Manager | None:
-        group = self._groups.get(group_id or "")
-        if group is None:
-            return None
-        if group.name.startswith(_SERVE_GROUP_PREFIXES):
-            return Manager.SERVE
-        creator = self._by_id.get(group.creator or "")
-        return manager_by_class(creator) if creator else None
+    def _first_manager(self, start: Iterable[Actor | PlacementGroup | None]) -> Manager | None:
+        """Go from each holder to what it is a part of, until one of those is Ray's own."""
+        queue, seen = deque(start), set()
+        while queue:
+            holder = queue.popleft()
+            if holder is None or holder.id in seen:
+                continue
+            seen.add(holder.id)
+            if isinstance(holder, PlacementGroup):
+                if holder.name.startswith(_SERVE_GROUP_PREFIXES):
+                    return Manager.SERVE
+                queue.append(self._by_id.get(holder.creator or ""))
+            elif manager := manager_by_class(holder):
+                return manager
+            else:
+                queue.append(self._groups.get(holder.group_id or ""))
+                # An actor that is not detached lives only as long as the worker that made it.
+                queue.append(None if holder.detached else self._by_worker.get(holder.creator or ""))
+        return None
 
 
 def manager_by_class(actor: Actor) -> Manager | None:

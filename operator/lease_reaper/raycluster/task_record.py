@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lease_reaper.model.last_use import MOST_RECORDED_TASKS, RecordedTask, TaskRecord
 from lease_reaper.raycluster.gcs import GcsClient
-from lease_reaper.raycluster.rpc import id_of
+from lease_reaper.raycluster.rpc import id_of, name_of
 
 _TASKS = "TaskInfoGcsService/GetTaskEvents"
 
@@ -47,9 +47,10 @@ async def _read(gcs: GcsClient, filters: Mapping[str, object]) -> _Page:
         for row in reply.events_by_task:
             info, times = row.task_info, _times(row.state_updates)
             changed = max(times.values(), default=0)
-            tasks.append(
-                RecordedTask(changed, id_of(info.placement_group_id), id_of(info.actor_id))
-            )
+            ids = id_of(info.placement_group_id), id_of(info.actor_id)
+            error = name_of(row.state_updates.error_info, "error_type")
+            has_ended = "FINISHED" in times or error == "TASK_EXECUTION_EXCEPTION"
+            tasks.append(RecordedTask(changed, *ids, has_ended))
             if "FINISHED" in times:
                 finishes.append(changed)
         return tasks

@@ -24,7 +24,8 @@ def was_used_since(shown: Holding, now: Holding) -> bool:
     is_in_the_record = (now.use.latest or 0) > max(
         shown.use.latest or 0, shown.use.unused_since or 0
     )
-    return now.use.is_running or is_in_the_record or _calls(now) != _calls(shown)
+    has_submitted = bool(now.submitted) and shown.submitted == 0
+    return now.use.is_running or is_in_the_record or has_submitted or _calls(now) != _calls(shown)
 
 
 def _worker_of(target: Target) -> str | None:

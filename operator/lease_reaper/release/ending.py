@@ -16,12 +16,12 @@ from lease_reaper.model.resources import (
     Name,
     Resources,
     added,
-    beyond,
     common,
     describe,
     fits,
     plain,
 )
+from lease_reaper.model.text import printable
 from lease_reaper.reads.ports import Ray, RayControl
 from lease_reaper.release.holding import Holding, Place, read_place
 from lease_reaper.release.names import label
@@ -108,22 +108,24 @@ async def _is_dead(ray: Ray, actor: Actor) -> bool:
 async def _confirm_freed(ray: Ray, holding: Holding, before: Place) -> Freed:
     held, node = _worth_confirming(before.held), before.node
     now = await read_place(ray, node, held)
+    where = printable(node.pod or node.address)
     if holding.target.id in reservations_in(now.load.total, now.load.available):
-        raise Unconfirmed(
-            f"{node.pod or node.address} still reserves the placement group's bundles."
-        )
+        raise Unconfirmed(f"{where} still reserves the placement group's bundles.")
+    for actor in holding.actors:
+        # The GCS may have no row for the worker. It must not pass for waiting work below.
+        if now.stats and actor.worker_id in now.stats.workers:
+            raise Unconfirmed(f"The {label(actor)} is dead, but its pid {actor.pid} still runs.")
 
     free_before = {name: before.load.available.get(name, 0) for name in held}
     if fits(added([free_before, held]), now.load.available):
         return Freed(before, plain(held), is_still_free=True)
     # Something has taken them. After a failover that can be a stale request, which is a new leak.
-    lost_before = held_by_no_work(before.load, before.stats) if before.stats else {}
-    lost = held_by_no_work(now.load, now.stats) if now.stats else plain(held)
-    if newly_lost := common(beyond(lost, lost_before), plain(held)):
+    # What no work used before is no excuse: that may have been a worker that has started since.
+    unused = held_by_no_work(now.load, now.stats) if now.stats else plain(held)
+    if lost := common(unused, plain(held)):
         raise Unconfirmed(
-            f"It has ended, but {describe(newly_lost)} on {node.pod or node.address} is neither "
-            "free nor seen to be used by other work. A worker may be starting, or a leak may have "
-            "taken it."
+            f"It has ended, but {printable(describe(lost))} on {where} is neither free nor seen to "
+            "be used by other work. A worker may be starting, or a leak may have taken it."
         )
     return Freed(before, plain(held), is_still_free=False)
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from lease_reaper.account.last_use import last_call, last_work
+from lease_reaper.account.balance import reservations_in
+from lease_reaper.account.last_use import last_call, last_work, unfinished_tasks
 from lease_reaper.model.errors import ReadError
 from lease_reaper.model.facts import Actor, Load, Node, NodeStats, PlacementGroup, WorkerStats
 from lease_reaper.model.jobs import Job
@@ -30,8 +31,10 @@ class Tables:
 
     @classmethod
     async def read(cls, ray: Ray, user_key: str) -> Self:
-        nodes, jobs = {node.id: node for node in await ray.nodes()}, await ray.jobs(user_key)
-        return cls(await ray.live_actors(whole=True), await ray.placement_groups(), jobs, nodes)
+        """The nodes are read last, so that a holder's node is missing only if it has died."""
+        jobs = await ray.jobs(user_key)
+        actors, groups = await ray.live_actors(whole=True), await ray.placement_groups()
+        return cls(actors, groups, jobs, {node.id: node for node in await ray.nodes()})
 
     @property
     def targets(self) -> Sequence[Target]:
@@ -64,11 +67,13 @@ class Holding:
     places: Sequence[Place]
     # The actor itself, or the actors inside the placement group. Each of these is ended.
     actors: Sequence[Actor]
-    # What those actors have made and not detached, which Ray may end along with them.
+    # What those actors and the tasks inside have made and not detached. Ray may end it with them.
     dependents: Sequence[Target]
-    # The workers that are at work for the target. None if they do not all answer.
+    # The workers that are at work for the target. None if one is starting, or does not answer.
     workers: Sequence[WorkerStats] | None
     use: LastUse
+    # For an actor: how many of the tasks that it has submitted are unfinished, if that is known.
+    submitted: int | None = 0
 
 
 async def read_holding(ray: Ray, target: Target, tables: Tables) -> Holding:
@@ -79,20 +84,22 @@ async def read_holding(ray: Ray, target: Target, tables: Tables) -> Holding:
 
 
 async def _read_actor(ray: Ray, actor: Actor, tables: Tables) -> Holding:
-    dependents = _dependents([actor], tables)
+    dependents = _dependents([actor], [], tables)
     node = tables.nodes.get(actor.node_id or "")
     if not (node and actor.worker_id):
         # It still waits for resources.
         return Holding(actor, tables.jobs, [], [actor], dependents, [], LastUse())
     place, record = await read_place(ray, node, actor.resources), await ray.task_record(actor.id)
-    silent = Holding(actor, tables.jobs, [place], [actor], dependents, None, LastUse())
+    silent = Holding(actor, tables.jobs, [place], [actor], dependents, None, LastUse(), None)
     if (row := await ray.worker_row(actor.worker_id)) is None:
         return silent
+    submitted = await unfinished_tasks(ray, node, row)
     async with ray.worker(node, row) as connection:
         worker = await connection.get_stats()
     if worker is None:
         return silent
-    return replace(silent, workers=[worker], use=last_call(actor, worker, record))
+    use = last_call(actor, worker, record)
+    return replace(silent, workers=[worker], use=use, submitted=submitted)
 
 
 async def _read_group(ray: Ray, group: PlacementGroup, tables: Tables) -> Holding:
@@ -108,11 +115,10 @@ async def _read_group(ray: Ray, group: PlacementGroup, tables: Tables) -> Holdin
     nodes = [tables.nodes[node_id] for node_id in held if node_id in tables.nodes]
     places = await tasks.for_each(nodes, lambda x: read_place(ray, x, held[x.id]), _NODES_AT_ONCE)
     workers = _workers_inside(group, inside, places)
-    if workers is None:
-        use = replace(use, unused_since=None)
-    elif any(worker.tasks_running for worker in workers):
+    if any(worker.tasks_running for worker in workers or ()):
         use = LastUse(is_running=True)
-    return Holding(group, tables.jobs, places, inside, _dependents(inside, tables), workers, use)
+    dependents = _dependents(inside, workers or [], tables)
+    return Holding(group, tables.jobs, places, inside, dependents, workers, use)
 
 
 async def read_place(ray: Ray, node: Node, held: Resources) -> Place:
@@ -127,17 +133,25 @@ async def read_place(ray: Ray, node: Node, held: Resources) -> Place:
 def _workers_inside(
     group: PlacementGroup, actors: Sequence[Actor], places: Sequence[Place]
 ) -> list[WorkerStats] | None:
-    of_actors, found = {actor.worker_id for actor in actors}, []
+    """The workers that are at work inside the placement group, or None if some may be missing."""
+    of_actors, found = {actor.worker_id for actor in actors if actor.worker_id}, []
     for place in places:
         if place.stats is None:
             return None
         at_work = (worker for worker in place.stats.workers.values() if worker.is_at_work)
-        found += [each for each in at_work if each.group_id == group.id or each.id in of_actors]
-    return found
+        here = [each for each in at_work if each.group_id == group.id or each.id in of_actors]
+        # The raylet's amounts also show a worker that is starting, or that it cannot reach.
+        bundles = reservations_in(place.load.total, place.load.available).get(group.id)
+        if bundles and bundles.has_work_inside and (place.stats.silent or not here):
+            return None
+        found += here
+    return found if of_actors <= {each.id for each in found} else None
 
 
-def _dependents(ended: Sequence[Actor], tables: Tables) -> list[Target]:
-    """What is not detached ends with the actor that made it, and so does all that is inside it."""
+def _dependents(
+    ended: Sequence[Actor], workers: Sequence[WorkerStats], tables: Tables
+) -> list[Target]:
+    """What is not detached ends with the actor or task that made it, as does all that is in it."""
     ends_with: dict[str | None, list[Target]] = defaultdict(list)
     for each in tables.targets:
         # An actor's creator is a worker, and a placement group's is an actor.
@@ -147,6 +161,7 @@ def _dependents(ended: Sequence[Actor], tables: Tables) -> list[Target]:
             ends_with[each.group_id].append(each)
 
     found: dict[str, Target] = {actor.id: actor for actor in ended}
+    found |= {each.id: each for worker in workers for each in ends_with[worker.id]}
     queue = list(found.values())
     while queue:
         parent = queue.pop()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
 
-from lease_reaper.model.errors import Cause, GcsError, ReadError
+from lease_reaper.model.errors import Cause, GcsError, ReadError, ReaperError
 from lease_reaper.model.jobs import whose
 from lease_reaper.model.text import printable
 from lease_reaper.reads.ports import RayControl
@@ -23,13 +23,16 @@ KV_NAMESPACE = b"lease-reaper-releases"
 # The services that the call has belonged to, the newest first.
 _WARNING_CALLS = ("ObservabilityPubSubService/ReportJobError", "JobInfoGcsService/ReportJobError")
 
+# Writes one entry of the record, given its reason and its message.
+_Place = Callable[[str, str], Awaitable[None]]
+
 
 class Step(StrEnum):
     """What an entry of the record says. The values are the reasons of the Events."""
 
     REQUESTED = "ReleaseRequested"
     RELEASED = "Released"
-    # The last check stopped the release, so nothing was ended.
+    # Something stopped the release, so nothing was ended.
     ABANDONED = "ReleaseAbandoned"
     UNCONFIRMED = "ReleaseUnconfirmed"
 
@@ -39,8 +42,8 @@ class Signer:
     """The person who releases."""
 
     user: str
-    # Posts a Kubernetes Event with a reason and a message. None for a cluster given by address.
-    post_event: Callable[[str, str], Awaitable[None]] | None = None
+    # Posts a Kubernetes Event. None for a cluster given by address.
+    post_event: _Place | None = None
 
 
 class Record:
@@ -53,16 +56,31 @@ class Record:
             f"Release by {printable(signer.user)} of {label(target)} ({target.id}) of "
             f"{whose(target.job_id, holding.jobs)}"
         )
+        self._places: list[_Place] = [signer.post_event] if signer.post_event else []
+        self._places.append(self._store_in_the_gcs)
+        self._places_with_the_request: list[_Place] = []
 
-    async def write(self, step: Step, sentence: str) -> None:
-        """Write an entry to every place, and raise ReaperError if any of them fails."""
-        message = f"{self._title}: {sentence}"
-        if self._signer.post_event:
-            await self._signer.post_event(step.value, message)
+    async def write_request(self) -> None:
+        """Write the first entry to every place, and raise ReaperError as soon as one fails."""
+        for write in self._places:
+            await write(Step.REQUESTED, f"{self._title}: It is about to be ended.")
+            self._places_with_the_request.append(write)
+
+    async def write_result(self, step: Step, sentence: str) -> list[ReaperError]:
+        """Write the result to each place that has the request. Returns the errors, if any."""
+        errors = []
+        for write in self._places_with_the_request:
+            try:
+                await write(step, f"{self._title}: {sentence}")
+            except ReaperError as error:
+                errors.append(error)
+        return errors
+
+    async def _store_in_the_gcs(self, reason: str, message: str) -> None:
         time = datetime.fromtimestamp(clock.wall_time(), UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         entry = {
             "time": time,
-            "reason": step.value,
+            "reason": reason,
             "user": self._signer.user,
             "id": self._holding.target.id,
             "message": message,
@@ -71,7 +89,7 @@ class Record:
             "InternalKVGcsService/InternalKVPut",
             lambda reply: reply.status,
             namespace=KV_NAMESPACE,
-            key=f"{time} {self._holding.target.id} {step}".encode(),
+            key=f"{time} {self._holding.target.id} {reason}".encode(),
             value=json.dumps(entry).encode(),
         )
         if status.code:
@@ -82,10 +100,10 @@ class Record:
 
         A finished job has no driver to warn, so a release does not depend on this.
         """
-        holding = self._holding
+        ended = (self._holding.target, *self._holding.actors, *self._holding.dependents)
         with contextlib.suppress(ReadError):
             if name := await self._gcs.first_offered(*_WARNING_CALLS):
-                for job_id in {each.job_id for each in (holding.target, *holding.actors)}:
+                for job_id in {each.job_id for each in ended}:
                     warning = {
                         "job_id": bytes.fromhex(job_id),
                         "type": "lease_reaper_release",

@@ -7,7 +7,9 @@ Ray has no call that ends a holder only if it is still idle. So the second read 
 and only milliseconds remain in which a call can reach the holder unseen.
 """
 
-from collections.abc import Callable
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
 
 from lease_reaper.model.errors import ReaperError
 from lease_reaper.model.policy import Mode, Policy, PolicySource
@@ -56,33 +58,45 @@ async def release(
     record = Record(ray, shown, signer)
 
     async def record_result(step: Step, sentence: str) -> None:
-        try:
-            await record.write(step, sentence)
-        except ReaperError as error:
+        for error in await record.write_result(step, sentence):
             warn(f"The request is on record, but its result could not be recorded. {error}")
 
     try:
-        await record.write(Step.REQUESTED, "It is about to be ended.")
-    except ReaperError as error:
-        raise NotReleased(f"A release must be recorded first, and that failed. {error}") from None
-    await record.warn_drivers()
-
-    try:
-        await source.refresh()
-        holding = await _read_again(ray, shown, user_key, even_if_used=even_if_used)
-        obey(source.policy)
+        with _if_interrupted(NotReleased):
+            await _record_request(record)
+            await record.warn_drivers()
+            await source.refresh()
+            holding = await _read_again(ray, shown, user_key, even_if_used=even_if_used)
+            obey(source.policy)
     except ReaperError as error:
         await record_result(Step.ABANDONED, f"Nothing was ended. {error}")
         raise
 
     try:
-        await ending.end(ray, holding)
-        result = wording.success(holding, await ending.until_free(ray, holding))
+        with _if_interrupted(ending.Unconfirmed):
+            await ending.end(ray, holding)
+            result = wording.success(holding, await ending.until_free(ray, holding))
     except ReaperError as error:
         await record_result(Step.UNCONFIRMED, str(error))
         raise ending.Unconfirmed(str(error)) from None
     await record_result(Step.RELEASED, f"It has ended. {result}")
     return result
+
+
+@contextlib.contextmanager
+def _if_interrupted(error: type[ReaperError]) -> Iterator[None]:
+    """Ctrl-C cancels the task. The record and the person must still learn how far it had come."""
+    try:
+        yield
+    except asyncio.CancelledError:
+        raise error("The command was interrupted.") from None
+
+
+async def _record_request(record: Record) -> None:
+    try:
+        await record.write_request()
+    except ReaperError as error:
+        raise NotReleased(f"A release must be recorded first, and that failed. {error}") from None
 
 
 async def _read_again(ray: Ray, shown: Holding, user_key: str, *, even_if_used: bool) -> Holding:

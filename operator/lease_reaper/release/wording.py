@@ -12,6 +12,7 @@ from lease_reaper.release.holding import Holding, Place
 from lease_reaper.release.names import Target, label, resources_of
 
 _MOST_LISTED = 10
+_LONGEST_RESULT = 500
 _THREADS = "(a background thread may be at work: `gpus --sample 30` would show it)"
 _INSTEAD = {
     Manager.SERVE: "Serve would only start it again. To free its resources, lower the deployment's "
@@ -59,7 +60,7 @@ def description(holding: Holding, now: float) -> Iterator[str]:
         "Holds": [_place(each, target) for each in holding.places] or ["nothing yet"],
         "Last use": [_last_use(holding, now), *[_THREADS] * may_have_threads],
         "Inside": _inside(holding),
-        "May end too": [f"{_with_resources(x)} ({x.id})" for x in holding.dependents],
+        "May end too": _may_end_too(holding),
     }
     title = label(target)
     yield f"{title[0].upper()}{title[1:]}{', detached' if target.detached else ''}"
@@ -82,7 +83,7 @@ def success(holding: Holding, freed: Sequence[Freed]) -> str:
             sentences.append(f"{words}: {describe(added(x.resources for x in parts))} on {where}.")
     if sentences and isinstance(target, Actor) and target.group_id:
         sentences.append(f"Its placement group {target.group_id} still reserves that.")
-    return " ".join(sentences) or "It held no resources."
+    return printable(" ".join(sentences), _LONGEST_RESULT) or "It held no resources."
 
 
 def _first_few(lines: Sequence[str]) -> Iterator[str]:
@@ -115,7 +116,7 @@ def _last_use(holding: Holding, now: float) -> str:
     if use.is_running:
         return "NOW: it is running work"
     if holding.workers is None:
-        return "unknown, because a worker does not answer"
+        return "unknown, because a worker does not answer or is still starting"
     if use.latest:
         gaps = "" if use.latest == use.unused_since else " or later, since Ray's record has gaps"
         return f"{duration(now - use.latest)} ago{gaps}"
@@ -126,6 +127,14 @@ def _last_use(holding: Holding, now: float) -> str:
     if isinstance(target, Actor):
         return f"never called since it started, {duration(now - use.unused_since)} ago"
     return f"Ray has recorded no work in it in the last {duration(now - use.unused_since)}"
+
+
+def _may_end_too(holding: Holding) -> list[str]:
+    lines = [f"{_with_resources(each)} ({each.id})" for each in holding.dependents]
+    if holding.submitted is None:
+        return ["any unfinished tasks that it has submitted", *lines]
+    tasks = f"{counted(holding.submitted, 'unfinished task')} that it has submitted"
+    return [tasks, *lines] if holding.submitted else lines
 
 
 def _inside(holding: Holding) -> list[str]:
@@ -140,7 +149,7 @@ def _inside(holding: Holding) -> list[str]:
 
     lines = [actor(each) for each in holding.actors]
     if holding.workers is None:
-        return ["any tasks that a worker which does not answer may hide", *lines]
+        return ["perhaps tasks, on a worker that does not answer or is still starting", *lines]
     running = (each for each in holding.workers if not each.actor_id)
     lines += [f"a running task, {printable(describe(x.resources))}, pid {x.pid}" for x in running]
     return lines or ["nothing"]
