@@ -122,7 +122,7 @@ async def test_a_ghost_lease_stays_a_leak_after_the_gcs_marks_its_worker_dead(
 
 
 def test_only_the_modules_that_the_import_contract_guards_can_kill():
-    """`lint-imports` lets only `scanner/reap.py` import these modules, so no other may kill."""
+    """`lint-imports` keeps the remedies to the scanner, and `release` to its own command."""
     call = re.compile(r'"\w+/Kill\w+"|send_signal|os\.kill|\.kill\(\)|\.terminate\(')
     source = ROOT / "operator/lease_reaper"
     found = {
@@ -131,4 +131,4 @@ def test_only_the_modules_that_the_import_contract_guards_can_kill():
         for line in path.read_text().splitlines()
         if call.search(line) and "offers(" not in line and path.parent.name != "demo"
     }
-    assert found == {"remedies/kill_worker.py", "remedies/signal_process.py"}
+    assert found == {"release/ending.py", "remedies/kill_worker.py", "remedies/signal_process.py"}

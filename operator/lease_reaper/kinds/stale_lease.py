@@ -15,11 +15,7 @@ from lease_reaper.account.balance import is_held_by_no_work
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds import live_grant
 from lease_reaper.kinds.kind import Earlier
-from lease_reaper.kinds.leases import (
-    ActorLeaseKind,
-    lease_evidence,
-    lease_of_a_dead_worker,
-)
+from lease_reaper.kinds.leases import ActorLeaseKind, lease_evidence, lease_of_a_dead_worker
 from lease_reaper.kinds.live_grant import GrantCheck
 from lease_reaper.kinds.verdicts import Evidence, Healthy, Leak, Verdict
 from lease_reaper.model.dump import Lease, Listing
@@ -30,7 +26,11 @@ from lease_reaper.remedies.kill_worker import KillWorker
 
 
 class StaleLease(ActorLeaseKind):
-    """Finds workers that are leased for an actor that will never start on them."""
+    """Finds workers that are leased for an actor that will never start on them.
+
+    The base class calls `judge_lease` for each lease for an actor that no live actor is known to
+    have. `Leak` starts a grace period, after which `scanner/reap.py` calls it again, and kills.
+    """
 
     name = "stale-lease"
 

@@ -7,10 +7,7 @@ reaped only for users who opt in, and only through the raylet, which can end a f
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds import live_grant
 from lease_reaper.kinds.kind import Earlier
-from lease_reaper.kinds.leases import (
-    ActorLeaseKind,
-    lease_evidence,
-)
+from lease_reaper.kinds.leases import ActorLeaseKind, lease_evidence
 from lease_reaper.kinds.verdicts import Healthy, Leak, Unknown, Verdict
 from lease_reaper.model.dump import Lease
 from lease_reaper.model.errors import Cause, ReadError
@@ -31,9 +28,8 @@ class UnresponsiveWorker(ActorLeaseKind):
     async def judge_lease(
         self, snapshot: NodeSnapshot, lease: Lease, earlier: Earlier | None
     ) -> Verdict:
-        if not await snapshot.has_a_live_worker(lease) or await snapshot.worker_stats(
-            lease.subject
-        ):
+        is_alive = await snapshot.has_a_live_worker(lease)
+        if not is_alive or await snapshot.worker_stats(lease.subject):
             return Healthy()
         can_kill = await snapshot.ray.supports_kill_local_actor(snapshot.node)
         # The compare-and-kill ends a silent worker only while the raylet's own call to it hangs.

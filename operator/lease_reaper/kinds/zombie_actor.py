@@ -6,10 +6,7 @@ After a failover, the new GCS can fail to deliver `ray.kill`. An actor that is o
 
 from lease_reaper.account.snapshot import NodeSnapshot
 from lease_reaper.kinds.kind import Earlier
-from lease_reaper.kinds.leases import (
-    ActorLeaseKind,
-    lease_evidence,
-)
+from lease_reaper.kinds.leases import ActorLeaseKind, lease_evidence
 from lease_reaper.kinds.verdicts import Healthy, Leak, Verdict
 from lease_reaper.model.dump import Lease
 from lease_reaper.model.facts import Actor, ActorState

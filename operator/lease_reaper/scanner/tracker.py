@@ -12,11 +12,12 @@ Under `enforce`, the last check leads straight to KILLED. `Healthy` or `Gone` cl
 finding as CLEARED. `Unknown` never closes a finding. It restarts the grace period, so the leak must
 be proven again before a kill. Meanwhile, a leak that was reported stays reported.
 
-This module only keeps the state. `reap.py` makes the last check, and kills.
+This module only keeps the state. `reporting.py` keeps what people are told. `reap.py` makes the
+last check, and kills.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, Self
@@ -27,15 +28,12 @@ from lease_reaper.kinds.verdicts import Evidence, Gone, Healthy, Leak, Unknown, 
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.endings import Ending
 from lease_reaper.model.facts import Node
-from lease_reaper.model.jobs import Job
-from lease_reaper.model.names import ClusterNames
 from lease_reaper.model.outcomes import Hold, Outcome
-from lease_reaper.model.waiting import Waiting
 from lease_reaper.remedies.remedy import HOLD_TIMEOUT_SECONDS, SECONDS_FOR_RAY_TO_KILL, Remedy
 from lease_reaper.runtime import clock
-from lease_reaper.scanner.endings import ending_of
-from lease_reaper.scanner.finding import AmountsByKind, Finding, PendingKill
+from lease_reaper.scanner.finding import Finding, PendingKill
 from lease_reaper.scanner.grace import GracePeriod
+from lease_reaper.scanner.reporting import ReportableFinding
 
 # A failed kill is not repeated. After this long, the leak may be proven again from the start.
 COOL_OFF_SECONDS = 300
@@ -84,33 +82,20 @@ def subject_prefix(kind: Kind) -> str:
     return f"{kind.name} " if kind.is_advice else ""
 
 
-class TrackedFinding:
+class TrackedFinding(ReportableFinding):
     """The state of one finding: one subject on one node."""
 
     def __init__(
         self, kind: Kind, subject: str, evidence: Evidence, node: Node, now: float
     ) -> None:
+        super().__init__(kind, subject, evidence, node, now)
         self.state = State.SUSPECT
-        self.subject = subject
-        # What the latest check found. A leak can change its kind, as when a worker falls silent.
-        self.kind, self.evidence = kind, evidence
-        # What people are told. Advice and tentative evidence are not reported at first sight.
-        self.reported: Finding | None = None
-        self.first_seen = now
         # The leak may really be older than its grace period, as when it appeared after an outage.
         self.may_be_overdue = False
         # It may be the same leak as a finding first seen at this time. That never shortens a grace.
         self.earlier_finding_seen: float | None = None
-        # Whether it appeared just as a reap freed resources, and which of those it took over.
+        # Whether it appeared just as a reap freed resources.
         self.follows_a_reap = False
-        self.inherited: AmountsByKind = {}
-        self.blocks: Sequence[Waiting] = ()
-        self.failover: float | None = None
-        # These four are only passed on to `Finding`, which describes them.
-        self.cluster = ClusterNames()
-        self.job: Job | None = None
-        self.would_reap_since: float | None = None
-        self.ending: Ending | None = None
         # The reaper whose kill has not been verified yet, and when that kill was sent.
         self.killed_by: str | None = None
         self.killed_at = 0.0
@@ -119,7 +104,6 @@ class TrackedFinding:
         # The finding whose remedy, when it was sent, did this finding's remedy too.
         self.shares_kill_of: TrackedFinding | None = None
         self._about_to_be_killed_by: str | None = None
-        self._node = node
         self._grace = GracePeriod()
         self._grace_was_restarted = False
         self._first_digest: str | None = None
@@ -134,9 +118,7 @@ class TrackedFinding:
         """A leak from an earlier leader's report. It must be proven again before any kill."""
         finding = cls(stored.kind, stored.subject, stored.evidence, stored.node, stored.first_seen)
         finding.killed_by, finding.killed_at = killed_by, now
-        finding.blocks, finding.failover = stored.blocks, stored.failover
-        finding.cluster, finding.job = stored.cluster, stored.job
-        finding.would_reap_since, finding.ending = stored.would_reap_since, stored.ending
+        finding._take_context_from(stored)
         finding._unconfirm(now)
         return finding
 
@@ -153,10 +135,6 @@ class TrackedFinding:
     def needs_last_check(self) -> bool:
         """Advice needs no last check, and a proven leak that is only reported has passed one."""
         return self.state is not State.PROVEN and not self.kind.is_advice
-
-    @property
-    def is_reported_as_a_leak(self) -> bool:
-        return bool(self.reported and self.reported.outcome.is_leaking)
 
     @property
     def is_leaking(self) -> bool:
@@ -208,10 +186,10 @@ class TrackedFinding:
                 # The finding was handed over while its last check was under way.
                 return
             case Healthy():
-                self.ending = self.ending or ending_of(self.kind, self.evidence, verdict)
+                self._note_ending(verdict)
                 self._move(State.CLEARED)
             case Gone(reaped_by):
-                self.ending = self.ending or ending_of(self.kind, self.evidence, verdict)
+                self._note_ending(verdict)
                 self._end(reaped_by, now)
             case Unknown():
                 self.restart_grace(now)
@@ -232,14 +210,6 @@ class TrackedFinding:
         self._has_survived_despite_hold = False
         if self.state is State.PROVEN:
             self._unconfirm(now)
-
-    def block(self, waiting: Sequence[Waiting]) -> None:
-        self.blocks = waiting
-        self.reported = self.reported and replace(self.reported, blocks=waiting)
-
-    def name(self, cluster: ClusterNames, job: Job | None) -> None:
-        self.cluster, self.job = cluster, job
-        self.reported = self.reported and replace(self.reported, cluster=cluster, job=job)
 
     def abandon(self, *, still_there: bool) -> None:
         """Close the finding because its node has gone, or this reaper has stopped watching it."""
@@ -281,12 +251,7 @@ class TrackedFinding:
     def spare(self, outcome: Outcome, hold: Hold | None, now: float) -> None:
         self._move(State.PROVEN)
         self.killed_by = None
-        if outcome is Outcome.WOULD_REAP:
-            self.would_reap_since = self.would_reap_since or now
-        elif hold is Hold.WORKER_IN_USE and self.would_reap_since:
-            # Work has reached the worker since, so the earlier kill would have been wrong.
-            self.ending = Ending.HEALTHY
-        self._report(outcome, hold, now)
+        self._report_spared(outcome, hold, now)
 
     def record_kill(self, reaper: str, now: float, sender: Self | None = None) -> Finding:
         assert self.reported
@@ -343,9 +308,8 @@ class TrackedFinding:
             self.inherited = {}
             self._move(State.CLEARED)
         elif reaped_by or self.state is State.KILLED:
-            self.ending = self.ending if self.ending is Ending.HEALTHY else Ending.REAPED
             self._move(State.REAPED)
-            self._report(Outcome.REAPED, None, now, like=self.reported)
+            self._report_reaped(now)
         else:
             self._move(State.UNVERIFIED if self.killed_by else State.CLEARED)
 
@@ -369,18 +333,3 @@ class TrackedFinding:
     def _move(self, state: State) -> None:
         assert state is self.state or state in TRANSITIONS[self.state], f"{self.state} -> {state}"
         self.state = state
-
-    def _report(
-        self, outcome: Outcome, hold: Hold | None, now: float, like: Finding | None = None
-    ) -> None:
-        """Update what people are told. The kind and evidence are the latest, or those of `like`."""
-        source = like or self
-        kind, evidence, before = source.kind, source.evidence, self.reported
-        history = self.first_seen, now, self.inherited, self.blocks, self.failover
-        context = self.cluster, self.job, self.would_reap_since, self.ending
-        new = Finding(kind, self.subject, evidence, self._node, outcome, hold, *history, *context)
-        if not before or before.summary != new.summary:
-            self.reported = new
-        elif outcome is Outcome.SUSPECT or evidence.resources != before.evidence.resources:
-            # This is no news, but whoever asks is told the grace and the amounts that apply now.
-            self.reported = replace(before, evidence=evidence)
