@@ -32,7 +32,10 @@ class TestTheRecord:
         assert await person.release() == f"Free now: 1 GPU on {raylet.node.address}."
         assert world.calls[:2] == ["event", PUT]
         assert world.calls[world.calls.index(KILL) - 1] == "get_stats"
-        assert person.events == ["ReleaseRequested", "Released"]
+        assert person.events == person.stored == ["ReleaseRequested", "Released"]
+        for entry in person.ray.stored:
+            assert entry["user"] == "alice"
+            assert entry["message"].startswith("Release by alice of actor model")
 
     @pytest.mark.parametrize("place", ["event", PUT])
     async def test_nothing_ends_if_a_record_cannot_be_written(self, world, raylet, person, place):
@@ -289,6 +292,19 @@ class TestWhatIsShown:
         shown = await person.look_up("parent")
         assert [x in shown for x in ("child", group_id, "guest", "independent")] == [1, 1, 1, 0]
 
+    @pytest.mark.parametrize(
+        ("recorded", "last_use"),
+        [(0, "unknown, because Ray's record"), (1, "5m ago or later"), (2, "5m ago\n")],
+    )
+    async def test_a_gap_in_rays_record_of_the_calls_is_shown(
+        self, world, raylet, person, recorded, last_use
+    ):
+        process = actor(world, raylet, "model")
+        process.become(tasks_run=2)
+        call = RecordedTask(clock.wall_time() - 300, actor_id=process.says.actor_id)
+        world.recorded_tasks += [call] * recorded
+        assert f"Last use    {last_use}" in await person.look_up("model")
+
     async def test_a_frozen_actor_is_never_shown_as_unused(self, world, raylet, person):
         actor(world, raylet, "model").answers = False
         shown = await person.look_up("model")
@@ -357,6 +373,14 @@ class TestSuccess:
         with pytest.raises(Unconfirmed, match="still runs"):
             await person.release()
 
+    async def test_a_worker_that_outlives_its_actor_exits_when_it_is_asked_as_that_actor(
+        self, world, raylet, person
+    ):
+        actor(world, raylet, "model")
+        person.ray.ignored = ["worker"]
+        await person.look_up("model")
+        assert "Free now: 1 GPU" in await person.release()
+
     async def test_a_frozen_worker_that_outlives_its_actor_is_no_success(
         self, world, raylet, person
     ):
@@ -375,6 +399,16 @@ class TestSuccess:
         with contextlib.suppress(Unconfirmed):
             await person.release()
         assert r"1 \x1b[2Jlicence" in person.ray.stored[-1]["message"]
+
+    async def test_only_the_actors_inside_the_group_end(self, world, raylet, person):
+        group_id, inside = group(world, sized(raylet, GPU=2, CPU=4))
+        other_id, inside_the_other = world.group(raylet)
+        tenant = actor(world, raylet, "tenant", inside, group_id=group_id)
+        neighbour = actor(world, raylet, "neighbour", inside_the_other, group_id=other_id)
+        outsider = actor(world, raylet, "outsider", {})
+        assert "neighbour" not in await person.look_up("sweep", Type.PLACEMENT_GROUP)
+        await person.release()
+        assert [each.alive for each in (tenant, neighbour, outsider)] == [False, True, True]
 
     async def test_the_actors_inside_end_before_their_group(self, world, raylet, person):
         group_id, inside = group(world, raylet)

@@ -14,6 +14,7 @@ from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.facts import (
     Actor,
     ActorState,
+    Bundle,
     PlacementGroup,
     Task,
     WorkerStats,
@@ -26,6 +27,7 @@ from lease_reaper.model.rays_own import Manager, RaysOwn
 from lease_reaper.model.use import Use, UseState
 from lease_reaper.model.waiting import Type
 from lease_reaper.runtime import clock
+from lease_reaper.scanner import events
 from tests.scanner.test_advice import advice, named, sized, wait
 from tests.support.model import GPU
 
@@ -137,6 +139,29 @@ class TestForgottenActor:
             await unfinished_tasks(SimpleNamespace(worker_tasks=worker_tasks), None, None) is None
         )
 
+    async def test_an_actor_whose_job_is_not_in_the_table_gets_no_advice(self, world, gpu_node):
+        detached(world, sized(gpu_node, GPU=1, CPU=4))
+        world.jobs.clear()
+        wait(world, gpu_node, "urgent")
+        assert await advice(world) == []
+
+    async def test_an_actor_that_misses_a_question_gets_no_advice(self, world, gpu_node):
+        detached(world, sized(gpu_node, GPU=1, CPU=4)).firewalled = True
+        wait(world, gpu_node, "urgent")
+        assert await advice(world) == []
+
+    async def test_a_call_in_the_queue_that_is_not_counted_yet_withdraws_the_advice(
+        self, world, gpu_node
+    ):
+        actor = detached(world, sized(gpu_node, GPU=1, CPU=4))
+        wait(world, gpu_node, "urgent")
+        assert len(await advice(world)) == 1
+        # The call is seen at one check only.
+        world.before["get_stats"].append(lambda: actor.become(tasks_running=1))
+        world.after["get_stats"].append(lambda: actor.become(tasks_running=0))
+        await world.run(5 * 60)
+        assert (len(world.heard(events.FindingCleared)), world.outcomes) == (1, [])
+
     async def test_an_actor_that_falls_silent_gets_no_advice(self, world, gpu_node):
         actor = detached(world, sized(gpu_node, GPU=1, CPU=4))
         wait(world, gpu_node, "urgent")
@@ -226,6 +251,29 @@ class TestIdlePlacementGroup:
         [finding] = await advice(world)
         assert "(submission sweep, user alice) reserves 2 GPU" in finding.evidence.reason
         assert "no work in it for at least 20m" in finding.evidence.reason
+        assert "would fail any work that is sent to it later" in finding.evidence.reason
+
+    async def test_a_new_group_gets_no_advice_for_ten_minutes(self, world, gpu_node):
+        self.old_group(world, gpu_node, created=ago(60))
+        assert await advice(world) == []
+
+    @pytest.mark.parametrize("second_node", ["has a task", "has not reported its bundle"])
+    async def test_a_group_must_be_seen_empty_on_all_its_nodes(self, world, gpu_node, second_node):
+        group_id, inside = self.old_group(world, gpu_node)
+        other = sized(world.add_node(started=10**6), GPU=2, CPU=4)
+        bundles = [Bundle(n, x.node.id, {"GPU": 2}) for n, x in enumerate((gpu_node, other))]
+        world.change_group(group_id, bundles=bundles)
+        if second_node == "has a task":
+            other.bundles[group_id] = {"GPU": 2}
+            world.task(other, world.owner(other), inside)
+        assert await advice(world) == []
+
+    async def test_a_call_to_an_actor_that_the_gcs_has_forgotten_may_have_been_inside(
+        self, world, gpu_node
+    ):
+        self.old_group(world, gpu_node)
+        world.recorded_tasks.append(RecordedTask(ago(25), actor_id="forgotten"))
+        assert await advice(world) == []
 
     async def test_a_trial_that_no_scan_saw_keeps_the_advice_away(self, world, gpu_node):
         group_id, _ = self.old_group(world, gpu_node)
@@ -254,10 +302,14 @@ class TestIdlePlacementGroup:
         assert await advice(world) == []
         assert "did not answer" in str(world.scanner.status().advice_error)
 
-    async def test_a_record_that_is_cut_short_counts_only_as_far_back_as_it_goes(self, world):
-        record = TaskRecord([RecordedTask(9000)], reaches_back_to=8000)
+    @pytest.mark.parametrize("latest", [None, 7000])
+    async def test_a_record_that_is_cut_short_counts_only_as_far_back_as_it_goes(
+        self, world, latest
+    ):
+        inside = [RecordedTask(latest, "g")] if latest else []
+        record = TaskRecord([RecordedTask(9000), *inside], reaches_back_to=8000)
         use = await last_work(PlacementGroup("g", "", 1, []), record, (), world.connect().actor)
-        assert use == LastUse(unused_since=8000)
+        assert use == LastUse(latest=latest, unused_since=8000)
 
     async def test_a_group_that_is_older_than_the_gcs_is_watched_for_ten_minutes(
         self, world, gpu_node
@@ -300,10 +352,12 @@ class TestTheOperatorsMeasurements:
             holder = Holder(Type.PLACEMENT_GROUP, "", 1, id=world.group(gpu_node, {"GPU": 1})[0])
             world.change_group(holder.id, created=ago(HOUR))
         wait(world, gpu_node, "urgent")
-        measured = SimpleNamespace(use=None)
+        measured = SimpleNamespace(use=None, is_inside=False)
 
         def account():
             holders = [replace(holder, use=Use(measured.use))]
+            if measured.is_inside:
+                holders = [Holder(Type.PLACEMENT_GROUP, "", 1, id="around", inside=holders)]
             node = NodeAllocation(gpu_node.node, 1, 0, 0, holders)
             return Allocation("GPU", [node]) if measured.use else None
 
@@ -317,6 +371,10 @@ class TestTheOperatorsMeasurements:
         assert await advice(world, HOUR) == []
         measured.use = UseState.IDLE
         assert len(await advice(world, 80)) == 1
+
+    async def test_a_holder_is_found_inside_a_placement_group_too(self, world, measured):
+        measured.use, measured.is_inside = UseState.BUSY, True
+        assert await advice(world, 300) == []
 
     async def test_an_operator_that_has_just_started_waits_for_its_first_samples(
         self, world, measured
