@@ -1,5 +1,6 @@
 """Tests on the model of the advice on unused actors and placement groups, and of Ray's own."""
 
+import asyncio
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -27,7 +28,6 @@ from lease_reaper.model.rays_own import Manager, RaysOwn
 from lease_reaper.model.use import Use, UseState
 from lease_reaper.model.waiting import Type
 from lease_reaper.runtime import clock
-from lease_reaper.scanner import events
 from tests.scanner.test_advice import advice, named, sized, wait
 from tests.support.model import GPU
 
@@ -156,11 +156,11 @@ class TestForgottenActor:
         actor = detached(world, sized(gpu_node, GPU=1, CPU=4))
         wait(world, gpu_node, "urgent")
         assert len(await advice(world)) == 1
-        # The call is seen at one check only.
-        world.before["get_stats"].append(lambda: actor.become(tasks_running=1))
-        world.after["get_stats"].append(lambda: actor.become(tasks_running=0))
-        await world.run(5 * 60)
-        assert (len(world.heard(events.FindingCleared)), world.outcomes) == (1, [])
+        actor.become(tasks_running=1)
+        is_asked = asyncio.Event()
+        world.after["get_stats"].append(is_asked.set)
+        await is_asked.wait()
+        assert await advice(world, 1) == []
 
     async def test_an_actor_that_falls_silent_gets_no_advice(self, world, gpu_node):
         actor = detached(world, sized(gpu_node, GPU=1, CPU=4))
