@@ -49,9 +49,15 @@ async def test_the_latest_task_is_first_and_only_its_caller_can_record_its_end(g
         gcs.row("FAILED", 3, "WORKER_DIED"),
         gcs.row("RUNNING", 4),
     ]
-    record = await task_record.read_task_record(gcs, "ab" * 16)
+    record = await task_record.read_task_record(gcs, None)
     found = [(task.changed, task.has_ended) for task in record.tasks]
     assert (found, record.reaches_back_to) == ([(4, False), (3, False), (2, True), (1, True)], 0)
+
+
+async def test_the_record_of_an_actor_has_no_other_task(gcs):
+    gcs.rows = [gcs.row("FINISHED", 1), gcs.row("RUNNING", 2)]
+    gcs.rows[0].task_info.actor_id = bytes.fromhex("ab" * 16)
+    assert [x.changed for x in (await task_record.read_task_record(gcs, "ab" * 16)).tasks] == [1]
 
 
 async def test_a_record_that_is_cut_short_reaches_back_only_to_its_earliest_finished_task(gcs):

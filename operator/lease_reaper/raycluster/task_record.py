@@ -26,7 +26,8 @@ async def read_task_record(gcs: GcsClient, actor_id: str | None) -> TaskRecord:
         is_new = "actor_filters" in offered
         filters = {"actor_filters": [{"predicate": "EQUAL", **actor}]} if is_new else actor
     page = await _read(gcs, filters)
-    tasks = page.tasks
+    # An old Ray's filter lets through every task that is of no actor.
+    tasks = [task for task in page.tasks if actor_id in (None, task.actor_id)]
     # The GCS lists the finished tasks first, from the latest back, and drops the earliest first.
     # So a list that is cut short still has every task that finished after its earliest one. The
     # failed tasks come last, and have to be asked for.
