@@ -48,6 +48,7 @@ def test_a_starved_gpu_gets_advice_and_an_unwanted_or_busy_gpu_does_not(ray):
     seen_by_the_gcs(ray, lambda load: load.queued)
     [finding] = advice(ray)
     assert outcomes([finding]) == [("starved-gpu", "advice")]
+    assert (finding["resources"], finding["evidence"]["free"]) == ({}, {"GPU": 1})
     assert "actor Model named first" in finding["reason"]
     assert "num_cpus=0" in finding["reason"]
     table = product.run("scan", "--address", ray.cluster.address, env=ray.cluster.env).stdout

@@ -37,8 +37,11 @@ class PinnedArguments(AdviceKind):
             reason=f"The raylet pins {dump.pinned_bytes / 1e6:.0f} MB of arguments for leases that "
             f"no longer exist, and that holds back {counted(dump.waiting_for_memory, 'request')}. "
             f"Only a new raylet frees them. {losses.of_replacing(snapshot.node)}",
-            resources=accelerators(dump.free),
-            details={"pinned_bytes": dump.pinned_bytes, "requests": dump.waiting_for_memory},
+            details={
+                "pinned_bytes": dump.pinned_bytes,
+                "requests": dump.waiting_for_memory,
+                "free": accelerators(dump.free),
+            },
         )
 
     def blocks(

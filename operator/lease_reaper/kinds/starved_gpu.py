@@ -53,8 +53,12 @@ class StarvedGpu(AdviceKind):
             f"{describe(want)} waits, but work that uses no GPU ({', '.join(listed)}{more}) leaves "
             f"only {number(max(free_cpus, 0))} CPU. Give the GPU work num_cpus=0, or have the "
             "other work ask for a custom resource that only nodes without GPUs have.",
-            resources={"GPU": room.free["GPU"]},
-            details={"request": plain(want), "free_cpus": number(free_cpus), "in_the_way": listed},
+            details={
+                "request": plain(want),
+                "free": {"GPU": number(room.free["GPU"])},
+                "free_cpus": number(free_cpus),
+                "in_the_way": listed,
+            },
         )
 
     def blocks(
