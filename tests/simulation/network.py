@@ -124,6 +124,7 @@ class RayLink(Connection):
 
     async def publish(self, worker_ids):
         self._platform.remedy_is_sent(self._reaper, worker_ids)
+        self.cluster.notices.append(worker_ids)
         await self.request("publish")
         self._platform.ended_by_ray += self.cluster.deliver_notices(worker_ids)
 

@@ -171,7 +171,13 @@ class Stories:
             return
         task = self._task(node, runs=chance.random() < 0.7)
         task.blocked = task.says.tasks_running and chance.random() < 0.3
+        published = len(self.cluster.notices)
         await asyncio.sleep(chance.uniform(0, 100))
+        if len(self.cluster.notices) > published and not task.says.tasks_running:
+            # It is too late to date the death back to the failover. The reaper has taken the idle
+            # lease for an orphan, and has already published that failover's deaths.
+            self._end(task)
+            return
         self.cluster.die_unheard(task.owner)
         self.leak(task)
         if chance.random() < 0.5:
