@@ -4,12 +4,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lease_reaper.model.facts import Demand, Load, Loads
 from lease_reaper.model.fit import Part, Request, Strategy, fits_on
 from lease_reaper.model.labels import any_of, parse_selector
-from lease_reaper.model.resources import REPLICA_LIMIT, describe
+from lease_reaper.model.resources import REPLICA_LIMIT, describe, shape
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.waiting import Type, WaitCause, Waiting, WaitingWork
+from lease_reaper.model.why.deadlocks import Creator, deadlocked
+from lease_reaper.model.why.queues import Queues
 from lease_reaper.model.why.reasons import Explainer
+from lease_reaper.model.why.verdicts import Held
 
 FOUR = {"GPU": 4, "CPU": 4}
 
@@ -89,9 +93,149 @@ def test_amounts_are_described_in_gib_and_an_accelerator_type_in_words():
     assert describe(wanted) == "1 GPU (H100), 900 GiB of memory"
 
 
-def blocked(request, held, on):
-    work = WaitingWork([Waiting(Type.ACTOR, "id", "waiter", [{}], asked=request)])
-    return bool(work.blocked_by(held, on, {}))
+def pools(free_on_a=None, free_on_b=None):
+    """Two nodes with T4s, in the pools red and blue, and a head with no GPU."""
+    t4 = {**FOUR, "accelerator_type:T4": 1}
+    return (
+        room("a", free_on_a, {**t4, "node:10.0.0.1": 1}, {"pool": "red"}),
+        room("b", free_on_b, {**t4, "node:10.0.0.2": 1}, {"pool": "blue"}),
+        room("head", total={"CPU": 1, "node:10.0.0.3": 1}),
+    )
+
+
+def as_vllm_does(address):
+    return group(Strategy.PACK, part(GPU=1, **{f"node:{address}": 0.001}), part(GPU=1))
+
+
+NO_GPU, AT_THE_LIMIT = {"GPU": 0}, {f"{REPLICA_LIMIT}app:llm": 0}
+REPLICA = Request((part(GPU=1, **{f"{REPLICA_LIMIT}app:llm": 1}),))
+CASES = {
+    "label": (
+        Request((part({"pool": "green"}, GPU=1),)),
+        pools(),
+        "no-such-label: no node has pool=green; the values of pool are blue and red",
+    ),
+    "accelerator": (
+        Request((part(GPU=1, **{"accelerator_type:H100": 0.001}),)),
+        pools(),
+        "no-such-accelerator: no node has the accelerator H100; they have T4",
+    ),
+    "absent address": (
+        as_vllm_does("10.9.8.7"),
+        pools(),
+        "no-such-node: bundle 0 is tied to 10.9.8.7, which is no node's address; "
+        "the addresses are 10.0.0.1, 10.0.0.2 and 10.0.0.3",
+    ),
+    "address of the head": (
+        as_vllm_does("10.0.0.3"),
+        pools(),
+        "no-such-node: bundle 0 is tied to head, which has no GPU",
+    ),
+    "address of a full node": (
+        as_vllm_does("10.0.0.1"),
+        pools(NO_GPU),
+        "full: bundle 0 has no room: the only node at 10.0.0.1 that could take it is a, "
+        "which has 0 of 4 GPU free",
+    ),
+    "all of an address": (
+        Request((part(GPU=1, **{"node:10.0.0.1": 1}),)),
+        pools({"node:10.0.0.1": 0}),
+        "full: the only node at 10.0.0.1 that could take it is a, "
+        "which has 0 of 1 node:10.0.0.1 free",
+    ),
+    "strict spread": (
+        group(Strategy.STRICT_SPREAD, *[part(GPU=1)] * 3),
+        pools(),
+        "too-few-nodes: it needs 3 nodes, one for each bundle (STRICT_SPREAD), "
+        "and only 2 could take a bundle",
+    ),
+    "bundles of two sizes": (
+        group(Strategy.PACK, part(GPU=1), part(GPU=4)),
+        pools({"GPU": 3}, {"GPU": 3}),
+        "fragmented: no node has room for a bundle of 4 GPU",
+    ),
+    "replica limit": (
+        REPLICA,
+        pools(AT_THE_LIMIT, AT_THE_LIMIT),
+        "replica-limit: Serve allows 1 replica of it per node (max_replicas_per_node), "
+        "and the 2 nodes that could take it have that many",
+    ),
+    "replica limit on full nodes": (
+        REPLICA,
+        pools(AT_THE_LIMIT | NO_GPU, AT_THE_LIMIT | NO_GPU),
+        "replica-limit: Serve allows 1 replica of it per node (max_replicas_per_node), "
+        "and the 2 nodes that could take it have that many",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_reason_names_the_deciding_fact_and_what_exists_instead(case):
+    request, rooms, expected = CASES[case]
+    assert ": ".join(explain(request, *rooms)) == expected
+
+
+def test_work_that_names_no_bundle_must_still_fit_in_one_bundle():
+    whole, first, second = (f"GPU_group_{at}{'ab' * 18}" for at in ("", "0_", "1_"))
+    node = room("a", {whole: 2, first: 1, second: 1}, {whole: 4, first: 2, second: 2})
+    request = Request((part(**{whole: 2}),))
+    assert explain(request, node) == (
+        "bundle-full",
+        "its placement group on a has at most 1 GPU free in any one bundle",
+    )
+    assert explain(Request((part(**{whole: 1}),)), node) is None
+    assert blocked(request, {whole: 1}, node)
+
+
+def test_a_bundle_whose_gpu_is_free_names_the_actor_that_has_its_cpu():
+    cpu, gpu = (f"{name}_group_0_{'ab' * 18}" for name in ("CPU", "GPU"))
+    rooms = Rooms([room("a", {cpu: 0}, {cpu: 1, gpu: 1})])
+    explainer = Explainer(rooms, lambda _: [Held("actor loader", {cpu: 1})])
+    assert explainer.explain(Request((part(**{cpu: 1, gpu: 1}),))).reason == (
+        "bundle 0 of its placement group on a has 0 of 1 CPU free (actor loader holds 1 CPU); "
+        "its GPU is free"
+    )
+
+
+def test_a_fraction_that_is_queued_on_shared_devices_is_not_moved_to_an_empty_node():
+    rooms = Rooms([room("a", {"GPU": 1.6}, devices={"GPU": (0.4,) * 4}), room("b")])
+    loads = Loads({"a": Load(demands=[Demand(shape({"GPU": 0.6}), ready=1)])})
+    assert Queues(rooms, loads, {}).of_task(part(GPU=0.6)).reason == (
+        "it is queued on a, which has 0.4 free on each GPU; "
+        "Ray does not move it, although b has 4 GPU free"
+    )
+
+
+def test_room_on_a_draining_node_does_not_count():
+    request, draining = Request((part(GPU=1),)), room("b", draining=True)
+    assert explain(request, draining) == ("draining", "only b could take it, and is draining")
+    assert explain(request, room("a", NO_GPU), draining)[0] == "draining"
+
+
+@pytest.mark.parametrize("is_actor", [True, False])
+def test_only_an_actor_keeps_its_cpus_while_it_waits_for_its_work(is_actor):
+    creator = Creator("id", "it", "a", shape({"CPU": 4}), is_actor)
+    assert bool(deadlocked({creator: [Request((part(CPU=1),))]}, Rooms([room("a")]))) is is_actor
+
+
+def test_work_that_is_pinned_to_a_draining_node_is_in_no_deadlock():
+    creator, rooms = Creator("id", "it", "a", shape({"GPU": 1})), [room("b", draining=True)]
+    pinned = Request((part(GPU=1),), node_id="b")
+    assert not deadlocked({creator: [pinned]}, Rooms([room("a"), *rooms]))
+
+
+def blocked(request, held, on, *others):
+    waiter = Waiting(Type.ACTOR, "id", "waiter", [{}], asked=request)
+    return bool(WaitingWork([waiter], Rooms([on, *others])).blocked_by(held, on, {}))
+
+
+def test_a_holder_does_not_block_a_group_that_waits_only_for_another_pool():
+    red, blue, _ = pools(NO_GPU, NO_GPU)
+    spare = room("spare", labels={"pool": "red"})
+    request = group(Strategy.PACK, part({"pool": "red"}, GPU=1), part({"pool": "blue"}, GPU=1))
+    assert not blocked(request, {"GPU": 4}, red, blue, spare)
+    assert blocked(request, {"GPU": 4}, blue, red, spare)
+    assert blocked(request, {"GPU": 4}, red, blue)
 
 
 def test_a_holder_blocks_only_work_that_could_use_its_node():
@@ -123,6 +267,12 @@ def test_past_the_limit_on_effort_the_cause_is_unknown_and_never_a_guess():
     explainer = Explainer(Rooms(room(f"n{n}", {"memory": n}, total) for n in range(2000)))
     found = [explainer.explain(Request((part(GPU=1, memory=5000 + n),))) for n in range(100)]
     assert (found[0].cause, found[-1].cause) == ("starved", "unknown")
+
+
+def test_a_group_with_a_bundle_for_each_of_2000_nodes_is_not_tried_on_every_node():
+    nodes = [room(f"n{n}", total={"GPU": 1, f"node:{n}": 1}) for n in range(2000)]
+    request = group(Strategy.PACK, *(part(GPU=1, **{f"node:{n}": 1}) for n in range(2000)))
+    assert explain(request, *nodes)[0] == "unknown"
 
 
 AMOUNTS = st.fixed_dictionaries(

@@ -241,6 +241,14 @@ async def test_a_waiting_placement_group_keeps_a_node_that_it_would_use(world):
     assert (kept["cause"], kept["name"]) == ("waiting-work", "llm")
 
 
+async def test_work_with_an_affinity_for_another_node_keeps_no_idle_node(world):
+    busy, _ = cluster(world, WORKERS, 300)
+    for _ in range(4):
+        actor(world, busy)
+    world.waiting_actor(busy)
+    assert await causes(world) == [[], ["unknown"]]
+
+
 async def test_a_finished_rayjob_comes_first_with_the_time_of_its_end(world):
     cluster(world, 300, autoscales=False)
     world.kubernetes = replace(world.kubernetes, finished_job=FinishedJob("nightly", 120))

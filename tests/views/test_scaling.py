@@ -8,6 +8,8 @@ from lease_reaper.model.autoscaler import Autoscaler
 from lease_reaper.model.facts import Bundle, PlacementGroup
 from lease_reaper.model.kubernetes import PodState, Upgrade, WorkerGroup
 from lease_reaper.model.resources import shape
+from lease_reaper.model.waiting import WaitCause
+from lease_reaper.model.why.cures import CURES
 from lease_reaper.runtime import clock
 from tests.support.model import GPU
 from tests.views.test_gpus import actor, printed, read
@@ -223,3 +225,32 @@ async def test_a_failed_read_is_reported_and_the_waiting_work_is_still_listed(wo
     fail(world, call)
     allocation = await read(world)
     assert (allocation.complete, allocation.waiting[0].cause) == (False, cause)
+
+
+async def test_by_address_a_group_without_a_node_is_not_said_to_fit(world):
+    full(world, {"GPU": 8})
+    world.kubernetes, world.autoscaler = None, Autoscaler(True, launching={"cpu": 1})
+    [waiting] = (await read(world)).waiting
+    assert "it is unknown whether the next node will fit it" in waiting.reason
+
+
+async def test_a_deadlock_stays_the_cause_while_no_node_may_be_added(world):
+    [creator, *_] = full(world, None, max_replicas=1).processes.values()
+    wait_for_bundles(world, {"GPU": 4})
+    world.groups = [replace(world.groups[0], creator=creator.says.actor_id)]
+    assert await answer(world) == ("deadlock", "worker group gpu is at maxReplicas: 1")
+
+
+async def test_a_suspended_group_that_would_fit_is_named(world):
+    full(world, {"GPU": 8})
+    add(world, groups=[WorkerGroup("large", resources={"GPU": 8}, suspended=True)])
+    assert await answer(world) == ("too-large", "worker group large would fit, but is suspended")
+
+
+async def test_the_head_of_a_tpu_slice_is_not_said_to_fit_no_group(world):
+    full(world, {"GPU": 1, "TPU-v4-16-head": 1})
+    assert (await answer(world))[0] == "no-such-resource"
+
+
+def test_every_known_cause_says_what_to_do():
+    assert set(WaitCause) - set(CURES) == {WaitCause.UNKNOWN}

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from lease_reaper.account.holders import Allocation, Keeper, NodeAllocation
 from lease_reaper.model.dump import Grant
 from lease_reaper.model.errors import Cause, GcsError, ReadError
-from lease_reaper.model.facts import Demand, Node, Task
+from lease_reaper.model.facts import Bundle, Demand, Node, PlacementGroup, Task
 from lease_reaper.model.jobs import Job
 from lease_reaper.model.labels import any_of, parse_selector
 from lease_reaper.model.policy import Policy
@@ -20,11 +20,14 @@ from tests.scanner.test_advice import sized, wait
 from tests.support import product
 from tests.support.model import GPU
 from tests.views.test_gpus import actor, read
+from tests.views.test_gpus import printed as table_of_gpus
 from tests.views.test_odd_names import ODD
 
 pytestmark = pytest.mark.looptime
 
 EVENTS = "PENDING_NODE_ASSIGNMENT"
+GROUP = "cd" * 18
+NO_ANSWER = GcsError(Cause.UNREACHABLE, "The GCS did not answer.")
 
 
 @pytest.fixture
@@ -41,6 +44,16 @@ def pin(world, raylet):
     """Add an actor that waits on a node, and is missing from that node's load."""
     raylet.in_dumps["queued"] = 1
     return world.waiting_actor(raylet)
+
+
+def ask_for_a_group(world, *bundles, creator=None):
+    unplaced = [Bundle(index, None, each) for index, each in enumerate(bundles)]
+    world.groups.append(PlacementGroup("ab" * 18, "llm", 5, unplaced, "PENDING", creator=creator))
+
+
+def holder_of(raylet):
+    [process] = raylet.processes.values()
+    return process.says.actor_id
 
 
 async def causes(world, *arguments):
@@ -129,7 +142,7 @@ async def test_tasks_without_names_are_counted(world, full):
     world.task_events[EVENTS] = [Task(str(n), "train", {"GPU": 2}) for n in range(50)]
     allocation = await read(world)
     assert answer_document(answer_for(allocation, None))["waiting_count"] == 21_000
-    assert "And 20950 more, which are counted but not listed." in printed(allocation)
+    assert "And 20950 more that Ray does not name" in printed(allocation)
 
 
 async def test_a_name_finds_waiting_work_by_its_job_and_says_so_of_work_that_runs(world, full):
@@ -147,11 +160,66 @@ async def test_a_name_finds_waiting_work_by_its_job_and_says_so_of_work_that_run
 
 @pytest.mark.parametrize("call", ["waiting_actors", "tasks"])
 async def test_a_failed_read_never_looks_as_if_nothing_waits(world, full, call):
-    pin(world, full)
-    world.before[call].append(fail(GcsError(Cause.UNREACHABLE, "The GCS did not answer.")))
+    world.before[call].append(fail(NO_ANSWER))
     allocation = await read(world)
     assert not allocation.complete
     assert printed(allocation).startswith("Part of the cluster could not be read")
+    assert "more work may wait than is shown" in table_of_gpus(allocation)
+
+
+@pytest.mark.parametrize("call", ["tasks", "actor", "placement_group"])
+async def test_a_failed_read_of_names_or_creators_loses_none_of_the_waiting_work(world, full, call):
+    wait(world, full, "inside", {f"GPU_group_{GROUP}": 1})
+    ask_for_a_group(world, {"GPU": 1}, {"GPU": 1}, creator=holder_of(full))
+    world.before[call].append(fail(NO_ANSWER))
+    allocation = await read(world)
+    assert [str(each) for each in allocation.errors] == [str(NO_ANSWER)]
+    assert sorted(each.name for each in allocation.waiting) == ["inside", "llm"]
+    assert "A read has failed" in printed(allocation)
+
+
+async def test_an_actor_that_a_silent_raylet_does_not_report_has_no_known_affinity(world, full):
+    world.waiting_actor(full)
+    world.before["load"] += [fail(ReadError(Cause.UNREACHABLE, "No answer."))] * 2
+    assert await causes(world) == ["unknown"]
+
+
+async def test_actors_that_join_a_queue_after_the_gcss_load_are_not_called_starting(world, full):
+    wait(world, full, "first")
+    world.waiting_actor(full)
+    world.after["loads"].append(full.ask)
+    assert await causes(world) == ["not-moved"] * 2
+
+
+async def test_a_creator_that_holds_what_its_group_needs_is_in_a_deadlock(world, full):
+    ask_for_a_group(world, {"GPU": 1}, {"GPU": 1})
+    assert await causes(world) == ["full"]
+    world.groups = [replace(world.groups[0], creator=holder_of(full))]
+    [waiting] = (await read(world)).waiting
+    assert waiting.cause == "deadlock"
+    assert waiting.reason.startswith("its creator, actor model, holds 1 GPU, 1 CPU")
+
+
+@pytest.mark.parametrize(("bundles", "cause"), [(2, "leak"), (3, "full")])
+async def test_a_leak_is_the_cause_only_if_the_work_would_start_without_it(
+    world, full, bundles, cause
+):
+    world.orphan(world.add_node())
+    ask_for_a_group(world, *[{"GPU": 1}] * bundles)
+    assert await causes(world) == [cause]
+
+
+async def test_work_for_a_group_that_waits_or_is_gone_says_so(world, full):
+    wait(world, full, "inside", {f"GPU_group_{GROUP}": 1})
+    assert await causes(world) == ["group-removed"]
+    world.groups.append(PlacementGroup(GROUP, "llm", 5, [Bundle(0, None, {"GPU": 2})], "PENDING"))
+    inside, _ = (await read(world)).waiting
+    assert inside.reason.startswith("its placement group llm is not placed: no node has 2 GPU")
+
+
+async def test_queued_tasks_of_many_owners_are_all_counted_without_a_backlog(world, full):
+    full.demands = [Demand(shape({"GPU": 2}), infeasible=250)]
+    assert answer_document(answer_for(await read(world), None))["waiting_count"] == 250
 
 
 async def test_an_actor_is_listed_even_if_its_raylet_does_not_answer(world, full):

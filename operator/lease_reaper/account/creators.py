@@ -64,7 +64,7 @@ async def _read_creators(session: Session, origins: Sequence[Origin]) -> dict[Or
 
     ids = sorted(set(filter(None, map(actor_id, origins))))[:_MOST_CREATORS]
     by_id = {
-        x.id: Creator(x.id, call_actor(x), x.node_id, shape(x.resources))
+        x.id: Creator(x.id, call_actor(x), x.node_id, shape(x.resources), is_actor=True)
         for x in await tasks.for_each(ids, session.ray.actor, _READS_AT_ONCE)
         if x and x.node_id and x.worker_id in bound
     }

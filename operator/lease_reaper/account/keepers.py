@@ -54,6 +54,8 @@ class Keepers:
         self._needed_by_the_request = self._nodes_for_the_request(nodes) if requested else set()
         self._waiting: dict[Part, Waiting] = {}
         wanting = (x for x in waiting if x.needs_room or x.cause == WaitCause.TOO_FEW_NODES)
+        # The autoscaler does not add or keep a node for work that waits for another one.
+        wanting = (x for x in wanting if x.cause != WaitCause.PINNED)
         for each in (x for x in wanting if len(self._waiting) < _MOST_SHAPES):
             self._waiting = dict.fromkeys(each.request.parts, each) | self._waiting
 

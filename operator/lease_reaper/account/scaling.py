@@ -4,37 +4,23 @@ The reasons so far are about the nodes that Ray has. This step tries each reques
 are on their way, then on those that `maxReplicas` allows, and then on any number of new nodes.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from enum import StrEnum
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from lease_reaper.account.kubernetes_notices import JOINING_SECONDS, stuck_upgrade, trouble_of
 from lease_reaper.model.autoscaler import Autoscaler
 from lease_reaper.model.facts import Node
-from lease_reaper.model.fit import Part, Request, fits_on, misfit, obstacle
+from lease_reaper.model.fit import Request, fits_on, is_tied_to_a_node, misfit, obstacle
 from lease_reaper.model.kubernetes import KubernetesView, PodState, WorkerGroup
 from lease_reaper.model.labels import NODE_ID_LABEL
-from lease_reaper.model.resources import Name, Resources, describe, is_a_node_address, plain, shape
+from lease_reaper.model.resources import Resources, describe, plain, shape
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import counted, printable
 from lease_reaper.model.waiting import WaitCause, Waiting
-
-
-class ScalingCause(StrEnum):
-    """More codes for why work waits. They appear in JSON and in reports, so they never change."""
-
-    LAUNCHING = "autoscaler-launching"
-    MAX_REPLICAS = "max-replicas"
-    NO_GROUP_FITS = "no-group-fits"
-    POD_STARTING = "pod-starting"
-    POD_PENDING = "pod-pending"
-    POD_NOT_JOINED = "pod-not-joined"
-    POD_NOT_CREATED = "pod-not-created"
-    UPGRADE_STUCK = "upgrade-stuck"
-
 
 # The causes that a new node could cure. With the first, the work also starts if other work ends.
 _NO_ROOM = {
@@ -58,11 +44,13 @@ _MOST_REQUESTS = 200
 _MOST_GROUPS_NAMED = 3
 # Where a pod has no limit, Ray takes the CPUs and the memory of a machine that nobody knows yet.
 _PLENTY = {"CPU": 1e6, "memory": 1e18}
+# The autoscaler works this resource out from a pod's node selectors, which are not read here.
+_TPU_HEAD = re.compile(r"TPU-.+-head")
 
 
 class _Answer(NamedTuple):
     # None leaves the cause as it is.
-    cause: ScalingCause | None
+    cause: WaitCause | None
     clause: str
 
 
@@ -110,6 +98,7 @@ class Scaling:
     view: KubernetesView | None
     autoscaler: Autoscaler
     now: float
+    _tried: list[Rooms] = field(default_factory=list, init=False)
 
     def follow(self, waiting: Sequence[Waiting]) -> list[Waiting]:
         """Add to the reason of each request that a new node could start, and set its cause."""
@@ -119,7 +108,8 @@ class Scaling:
         def followed(each: Waiting) -> Waiting:
             if not could_use_a_new_node(each):
                 return each
-            if (key := (each.request, each.cause)) not in answers and len(answers) < _MOST_REQUESTS:
+            key = each.request, each.cause
+            if key not in answers and len(answers) < _MOST_REQUESTS and not self._is_out_of_effort:
                 answers[key] = self._answer(each)
             if not (answer := answers.get(key)):
                 return each
@@ -128,9 +118,13 @@ class Scaling:
 
         return list(map(followed, waiting))
 
+    @property
+    def _is_out_of_effort(self) -> bool:
+        return any(rooms.is_out_of_effort for rooms in self._tried)
+
     def _answer(self, waiting: Waiting) -> _Answer | None:
         request, view = waiting.request, self.view
-        if request.node_id or all(map(_is_tied_to_a_node, request.parts)):
+        if request.node_id or all(map(is_tied_to_a_node, request.parts)):
             return None
         if view is None:
             return self._from_ray_alone(request)
@@ -146,12 +140,17 @@ class Scaling:
             limits = _named(
                 (_limit(x) for x in useful if x.group.max_replicas is not None), " and "
             )
-            return _Answer(ScalingCause.MAX_REPLICAS, limits) if limits else None
-        if _is_tied_to_a_node(stuck.part):
+            # At the limit, other work starts when room comes free. A deadlock never does.
+            cause = None if waiting.cause == WaitCause.DEADLOCK else WaitCause.MAX_REPLICAS
+            return _Answer(cause, limits) if limits else None
+        if is_tied_to_a_node(stuck.part) or any(map(_TPU_HEAD.fullmatch, stuck.part.resources)):
             return None
+        for group in (x for x in view.groups if x.suspended):
+            if not obstacle(stuck.part, _room(group.resources, group.labels)):
+                return _Answer(None, f"worker group {group.name} would fit, but is suspended")
         offers = _named((_offer(each.group) for each in self._growths), ", ")
         clause = f"no worker group declares what it needs, so no node will be added ({offers})"
-        cause = ScalingCause.NO_GROUP_FITS if waiting.cause in _NO_NODE else None
+        cause = WaitCause.NO_GROUP_FITS if waiting.cause in _NO_NODE else None
         return _Answer(cause, clause if offers else "the cluster has no worker group to add to")
 
     def _from_ray_alone(self, request: Request) -> _Answer | None:
@@ -160,17 +159,19 @@ class Scaling:
             return None
         alike = self._node_of_each_group
         groups = self.autoscaler.launching
-        return self._launching(
-            [x for x in groups if x not in alike or _helps(request, _like(alike[x], {}, {}))]
-        )
+        fitting = [x for x in groups if x in alike and _helps(request, _like(alike[x], {}, {}))]
+        if answer := self._launching(fitting):
+            return answer
+        # A group that has no node yet does not show what its nodes will have.
+        answer = self._launching(x for x in groups if x not in alike)
+        unknown = "it is unknown whether the next node will fit it"
+        return answer and _Answer(answer.cause, f"{unknown}; {answer.clause}")
 
     def _launching(self, groups: Iterable[str]) -> _Answer | None:
         counts = ((name, self.autoscaler.launching.get(name)) for name in groups)
         adding = (f"{counted(n, 'node')} to worker group {printable(x)}" for x, n in counts if n)
         named = _named(adding, " and ")
-        return (
-            _Answer(ScalingCause.LAUNCHING, f"the autoscaler is adding {named}") if named else None
-        )
+        return _Answer(WaitCause.LAUNCHING, f"the autoscaler is adding {named}") if named else None
 
     def _about_room_to_grow(self, useful: Sequence[_Growth]) -> _Answer:
         name = next((x for x in useful if x.allowed(1)), useful[0]).group.name
@@ -181,19 +182,19 @@ class Scaling:
         """Name the pod that is in the most trouble, or else say that the pods are starting."""
         pods = [pod for each in coming for pod in each.unjoined]
         if view.upgrade and self._blocked.intersection(pod.name for pod in pods):
-            return _Answer(ScalingCause.UPGRADE_STUCK, f"the {stuck_upgrade(view.upgrade)}")
+            return _Answer(WaitCause.UPGRADE_STUCK, f"the {stuck_upgrade(view.upgrade)}")
         late = (pod for pod in pods if self.now - pod.since > JOINING_SECONDS)
         if pod := next((pod for pod in pods if pod.problem), next(late, None)):
-            cause = ScalingCause.POD_PENDING if pod.is_pending else ScalingCause.POD_NOT_JOINED
+            cause = WaitCause.POD_PENDING if pod.is_pending else WaitCause.POD_NOT_JOINED
             return _Answer(cause, f"pod {trouble_of(pod)}")
         if view.pod_failure and any(each.uncreated for each in coming):
             clause = f"KubeRay cannot create a pod: {view.pod_failure}"
-            return _Answer(ScalingCause.POD_NOT_CREATED, clause)
+            return _Answer(WaitCause.POD_NOT_CREATED, clause)
         adding = (f"{counted(x.coming, 'pod')} to worker group {x.group.name}" for x in coming)
         if view.autoscales:
             clause = f"the autoscaler is adding {_named(adding, ' and ')}"
-            return _Answer(ScalingCause.LAUNCHING, clause)
-        return _Answer(ScalingCause.POD_STARTING, f"KubeRay is adding {_named(adding, ' and ')}")
+            return _Answer(WaitCause.LAUNCHING, clause)
+        return _Answer(WaitCause.POD_STARTING, f"KubeRay is adding {_named(adding, ' and ')}")
 
     @cached_property
     def _blocked(self) -> set[str]:
@@ -241,7 +242,9 @@ class Scaling:
         """The present nodes, those that are coming, and so many more of each sort."""
         coming = ((each.expected, min(each.coming, self._most)) for each in self._growths)
         new = (room for room, count in (*coming, *more) for _ in range(count))
-        return Rooms([*self.rooms, *(replace(x, id=f"new {n}") for n, x in enumerate(new))])
+        rooms = Rooms([*self.rooms, *(replace(x, id=f"new {n}") for n, x in enumerate(new))])
+        self._tried.append(rooms)
+        return rooms
 
 
 def _room(resources: Resources, labels: Mapping[str, str]) -> Room:
@@ -252,13 +255,6 @@ def _like(node: Node, resources: Resources, labels: Mapping[str, str]) -> Room:
     """An empty node like this one, without its address and its id."""
     shared = {key: value for key, value in node.labels.items() if key != NODE_ID_LABEL}
     return _room({**resources, **plain(node.resources)}, {**labels, **shared})
-
-
-def _is_tied_to_a_node(part: Part) -> bool:
-    """Whether a part names a node's address, a node's id or a bundle. No new node has those."""
-    rules = (rule for selector in part.selectors for rule in selector)
-    names = (is_a_node_address(name) or Name.parse(name).group_id for name, _ in part.amounts)
-    return any(names) or any(rule.key == NODE_ID_LABEL and not rule.negated for rule in rules)
 
 
 def _helps(request: Request, room: Room) -> bool:

@@ -8,9 +8,9 @@ import asyncio
 import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from lease_reaper.account.creators import Origin, with_deadlocks
 from lease_reaper.account.holders_of_rooms import HoldersOfRooms
@@ -32,10 +32,12 @@ from lease_reaper.model.resources import Resources, shape
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import printable, short
 from lease_reaper.model.waiting import Type, WaitCause, Waiting, WaitingWork
-from lease_reaper.model.why.queues import Queues, demands_for
+from lease_reaper.model.why.queues import Queues, is_underreported
 from lease_reaper.model.why.reasons import Explanation
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock
+
+T = TypeVar("T")
 
 # The limit on each sort of read that is made for single nodes or placement groups.
 _MOST_EXTRA_READS = 16
@@ -58,14 +60,28 @@ async def _read(session: Session) -> WaitingWork:
 
 
 async def read_waiting(session: Session, loads: Loads, *, fetch_dumps: bool = False) -> WaitingWork:
-    """Read the waiting work. A scan has the dumps already, and must not wait for one that fails."""
-    return await _Reader(session, loads).read(fetch_dumps=fetch_dumps)
+    """Read the waiting work. A scan has the dumps already, and must not wait for one that fails.
+
+    With `fetch_dumps`, the answer is for a person. It then survives a failed read that would only
+    have added names or causes, and has that failure among its `errors`.
+    """
+    return await _Reader(session, loads, fetch_dumps).read()
 
 
-def queues_of(session: Session, loads: Loads, nodes: Iterable[Node]) -> Queues:
+def queues_of(
+    session: Session, loads: Loads, nodes: Iterable[Node], unconfirmed: Collection[str] = ()
+) -> Queues:
     dumps = session.known_dumps
     rooms = Rooms(Room.of(node, dumps.get(node.id), loads.get(node.id)) for node in nodes)
-    return Queues(rooms, loads, dumps, HoldersOfRooms(session.known_actors, dumps))
+    return Queues(rooms, loads, dumps, HoldersOfRooms(session.known_actors, dumps), unconfirmed)
+
+
+def _alike(actors: Iterable[Actor]) -> Iterable[list[Actor]]:
+    """Sort actors into sets that ask for the same on one node. Their order stays."""
+    alike: dict[object, list[Actor]] = defaultdict(list)
+    for actor in actors:
+        alike[actor.node_id, shape(actor.resources), actor.selectors].append(actor)
+    return alike.values()
 
 
 class _Known(NamedTuple):
@@ -82,8 +98,11 @@ class _Known(NamedTuple):
 class _Reader:
     """One reading of the waiting work."""
 
-    def __init__(self, session: Session, loads: Loads) -> None:
+    def __init__(self, session: Session, loads: Loads, fetch_dumps: bool) -> None:
         self._session, self._ray = session, session.ray
+        self._fetch_dumps = fetch_dumps
+        self._errors: list[ReadError] = []
+        self._unconfirmed: set[str] = set()
         self._loads = Loads(loads, loads.waiting_groups)
         self._nodes: Mapping[str, Node] = {}
         self._jobs: Mapping[str, Job] = {}
@@ -91,18 +110,18 @@ class _Reader:
         self._origins: dict[str, Origin] = {}
         self._not_listed: Counter[Shape] = Counter()
 
-    async def read(self, *, fetch_dumps: bool) -> WaitingWork:
-        session, loads = self._session, self._loads
+    async def read(self) -> WaitingWork:
+        session, loads, fetch_dumps = self._session, self._loads, self._fetch_dumps
         actors = await self._ray.waiting_actors()
         in_loads = any(load.demands for load in loads.values())
         # A task with a node affinity is in no load. It shows only in a count in its node's dump.
         in_dumps = any(dump.queued for dump in session.known_dumps.values())
         is_queued = actors or in_loads or in_dumps
-        events = (
-            await self._ray.tasks("PENDING_NODE_ASSIGNMENT") if is_queued or fetch_dumps else ()
-        )
+        events: Sequence[Task] = ()
+        if is_queued or fetch_dumps:
+            events = await self._optional(self._ray.tasks("PENDING_NODE_ASSIGNMENT"), ())
         if not (is_queued or events or loads.waiting_groups or session.known_actors.unready):
-            return WaitingWork()
+            return WaitingWork(errors=self._errors)
         self._nodes = await session.nodes.recent()
         actors = await self._confirm_unreported(actors)
         if session.tuning.reads_one_node:
@@ -113,37 +132,49 @@ class _Reader:
                 unread &= {actor.node_id for actor in actors}
             await self._on_some_nodes(unread, self._fetch_dump)
         if len(loads.waiting_groups) >= _MOST_GROUPS_IN_LOADS:
-            loads.waiting_groups = [x for x in await self._ray.placement_groups() if x.unplaced]
+            groups = await self._optional(self._ray.placement_groups(), loads.waiting_groups)
+            loads.waiting_groups = [x for x in groups if x.unplaced]
         # The jobs give only names. `gpus` reports a failure of that read by itself.
         # A scan must not wait for it, and looks up the names in `scanner/finding_jobs.py`.
         if fetch_dumps:
             with contextlib.suppress(ReadError):
                 self._jobs = await session.jobs.recent(age=60)
 
-        queues = queues_of(session, loads, self._nodes.values())
+        queues = queues_of(session, loads, self._nodes.values(), self._unconfirmed)
         for group in loads.waiting_groups:
             self._add_group(group, queues.of_group(group))
         self._add_actors(actors, events, queues)
         await self._add_tasks(actors, [x for x in events if not x.actor_id], queues)
-        self._waiting = await with_deadlocks(session, self._waiting, self._origins, queues.rooms)
+        deadlocks = with_deadlocks(session, self._waiting, self._origins, queues.rooms)
+        self._waiting = await self._optional(deadlocks, self._waiting)
         await self._explain_missing_groups(queues.rooms)
-        return WaitingWork(self._waiting, queues.rooms, +self._not_listed)
+        return WaitingWork(self._waiting, queues.rooms, +self._not_listed, self._errors)
+
+    async def _optional(self, read: Awaitable[T], fallback: T) -> T:
+        try:
+            return await read
+        except ReadError as error:
+            if not self._fetch_dumps:
+                raise
+            self._errors.append(error.without_traceback())
+            return fallback
 
     async def _confirm_unreported(self, actors: Sequence[Actor]) -> Sequence[Actor]:
         """An actor that is missing from its node's load may only be newer. So ask the raylet."""
 
         async def read_load(node: Node) -> None:
             self._loads[node.id] = await self._ray.load(node)
+            self._unconfirmed.remove(node.id)
 
-        loads = self._loads
-        where = {
-            x.node_id or ""
-            for x in actors
-            if not demands_for(x, loads.get(x.node_id or "", Load()))
+        self._unconfirmed = {
+            node_id
+            for each in _alike(actors)
+            if (node_id := each[0].node_id or "") in self._nodes
+            and is_underreported(each, self._loads.get(node_id, Load()))
         }
-        if not where & self._nodes.keys():
+        if not self._unconfirmed:
             return actors
-        await self._on_some_nodes(where, read_load)
+        await self._on_some_nodes(self._unconfirmed, read_load)
         # An actor that has started or moved meanwhile is missing from the load for that reason.
         now = {actor.id: actor.node_id for actor in await self._ray.waiting_actors()}
         return [
@@ -192,11 +223,8 @@ class _Reader:
     def _add_actors(self, actors: Sequence[Actor], events: Iterable[Task], queues: Queues) -> None:
         asked = {each.actor_id: each for each in events if each.actor_id}
         since = {key: each.since for key, each in asked.items()}
-        alike: dict[object, list[Actor]] = defaultdict(list)
-        for actor in sorted(actors, key=lambda x: (since.get(x.id) or 0, x.id)):
-            alike[actor.node_id, shape(actor.resources), actor.selectors].append(actor)
         now = clock.wall_time()
-        for each in alike.values():
+        for each in _alike(sorted(actors, key=lambda x: (since.get(x.id) or 0, x.id))):
             waited = [(began := since.get(x.id)) and now - began for x in each]
             for actor, why in zip(each, queues.of_actors(each, waited), strict=True):
                 parent = asked[actor.id].parent_id if actor.id in asked else None
@@ -243,7 +271,7 @@ class _Reader:
                 why = WaitCause.GROUP_NOT_PLACED, f"{its} is not placed: {group.reason}"
             else:
                 if key not in fates and len(fates) < _MOST_EXTRA_READS:
-                    fates[key] = await self._fate_of(key, rooms)
+                    fates[key] = await self._optional(self._fate_of(key, rooms), _GROUP_NOT_READ)
                 why = fates.get(key, _GROUP_NOT_READ)
             if why:
                 self._waiting[at] = replace(each, cause=why[0], reason=why[1], verdicts=())

@@ -71,11 +71,11 @@ async def read_tasks(
     for part, places in queues.demands.items():
         tasks, backlog = named[part], sum(demand.backlog for _, demand in places)
         missing = queued[part] + backlog - len(tasks)
-        if part in unnamed and not may_be_stale:
+        if is_live := part in unnamed and not may_be_stale:
             new = list(islice(numbers, max(min(missing, _MOST_UNNAMED), 0)))
             tasks += [Task(f"request {n}", "unknown", part.resources) for n in new]
             missing -= len(new)
-        if backlog:
+        if backlog or is_live:
             not_listed[frozenset(part.amounts)] += max(missing, 0)
         if tasks:
             latest = max(task.since or 0 for task in tasks)

@@ -147,8 +147,16 @@ def obstacle(part: Part, room: Room) -> Obstacle | None:
 
 
 def lacking(part: Part, room: Room) -> list[str]:
-    """The resources of which the node has too little free in total."""
-    return [name for name, x in part.amounts if x > room.has_free(name) + _ROUNDING_ERROR]
+    """The resources of which the node has too little free, whatever the state of its devices."""
+    return [name for name, x in part.amounts if x > room.has_free_at_once(name) + _ROUNDING_ERROR]
+
+
+def unmet_units(request: Request, rooms: Rooms) -> list[Part]:
+    """The units that keep a placement group waiting. Its other units could find room."""
+    units = request.units
+    if len(units) == 1 or (stuck := misfit(request, rooms)) is None:
+        return list(units)
+    return [x for x in units if x == stuck.part or not fits_on(Request((x,)), rooms)]
 
 
 def candidates(request: Request, rooms: Rooms) -> list[list[Room]]:
@@ -165,6 +173,11 @@ def candidates(request: Request, rooms: Rooms) -> list[list[Room]]:
     if request.taken_nodes:
         sets = [[x for x in alike if x.id not in request.taken_nodes] for alike in sets]
     return [alike for alike in sets if alike]
+
+
+def is_tied_to_a_node(part: Part) -> bool:
+    """Whether a part names a node's address, a node's id or a bundle. No new node has those."""
+    return _named_nodes(part, Rooms()) is not None
 
 
 def _named_nodes(part: Part, rooms: Rooms) -> Iterable[str] | None:

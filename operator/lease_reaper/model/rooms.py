@@ -7,10 +7,12 @@ from functools import cached_property
 
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.facts import Load, Node
-from lease_reaper.model.resources import REPLICA_LIMIT, Resources, added
+from lease_reaper.model.resources import REPLICA_LIMIT, Name, Resources, added
 from lease_reaper.model.text import printable
 
 _ROUNDING_ERROR = 0.00005
+# How many rooms one answer may look at. It bounds the time with very many different requests.
+_MOST_EFFORT = 60_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,12 +49,30 @@ class Room:
     def has_free(self, name: str) -> float:
         return self.free.get(name, 0 if name in self.total else self.has(name))
 
+    def has_free_at_once(self, name: str) -> float:
+        """What one request can get. Inside a placement group, that must come from one bundle."""
+        free = self.has_free(name)
+        bundles = self._in_bundles(name)
+        return min(free, max(map(self.has_free, bundles))) if bundles else free
+
+    def _in_bundles(self, name: str) -> list[str]:
+        """For a placement group's total of a resource: the name of each bundle's share of it."""
+        plain, group_id, index = Name.parse(name)
+        if group_id is None or index is not None:
+            return []
+        start, end = f"{plain}_group_", f"_{group_id}"
+        return [x for x in self.total if x.endswith(end) and x.startswith(start) and x != name]
+
     def emptied(self) -> "Room":
         return Room(self.id, self.total, self.total, self.labels, {}, self.draining, self.name)
 
     def with_freed(self, resources: Resources) -> "Room":
         """The room after `resources` are given back. Nobody says on which devices they were."""
         free = added([{name: self.has_free(name) for name in resources}, resources])
+        for name, amount in resources.items():
+            # Work that has named no bundle may have been in any of them.
+            if resources.keys().isdisjoint(bundles := self._in_bundles(name)):
+                free |= {x: min(self.has_free(x) + amount, self.has(x)) for x in bundles}
         devices = dict(self.devices)
         for name in resources.keys() & devices.keys():
             # A fraction was on one device: at best on the emptiest that has so much in use.
@@ -74,10 +94,21 @@ class Rooms:
     def __len__(self) -> int:
         return len(self.by_id)
 
+    @property
+    def is_out_of_effort(self) -> bool:
+        return self.effort > _MOST_EFFORT
+
     @cached_property
     def emptied(self) -> "Rooms":
         """The same nodes with no work on them."""
         return Rooms(room.emptied() for room in self.by_id.values())
+
+    def with_freed(self, by_node: Mapping[str, Resources]) -> "Rooms":
+        """The same nodes after some have been given resources back."""
+        return Rooms(
+            room.with_freed(by_node[key]) if key in by_node else room
+            for key, room in self.by_id.items()
+        )
 
     @cached_property
     def having(self) -> Mapping[str, Sequence[Room]]:

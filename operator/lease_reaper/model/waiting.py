@@ -10,9 +10,11 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from heapq import nsmallest
+from itertools import takewhile
 
+from lease_reaper.model.errors import ReadError
 from lease_reaper.model.facts import Shape
-from lease_reaper.model.fit import Part, Request, Strategy, fits_on, lacking, obstacle
+from lease_reaper.model.fit import Part, Request, Strategy, fits_on, lacking, obstacle, unmet_units
 from lease_reaper.model.resources import (
     Resources,
     added,
@@ -66,6 +68,15 @@ class WaitCause(StrEnum):
     STARTING = "starting"
     WORKER_NOT_REGISTERED = "worker-not-registered"
     UNKNOWN = "unknown"
+    # A new node would start it. These say why none has come.
+    LAUNCHING = "autoscaler-launching"
+    MAX_REPLICAS = "max-replicas"
+    NO_GROUP_FITS = "no-group-fits"
+    POD_STARTING = "pod-starting"
+    POD_PENDING = "pod-pending"
+    POD_NOT_JOINED = "pod-not-joined"
+    POD_NOT_CREATED = "pod-not-created"
+    UPGRADE_STUCK = "upgrade-stuck"
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,10 +128,6 @@ class Waiting:
         strategy = Strategy.PACK if self.type is Type.PLACEMENT_GROUP else None
         return self.asked or Request(tuple(map(Part.of, self.parts)), strategy)
 
-    def behind_a_leak(self) -> "Waiting":
-        reason = "a leak holds what it needs"
-        return replace(self, cause=WaitCause.LEAK, reason=reason) if self.needs_room else self
-
 
 class WaitingWork:
     """All the waiting work of a cluster, indexed by request, since a long queue has few of them."""
@@ -130,11 +137,15 @@ class WaitingWork:
         waiting: Iterable[Waiting] = (),
         rooms: Rooms | None = None,
         not_listed: Mapping[Shape, int] | None = None,
+        errors: Sequence[ReadError] = (),
     ) -> None:
         self.all = sorted(waiting, key=longest_first)
         self.rooms = rooms or Rooms()
         # The tasks that wait besides those in `all`, because Ray names only so many.
         self.not_listed = not_listed or {}
+        # The reads that failed, and without which names, ages or causes may be missing.
+        self.errors = errors
+        self._unmet: dict[Request, Sequence[Part]] = {}
 
     @cached_property
     def by_request(self) -> Mapping[Request, Sequence[Waiting]]:
@@ -142,6 +153,11 @@ class WaitingWork:
         for each in self.all:
             index.setdefault(each.request, []).append(each)
         return index
+
+    @cached_property
+    def _needing_room(self) -> Mapping[Request, None]:
+        """The requests that free resources could start, in the order of the longest wait."""
+        return {key: None for key, x in self.by_request.items() if any(y.needs_room for y in x)}
 
     def split_by(self, resource: str) -> tuple["WaitingWork", "WaitingWork"]:
         """The work that wants a resource, and the rest."""
@@ -164,7 +180,8 @@ class WaitingWork:
     ) -> tuple[Waiting, ...]:
         """The work that lacks part of `held`, and would fit if that and `held_by_others` were free.
 
-        Any of these requests could be the one to start. A group may need other nodes as well.
+        Any of these requests could be the one to start. A placement group may need other nodes
+        as well, but it does not count if it waits only for bundles that this node cannot take.
         """
         freed = room.with_freed(held).with_freed(held_by_others)
 
@@ -178,9 +195,30 @@ class WaitingWork:
         def is_wanted(request: Request) -> bool:
             if request.node_id not in (None, room.id) or room.id in request.taken_nodes:
                 return False
-            return any(map(is_blocked, request.units))
+            if request not in self._needing_room or not any(map(is_blocked, request.units)):
+                return False
+            if request not in self._unmet:
+                self._unmet[request] = unmet_units(request, self.rooms)
+            return any(map(is_blocked, self._unmet[request]))
 
         return self.matching(is_wanted, only=lambda each: each.needs_room)
+
+    def with_leaks_blamed(self, leaked: Mapping[str, Resources]) -> list[Waiting]:
+        """All the work. What would start if the leaks were gone gets the cause `leak`.
+
+        `leaked` is by the id of the node.
+        """
+        if not leaked:
+            return self.all
+        now, freed = self.rooms, self.rooms.with_freed(leaked)
+        tried = takewhile(lambda _: not freed.is_out_of_effort, self._needing_room)
+        blamed = {x for x in tried if fits_on(x, freed) and not fits_on(x, now)}
+        return [
+            replace(x, cause=WaitCause.LEAK, reason="a leak holds what it needs")
+            if x.needs_room and x.request in blamed
+            else x
+            for x in self.all
+        ]
 
     def with_room_on(self, room: Room) -> tuple[Waiting, ...]:
         """The actors and tasks that a node has the resources for, and that wait all the same."""

@@ -22,9 +22,8 @@ from lease_reaper.model.dump import Dump
 from lease_reaper.model.errors import GcsError, ReadError
 from lease_reaper.model.facts import Actor, LiveActors, Load, Loads, Node
 from lease_reaper.model.jobs import Submission, submission_run_by
-from lease_reaper.model.resources import added, plain
-from lease_reaper.model.rooms import Room
-from lease_reaper.model.waiting import Type, Waiting, WaitingWork
+from lease_reaper.model.resources import Resources, added, plain
+from lease_reaper.model.waiting import Type, WaitingWork
 from lease_reaper.reads.session import Session
 from lease_reaper.scanner.coverage import FailedReads
 from lease_reaper.scanner.judging import Judgement, judge_node
@@ -97,9 +96,9 @@ class AllocationReader:
         allocation = Allocation(
             self._resource,
             list(accounts.values()),
-            self._blame_leaks(wanting.all, accounts, readings),
+            wanting.with_leaks_blamed(self._leaked(accounts, readings)),
             names,
-            self._optional.errors,
+            [*self._optional.errors, *waiting.errors],
             waiting_not_listed=sum(wanting.not_listed.values()),
             other_waiting=others.all,
             other_waiting_not_listed=sum(others.not_listed.values()),
@@ -236,22 +235,19 @@ class AllocationReader:
             leaks = {key: leak for key, leak in leaks.items() if key in still}
         return await self._ask_raylet(node, replace(reading, leaks=leaks))
 
-    def _blame_leaks(
-        self,
-        waiting: list[Waiting],
-        accounts: Mapping[str, NodeAllocation],
-        readings: Mapping[str, Reading],
-    ) -> list[Waiting]:
-        work, blocked = WaitingWork(waiting), set()
+    def _leaked(
+        self, accounts: Mapping[str, NodeAllocation], readings: Mapping[str, Reading]
+    ) -> dict[str, Resources]:
+        """What the leaks hold, by the id of their node."""
+        leaked: dict[str, Resources] = {}
         for node_id, account in accounts.items():
             reading = readings[node_id]
             holders = (x for holder in account.holders for x in (holder, *holder.inside))
             leases = {lease.worker_id: lease.resources for lease in reading.dump.leases}
             leaks = (x for x in holders if x.type is Type.LEAK)
             if held := added(leases.get(x.id, {self._resource: x.amount}) for x in leaks):
-                room = Room.of(account.node, reading.dump, reading.load)
-                blocked |= {x.request for x in work.blocked_by(held, room, {})}
-        return [x.behind_a_leak() if x.request in blocked else x for x in waiting]
+                leaked[node_id] = held
+        return leaked
 
 
 def _in_order(node: Node) -> tuple[str, str, str]:

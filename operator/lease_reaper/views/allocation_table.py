@@ -55,6 +55,8 @@ def _lines(allocation: Allocation, now: float) -> Iterator[Text]:
         more = f"And {counted(len(rest), 'more node')}, with {_in_use(rest)} in use."
         yield Text(f"\n{more} --output json has them all.")
     yield from brief_lines(allocation.waiting, allocation.waiting_not_listed, now)
+    if allocation.errors:
+        yield Text("\nA read has failed, so more work may wait than is shown.", "yellow")
     yield from keeper_lines(allocation, now)
     yield from notice_lines(allocation.notices)
     if any(map(_device_map, nodes[:MOST_NODES])):

@@ -103,4 +103,6 @@ def _verdict(verdict: NodeVerdict) -> Text:
 
 def _not_listed(count: int, indent: int) -> Iterator[Text]:
     if count:
-        yield indented(f"And {count} more, which are counted but not listed.", indent)
+        yield indented(
+            f"And {count} more that Ray does not name, or that a report left out.", indent
+        )

@@ -141,6 +141,8 @@ def _lines(answer: Answer, now: float) -> Iterator[Text]:
     if count := len(answer.waiting) + answer.not_listed:
         yield Text(f"{counted(count, 'request')} {'waits' if count == 1 else 'wait'}.", "bold")
         yield from long_lines(answer.waiting, answer.not_listed, now)
+        if allocation.errors:
+            yield Text("\nA read has failed, so names, causes or work may be missing.", "yellow")
     elif not allocation.complete and not (answer.running or answer.nodes):
         yield Text("Part of the cluster could not be read, so it is unknown what waits.")
     elif answer.name is None:

@@ -22,6 +22,7 @@ class Creator(NamedTuple):
     who: str
     node_id: str
     holds: Shape
+    is_actor: bool = False
 
 
 def deadlocked(
@@ -31,7 +32,9 @@ def deadlocked(
 
     A creator whose requests could then all start may end, which can free the next one in turn.
     """
-    stuck = {creator: set(requests) for creator, requests in asked.items() if _kept(creator)}
+    # A request that even empty nodes cannot take does not wait for any creator.
+    possible = {x for x in set[Request]().union(*asked.values()) if fits_on(x, empty)}
+    stuck = {x: possible.intersection(requests) for x, requests in asked.items() if _kept(x)}
     while stuck:
         rooms = _with_only(stuck, empty)
         unmet = {x for x in set().union(*stuck.values()) if not fits_on(x, rooms)}
@@ -45,14 +48,14 @@ def deadlocked(
 def reason_for(creator: Creator) -> str:
     held = printable(describe(_kept(creator)), 70)
     return (
-        f"it is in a deadlock: its creator, {creator.who}, holds {held}, "
-        "and the present nodes have no room until it or another waiting creator ends"
+        f"its creator, {creator.who}, holds {held}, and there is no room until that creator, or "
+        "another whose work waits, has ended. This is a deadlock if they wait for their work"
     )
 
 
 def _kept(creator: Creator) -> dict[str, float]:
-    """Ray lends out the CPUs of a task that waits for a result."""
-    return {name: x for name, x in creator.holds if Name.parse(name).plain != "CPU"}
+    """Ray lends out the CPUs of a task that waits for a result, but not those of an actor."""
+    return {x: n for x, n in creator.holds if creator.is_actor or Name.parse(x).plain != "CPU"}
 
 
 def _with_only(creators: Collection[Creator], empty: Rooms) -> Rooms:

@@ -11,6 +11,7 @@ from lease_reaper.model.fit import (
     Strategy,
     candidates,
     fits_on,
+    is_tied_to_a_node,
     obstacle,
 )
 from lease_reaper.model.labels import NODE_ID_LABEL, describe_selectors, matches
@@ -24,6 +25,7 @@ from lease_reaper.model.why.verdicts import (
     by_importance,
     listed,
     node_named_by,
+    too_small,
 )
 
 Why = tuple[WaitCause, str]
@@ -47,6 +49,11 @@ def _no_node_for(part: Part, what: str, empty: Rooms) -> Why:
             known = listed(sorted(map(node_named_by, others)))
             tied = f"{what} is tied to {node_named_by(name)}, which is no node's address"
             return WaitCause.NO_SUCH_NODE, f"{tied}; the addresses are {known}"
+    if len(sets) == 1 and is_tied_to_a_node(part):
+        room = sets[0][0]
+        if obstacle(part, room) is Obstacle.TOO_SMALL:
+            lacks = too_small(part, room)[1]
+            return WaitCause.NO_SUCH_NODE, f"{what} is tied to {room.name}, which {lacks}"
     nodes = [alike[0] for alike in sets if matches(part.selectors, alike[0].labels)]
     if not nodes:
         return _no_label(part, what, empty)
@@ -142,17 +149,23 @@ def _too_few_nodes(request: Request, misfit: Misfit, empty: Rooms) -> Why:
     if request.strategy is Strategy.STRICT_SPREAD and (nodes := sum(map(len, sets))) < bundles:
         needs = counted(bundles, "more node" if request.taken_nodes else "node")
         reason = f"it needs {needs}, one for each bundle (STRICT_SPREAD)"
-        return WaitCause.TOO_FEW_NODES, f"{reason}, and only {nodes} could take one"
+        return WaitCause.TOO_FEW_NODES, f"{reason}, and only {nodes} could take a bundle"
     wanted = request.whole.resources
     for name in by_importance(wanted):
         if (have := sum(len(alike) * alike[0].has(name) for alike in sets)) < wanted[name]:
             reason = f"it needs {amount(name, wanted[name])} in all"
             those = "the nodes that could take a bundle"
             return WaitCause.TOO_FEW_NODES, f"{reason}, and {those} have {amount(name, have)}"
-    reason = (
-        f"even on empty nodes, Ray finds room for only {misfit.placed} of its {bundles} bundles"
-    )
-    return WaitCause.TOO_FEW_NODES, reason
+    return WaitCause.TOO_FEW_NODES, f"even on empty nodes, {how_far(request, misfit)}"
+
+
+def how_far(request: Request, misfit: Misfit) -> str:
+    """How much of a placement group Ray could place. It stops at the first bundle without room."""
+    if len(set(request.parts)) == 1:
+        return f"there is room for only {misfit.placed} of its {len(request.parts)} bundles"
+    size = printable(describe(misfit.part.resources), 70)
+    after = f", once Ray has placed {counted(misfit.placed, 'bundle')}" if misfit.placed else ""
+    return f"no node{which_nodes(misfit.part)} has room for a bundle of {size}{after}"
 
 
 def usable(request: Request, rooms: Rooms) -> list[list[Room]]:

@@ -6,7 +6,7 @@ whose worker is starting is in the load too, with a count of 0.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from lease_reaper.model.dump import Dump
 from lease_reaper.model.facts import Actor, Demand, Load, Loads, PlacementGroup, Shape
@@ -27,8 +27,15 @@ class Queues:
     """The queues of all raylets, with each node's last dump where there is one."""
 
     def __init__(
-        self, rooms: Rooms, loads: Loads, dumps: Mapping[str, Dump], holders: Holders | None = None
+        self,
+        rooms: Rooms,
+        loads: Loads,
+        dumps: Mapping[str, Dump],
+        holders: Holders | None = None,
+        unconfirmed: Collection[str] = (),
     ) -> None:
+        """`unconfirmed` has the nodes whose loads may be older than the actors that wait there."""
+        self._unconfirmed = unconfirmed
         self.rooms, self.loads = rooms, loads
         self._dumps, self._holders = dumps, holders
         self._explainer = Explainer(rooms, holders)
@@ -72,11 +79,11 @@ class Queues:
 
     def of_unreported_task(self, part: Part, node_ids: Sequence[str]) -> Explanation:
         """Explain a task that no load shows. `node_ids` queue more than they report."""
-        rooms = [self.rooms.by_id[key] for key in node_ids]
-        full = [x for x in rooms if obstacle(part, x) in (Obstacle.FULL, Obstacle.DEVICES)]
-        if len(rooms) == len(full) == 1 and not _is_cut(self.loads.get(full[0].id, Load())):
-            return self._explainer.on_one_node(part, full[0], WaitCause.PINNED)
-        reason = "no raylet reports it, and Ray does not say which node it waits for"
+        if len(node_ids) == 1 and not _is_cut(self.loads.get(node_ids[0], Load())):
+            room = self.rooms.by_id[node_ids[0]]
+            if obstacle(part, room) in (Obstacle.FULL, Obstacle.DEVICES):
+                return self._explainer.on_one_node(part, room, WaitCause.PINNED)
+        reason = "no raylet reports it, as happens with a node affinity, and Ray names no node"
         return self._unknown(Request((part,)), reason)
 
     def of_actors(
@@ -93,7 +100,7 @@ class Queues:
             return [self._queued(part, None, None)] * len(actors)
 
         unreported = len(actors) - sum(x.ready + x.infeasible for x in demands)
-        if demands and not self.hidden_on(room.id):
+        if demands and not (self.hidden_on(room.id) or room.id in self._unconfirmed):
             starting = max(unreported, 0)
         else:
             starting = max(min(unreported, self._grants(first, room)), 0)
@@ -131,8 +138,8 @@ class Queues:
         request = Request((part,))
         if demand and demand.infeasible and fits_on(request, self.rooms.emptied):
             reason = (
-                "Ray finds no possible node although some have these resources, "
-                "and it does not publish the request's scheduling strategy"
+                "some nodes have these resources, but Ray counts none of them as possible. "
+                "Check its scheduling_strategy, which Ray does not publish"
             )
             return self._unknown(request, reason)
         if found := self._explainer.explain(request):
@@ -148,13 +155,16 @@ class Queues:
         if found in (Obstacle.LABELS, Obstacle.TOO_SMALL):
             # It is only passing through this node.
             return self._queued(part, None, None)
+        if room.id in self._unconfirmed and not self.hidden_on(room.id):
+            reason = f"it was sent to {room.name}, whose raylet has not confirmed that it is queued"
+            return self._unknown(Request((part,), node_id=room.id), reason)
         dump, held = self._dumps.get(room.id), self._holders(room) if self._holders else ()
         unexplained = added(
             [room.total, *(_negated(x) for x in (room.free, *(y.resources for y in held)))]
         )
         if fits(part.resources, unexplained) and (not dump or fits(part.resources, dump.free)):
             # What is in use may be its own grant.
-            reason = f"{room.name} has changed since its raylet's last dump. Ask again in a moment"
+            reason = f"the work on {room.name} has just changed. Ask again in ten seconds"
             return self._unknown(Request((part,), node_id=room.id), reason)
         return self._explainer.on_one_node(part, room, WaitCause.PINNED)
 
@@ -177,7 +187,7 @@ class Queues:
         if not (dump and dump.failed_registrations):
             why = WaitCause.STARTING, f"{has}, and its worker is starting"
         elif waited is not None and waited > _REGISTER_SECONDS:
-            late = "its worker has not registered for over a minute"
+            late = "it has waited for over a minute, and workers there have failed to register"
             why = WaitCause.WORKER_NOT_REGISTERED, f"{has}, but {late}"
         else:
             late = "other workers there have failed to register in time"
@@ -197,6 +207,12 @@ def demands_for(actor: Actor, load: Load) -> list[Demand]:
     alike = [x for x in alike if x.ready or x.infeasible or not x.backlog]
     exact = [x for x in alike if x.shape == wanted]
     return exact or [x for x in alike if is_one_cpu(x.shape - wanted)]
+
+
+def is_underreported(actors: Sequence[Actor], load: Load) -> bool:
+    """Whether a node's load lacks some of these alike actors, which are queued there."""
+    demands = demands_for(actors[0], load)
+    return not demands or 0 < sum(x.ready + x.infeasible for x in demands) < len(actors)
 
 
 def _is_cut(load: Load) -> bool:

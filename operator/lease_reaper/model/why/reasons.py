@@ -26,7 +26,7 @@ from lease_reaper.model.resources import (
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import counted, printable
 from lease_reaper.model.waiting import NodeVerdict, WaitCause
-from lease_reaper.model.why.never import Why, usable, which_nodes, why_never
+from lease_reaper.model.why.never import Why, how_far, usable, which_nodes, why_never
 from lease_reaper.model.why.verdicts import (
     Holders,
     amount,
@@ -37,8 +37,8 @@ from lease_reaper.model.why.verdicts import (
     verdicts,
 )
 
-# The rooms that one reading may look at. It bounds the time with very many different requests.
-_MOST_EFFORT = 60_000
+# Placing a group tries each of its different bundles on every node. This many take under a second.
+_MOST_TRIES_FOR_A_GROUP = 100_000
 
 
 class Explanation(NamedTuple):
@@ -74,11 +74,11 @@ class Explainer:
     def on_one_node(self, part: Part, room: Room, cause: WaitCause) -> Explanation:
         """Explain a request that is PINNED to a node without room, or is NOT_MOVED from it."""
         request = Request((part,), node_id=room.id)
-        if known := self._explained.get(request):
+        if (known := self._explained.get(request)) and known.cause is cause:
             return known
         how = "has a node affinity for" if cause is WaitCause.PINNED else "is queued on"
         reason = f"it {how} {room.name}, which {shortage(part, room, self._holders)}"
-        if other := self.room_for(part):
+        if not self.rooms.is_out_of_effort and (other := self.room_for(part)):
             moves = "" if cause is WaitCause.PINNED else "Ray does not move it, although "
             reason += f"; {moves}{other.name} has {_free_for(part, other)}"
         found = Explanation(request, cause, reason, self._verdicts(request, part))
@@ -93,11 +93,16 @@ class Explainer:
         return self._rooms_with_room[part]
 
     def _verdicts(self, request: Request, part: Part) -> Sequence[NodeVerdict]:
+        if self.rooms.is_out_of_effort:
+            return ()
         return verdicts(request, part, self.rooms, self._holders)
 
     def _explain(self, request: Request) -> Explanation | None:
-        if self.rooms.effort > _MOST_EFFORT:
-            reason = "the cause is unknown: too many different requests wait to work out each"
+        if len(set(request.parts)) * len(self.rooms) > _MOST_TRIES_FOR_A_GROUP:
+            reason = "the cause is unknown: it has too many different bundles to try on every node"
+            return Explanation(request, WaitCause.UNKNOWN, reason, needs_room=False)
+        if self.rooms.is_out_of_effort:
+            reason = "the cause is unknown: so many different requests wait that it was skipped"
             return Explanation(request, WaitCause.UNKNOWN, reason)
         if (now := misfit(request, self.rooms)) is None:
             return None
@@ -124,8 +129,8 @@ class Explainer:
                 why = WaitCause.DRAINING, f"{bundle} is on {listed(draining)}, which is draining"
             return self.with_verdicts(request, why, needs_room=False)
         room = _nearest(part, sets)
-        where = "on" if len(sets) == 1 else f"is full on {len(sets)} nodes; its part on"
-        reason = f"{bundle} {where} {room.name} {shortage(part, room, self._holders)}"
+        where = "" if len(sets) == 1 else f"is full on {len(sets)} nodes; at best, its part "
+        reason = f"{bundle} {where}on {room.name} {shortage(part, room, self._holders)}"
         short_of = {Name.parse(name).plain for name in lacking(part, room)}
         free = {Name.parse(name).plain for name, _ in part.amounts} & ACCELERATORS - short_of
         if free and short_of:
@@ -134,14 +139,17 @@ class Explainer:
 
     def _not_now(self, request: Request, now: Misfit) -> Why:
         """Explain a request that would fit on empty nodes."""
+        if why := self._one_bundle(request):
+            return why
         part, sets = now.part, usable(request, self.rooms)
         shared = (x[0] for x in sets if not request.strategy and not lacking(part, x[0]))
         if room := now.refused_by or next(shared, None):
             reason = f"{room.name} has enough free in total, but {shortage(part, room, None)}"
             return WaitCause.DEVICES_SHARED, reason
-        limits = [name for name, _ in part.amounts if name.startswith(REPLICA_LIMIT)]
-        if limits and fits_on(_without(request, limits), self.rooms):
-            return WaitCause.REPLICA_LIMIT, _at_the_limit(part, limits[0], sets)
+        if limits := [name for name, _ in part.amounts if name.startswith(REPLICA_LIMIT)]:
+            is_reached_everywhere = all(limits[0] in lacking(part, x[0]) for x in sets)
+            if is_reached_everywhere or fits_on(_without(request, limits), self.rooms):
+                return WaitCause.REPLICA_LIMIT, _at_the_limit(part, limits[0], sets)
 
         wanted, those = request.whole.resources, which_nodes(part)
         devices = accelerators(wanted)
@@ -150,7 +158,7 @@ class Explainer:
             return WaitCause.STARVED, self._starved(request, now, sets)
         if why := self._draining(request, part):
             return why
-        for name in by_importance(devices or wanted):
+        for name in by_importance(x for x in wanted if x not in limits):
             free = sum(len(alike) * max(alike[0].has_free(name), 0) for alike in sets)
             if free < wanted[name] - 0.00005:
                 return WaitCause.FULL, self._full(request, part, name, free, sets)
@@ -159,18 +167,27 @@ class Explainer:
             nearest = f"{room.name} {shortage(part, room, self._holders)}"
             reason = f"enough is free in total, but not on one node{those}; at best, {nearest}"
             return WaitCause.FRAGMENTED if devices else WaitCause.FULL, reason
-        reason = f"there is room for only {now.placed} of its {len(request.parts)} bundles"
+        reason = how_far(request, now)
         if request.strategy is Strategy.STRICT_SPREAD:
             reason += ", since each needs a node of its own (STRICT_SPREAD)"
         return WaitCause.FRAGMENTED if devices else WaitCause.FULL, reason
+
+    def _one_bundle(self, request: Request) -> Why | None:
+        """Explain a placement group by a bundle that may use only some nodes, and finds no room."""
+        units = request.units
+        for part in filter(which_nodes, units if len(units) > 1 else ()):
+            if now := misfit(alone := Request((part,)), self.rooms):
+                cause, reason = self._not_now(alone, now)
+                return cause, f"{request.name_of(part)} has no room: {reason}"
+        return None
 
     def _starved(self, request: Request, now: Misfit, sets: Sequence[Sequence[Room]]) -> str:
         part, devices = now.part, listed(accelerators(request.whole.resources))
         short = [x for x in sets if lacking(part, x[0])]
         with_devices = [x for x in short if not ACCELERATORS.intersection(lacking(part, x[0]))]
         if not with_devices:
-            placed = f"only {now.placed} of its {len(request.parts)} bundles"
-            return f"enough {devices} is free, but the other resources suffice for {placed}"
+            short_of = f"enough {devices} is free, but other resources are short"
+            return f"{short_of}: {how_far(request, now)}"
         room = _nearest(part, with_devices)
         return f"enough {devices} is free, but {room.name} {shortage(part, room, self._holders)}"
 
@@ -185,15 +202,15 @@ class Explainer:
     def _full(
         self, request: Request, part: Part, name: str, free: float, sets: Sequence[Sequence[Room]]
     ) -> str:
-        count, those = sum(map(len, sets)), which_nodes(part)
+        # With bundles of several sorts, `sets` has the nodes that could take any of them.
+        count, those = sum(map(len, sets)), which_nodes(part) if len(request.units) == 1 else ""
         if count == 1 and name in lacking(part, room := sets[0][0]):
-            return f"the one node{those} that could take it, {room.name}, " + shortage(
-                part, room, self._holders
-            )
+            lacks = shortage(part, room, self._holders)
+            return f"the only node{those} that could take it is {room.name}, which {lacks}"
         total = sum(len(alike) * alike[0].has(name) for alike in sets)
         nodes = f"the {counted(count, 'node')}{those} that could take it"
         if not free:
-            return f"all {amount(name, total)} of {nodes} are in use"
+            return f"all {amount(name, total)} are in use on {nodes}"
         wanted = amount(name, request.whole.resources[name])
         return f"it needs {wanted}, and only {amount(name, free)} is free on {nodes}"
 

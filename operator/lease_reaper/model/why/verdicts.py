@@ -73,7 +73,9 @@ def shortage(part: Part, room: Room, holders: Holders | None) -> str:
     if name.startswith(REPLICA_LIMIT):
         return f"already has the {replicas_allowed(part.resources[name])} that it may have"
     free, total = max(room.has_free(name), 0), amount(name, room.has(name))
-    if "memory" in name:
+    if free >= part.resources[name]:
+        text = f"has at most {amount(name, room.has_free_at_once(name))} free in any one bundle"
+    elif "memory" in name:
         text = f"has {amount(name, free)} free"
     else:
         text = f"has {number(free)} of {total} free"
@@ -122,7 +124,7 @@ def verdicts(
         names = list(
             islice((x.name for x in rooms.by_id.values() if x.id not in tried), _MOST_NAMES)
         )
-        found.append(NodeVerdict(others, names, NOT_ASKED_FOR, "is not a node that it can use"))
+        found.append(NodeVerdict(others, names, NOT_ASKED_FOR, "is not a node that it asks for"))
     return found
 
 
@@ -139,7 +141,7 @@ def _verdict(request: Request, part: Part, room: Room) -> tuple[str, str]:
             has = listed(f"{key}={room.labels[key]}" for key in keys if key in room.labels)
             return WaitCause.NO_SUCH_LABEL, f"has {has}, not {wanted}" if has else f"lacks {wanted}"
         case Obstacle.TOO_SMALL:
-            return _too_small(part, room)
+            return too_small(part, room)
         case Obstacle.DRAINING:
             cause = WaitCause.DRAINING
         case Obstacle.DEVICES:
@@ -150,7 +152,8 @@ def _verdict(request: Request, part: Part, room: Room) -> tuple[str, str]:
     return cause, shortage(part, room, None)
 
 
-def _too_small(part: Part, room: Room) -> tuple[str, str]:
+def too_small(part: Part, room: Room) -> tuple[str, str]:
+    """The cause and the words for a node that would be too small even if it were empty."""
     name = by_importance(lacking(part, room.emptied()))[0]
     if room.has(name):
         return WaitCause.TOO_LARGE, f"has only {amount(name, room.has(name))}"
