@@ -143,6 +143,12 @@ CASES = {
         "full: the only node at 10.0.0.1 that could take it is a, "
         "which has 0 of 1 node:10.0.0.1 free",
     ),
+    "memory beside a larger head": (
+        Request((part(GPU=1, memory=900 * 2**30),)),
+        [room("a", total={"GPU": 1, "memory": 2**33}), room("head", total={"memory": 2**35})],
+        "too-large: no node has 900 GiB of memory; "
+        "the largest has 8 GiB of memory, of the nodes that have any GPU",
+    ),
     "strict spread": (
         group(Strategy.STRICT_SPREAD, *[part(GPU=1)] * 3),
         pools(),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from lease_reaper.model.waiting import WaitCause
 
 CURES: Mapping[str, str] = {
-    WaitCause.FULL: "It starts when other work ends, or when a node is added.",
+    WaitCause.FULL: "It starts when other work ends, or when a node that it can use is added.",
     WaitCause.FRAGMENTED: "Add a node, or ask for smaller parts.",
     WaitCause.DEVICES_SHARED: "Ask for fractions that fill a device evenly, such as 0.5 or 0.25.",
     WaitCause.STARVED: "Ask for less of what is short, or keep other work off the GPU nodes.",

@@ -15,7 +15,13 @@ from lease_reaper.model.fit import (
     obstacle,
 )
 from lease_reaper.model.labels import NODE_ID_LABEL, describe_selectors, matches
-from lease_reaper.model.resources import ACCELERATOR_TYPE, describe, is_a_node_address
+from lease_reaper.model.resources import (
+    ACCELERATOR_TYPE,
+    Resources,
+    accelerators,
+    describe,
+    is_a_node_address,
+)
 from lease_reaper.model.rooms import Room, Rooms
 from lease_reaper.model.text import counted, printable, short
 from lease_reaper.model.waiting import WaitCause
@@ -80,9 +86,19 @@ def _no_node_for(part: Part, what: str, empty: Rooms) -> Why:
             return WaitCause.NO_SUCH_RESOURCE, reason + _similar_to(name, empty)
         if most < wanted[name]:
             reason = f"no node{those} has {amount(name, wanted[name])}{for_part}"
-            return WaitCause.TOO_LARGE, f"{reason}; the largest has {amount(name, most)}"
+            return WaitCause.TOO_LARGE, f"{reason}; {_largest(name, wanted, nodes)}"
     together = printable(describe(wanted), 100)
     return WaitCause.TOO_LARGE, f"no one node{those} has all of {together}{for_part}"
+
+
+def _largest(name: str, wanted: Resources, nodes: Sequence[Room]) -> str:
+    """A node without the wanted accelerators, such as the head, is of no use however large."""
+    devices = accelerators(wanted)
+    useful = [room for room in nodes if all(map(room.has, devices))] or nodes
+    most = max(room.has(name) for room in useful)
+    is_left_out = any(room.has(name) > most for room in nodes)
+    those = f", of the nodes that have any {listed(devices)}" if is_left_out else ""
+    return f"the largest has {amount(name, most)}{those}"
 
 
 def which_nodes(part: Part) -> str:
