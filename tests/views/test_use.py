@@ -46,7 +46,7 @@ def test_a_job_is_named_by_its_user_and_its_whole_submission_id():
     assert lines_of(short, replace(long, job_finished=False))[3:6] == [
         "      1 actor    A                       #0       bob, job nightly      119m",
         "      1 actor    B                       #1       alice                 119m",
-        "                 alice, job raysubmit_0123456789abcdef",
+        "                 job raysubmit_0123456789abcdef",
     ]
 
 

@@ -68,7 +68,7 @@ def _lines(allocation: Allocation, now: float) -> Iterator[Text]:
     yield from allocation_use.sampling_hint(allocation)
     if any(each.unaccounted or _has_a_leak(each) for each in nodes):
         yield Text(
-            "No leak here is proven yet. `scan` proves one, and `scan --enforce` reaps it.", "dim"
+            "`gpus` does not prove a leak. `scan` does, and `scan --enforce` reaps it.", "dim"
         )
 
 

@@ -36,8 +36,8 @@ def owner(holder: Holder) -> str:
 
 def owner_lines(holder: Holder) -> Iterator[Text]:
     """A line under the row for what `owner` has left out, so that an id can be pasted whole."""
-    if not holder.kind and owner(holder) != (whole := _owner_texts(holder)[0]):
-        yield wrapped(whole, _NAME_COLUMN, "dim")
+    if not holder.kind and (shown := owner(holder)) != (whole := _owner_texts(holder)[0]):
+        yield wrapped(whole.removeprefix(f"{shown}, "), _NAME_COLUMN, "dim")
 
 
 def _owner_texts(holder: Holder) -> list[str]:
