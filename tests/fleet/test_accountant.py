@@ -68,3 +68,17 @@ async def test_a_node_that_the_scanner_has_not_inspected_is_uninspected(world, n
         world.add_node()
         await asyncio.sleep(20)
         assert states(accountant) == {"free": 2, "uninspected": 1}
+
+
+async def test_it_asks_no_old_raylet_whose_answer_would_make_a_frozen_worker_unkillable(
+    world, node
+):
+    world.is_old, frozen = True, world.orphan(node)
+    frozen.answers = False
+    world.before["node_stats"].append(lambda: setattr(frozen, "given_up_on", True))
+    async with accounting(world) as accountant:
+        world.policy = Policy(Mode.ENFORCE, reap_unresponsive_workers=True)
+        await world.run(100)
+        assert states(accountant)["leaked"] == 1
+        await world.run(300)
+    assert not frozen.alive

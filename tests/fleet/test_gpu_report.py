@@ -75,7 +75,7 @@ def test_an_account_comes_back_from_its_report_whole():
         (Use, stored.StoredUse, set()),
         (NodeVerdict, stored.StoredVerdict, set()),
         (Waiting, stored.StoredWaiting, {"asked"}),
-        (NodeAllocation, stored.StoredNode, {"node", "device_count"}),
+        (NodeAllocation, stored.StoredNode, {"node", "device_count", "may_ask_raylet"}),
     ],
 )
 def test_a_report_stores_every_field_of_the_account(plain, model, stored_otherwise):

@@ -282,3 +282,12 @@ async def test_a_leak_blocks_no_work_that_is_pinned_elsewhere_or_is_starting(wor
 def test_bad_arguments_or_an_absent_gcs_get_one_error_and_no_answer(arguments, fault):
     done = product.run("why", *arguments)
     assert (done.returncode, done.stdout, fault in done.stderr) == (2, "", True)
+
+
+async def test_a_placement_group_that_is_in_the_way_is_called_by_its_name(world):
+    sized(world.head)
+    raylet = sized(world.add_node(started=10**6, pod="full"), GPU=1, CPU=4)
+    world.change_group(world.group(raylet)[0], name="fine-tuning")
+    wait(world, raylet, "evaluation")
+    [waiting] = (await read(world)).waiting
+    assert "(placement group fine-tuning holds 1 GPU)" in waiting.reason

@@ -92,6 +92,8 @@ class NodeAllocation:
     kept_by: Sequence[Keeper] = ()
     # Whether a finding reports the unaccounted amount as a leak.
     unaccounted_is_a_leak: bool = False
+    # False while a question about its workers could keep a frozen one from being reaped.
+    may_ask_raylet: bool = True
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,10 @@ def call_actor(actor: Actor, class_name: str | None = None) -> str:
 class HoldersOfRooms:
     """Gives a node's holders, from the GCS's actors and the node's dump."""
 
-    def __init__(self, actors: LiveActors, dumps: Mapping[str, Dump]) -> None:
-        self._bound, self._dumps = actors.bound, dumps
+    def __init__(
+        self, actors: LiveActors, dumps: Mapping[str, Dump], group_names: Mapping[str, str]
+    ) -> None:
+        self._bound, self._dumps, self._group_names = actors.bound, dumps, group_names
 
     @cached_property
     def _actors_by_node(self) -> Mapping[str | None, Sequence[Actor]]:
@@ -44,5 +46,6 @@ class HoldersOfRooms:
         for key, amount in room.total.items():
             name = Name.parse(key)
             if name.group_id and name.bundle_index is None:
-                held.append(Held(f"placement group {short(name.group_id)}", {name.plain: amount}))
+                called = printable(self._group_names.get(name.group_id) or short(name.group_id), 40)
+                held.append(Held(f"placement group {called}", {name.plain: amount}))
         return held

@@ -64,6 +64,8 @@ class Reading:
     load: Load
     answers: NodeStats | None = None
     leaks: Mapping[str, KnownLeak] = field(default_factory=dict)
+    # False while a question about its workers could keep a frozen one from being reaped.
+    may_ask_raylet: bool = True
 
     def worker(self, worker_id: str) -> WorkerStats | None:
         return self.answers.workers.get(worker_id) if self.answers else None

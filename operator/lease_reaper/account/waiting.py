@@ -73,7 +73,8 @@ def queues_of(
 ) -> Queues:
     dumps = session.known_dumps
     rooms = Rooms(Room.of(node, dumps.get(node.id), loads.get(node.id)) for node in nodes)
-    return Queues(rooms, loads, dumps, HoldersOfRooms(session.known_actors, dumps), unconfirmed)
+    holders = HoldersOfRooms(session.known_actors, dumps, dict(session.known_group_names))
+    return Queues(rooms, loads, dumps, holders, unconfirmed)
 
 
 def _alike(actors: Iterable[Actor]) -> Iterable[list[Actor]]:

@@ -53,6 +53,8 @@ class Session:
         self.known_actors = LiveActors()
         # The last dump that was read of each node. It helps to say why work waits.
         self.known_dumps: dict[str, Dump] = {}
+        # The names of the placement groups by their ids, if their table has been read.
+        self.known_group_names: dict[str, str] = {}
         self._shared: dict[object, SharedRead[Any]] = {}
         self._raylet_loads: dict[str, SharedRead[Load]] = {}
         self.lanes = Lanes(tuning.slow_node)
@@ -78,6 +80,7 @@ class Session:
         self._shared.clear()
         self._raylet_loads.clear()
         self.known_dumps.clear()
+        self.known_group_names.clear()
         for read in (self.nodes, self.actors, self.loads, self.links, self.jobs):
             read.forget()
         self.known_actors = LiveActors()

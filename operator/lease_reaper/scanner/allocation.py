@@ -25,6 +25,7 @@ from lease_reaper.model.jobs import Submission, submission_run_by
 from lease_reaper.model.resources import Resources, added, plain
 from lease_reaper.model.waiting import Type, WaitingWork
 from lease_reaper.reads.session import Session
+from lease_reaper.remedies.drop_worker import DROP_WORKER_CALL
 from lease_reaper.scanner.coverage import FailedReads
 from lease_reaper.scanner.judging import Judgement, judge_node
 from lease_reaper.scanner.open_findings import OpenFindings
@@ -113,6 +114,7 @@ class AllocationReader:
             by_node[actor.node_id or ""].append(actor)
         groups = await self._optional(self._ray.placement_groups(), None)
         jobs = await self._optional(self._session.jobs.fresh(), {})
+        self._session.known_group_names = {x.id: x.name for x in groups or () if x.name}
         by_id = None if groups is None else {x.id: x for x in groups}
         submissions = await self._optional(self._read_submissions(actors), {})
         return Tables(actors, by_node, by_id, jobs, submissions=submissions)
@@ -165,9 +167,25 @@ class AllocationReader:
             reading = replace(reading, leaks=self._leaks.get(node.id, {}))
             # Only the raylet can say whose a task is. The GCS has named the actors.
             has_its_turn = len(listed) < len(leases)
+            if await self._asking_could_spoil_a_kill(node, dump, tables):
+                return replace(reading, may_ask_raylet=False)
         if is_unclear or (leases and has_its_turn):
             return await self._ask_raylet(node, reading)
         return reading
+
+    async def _asking_could_spoil_a_kill(self, node: Node, dump: Dump, tables: Tables) -> bool:
+        """Asking a raylet about its workers makes it give up on a frozen one.
+
+        Some versions of Ray can end a frozen worker only until then. See `unresponsive-worker`.
+        """
+
+        async def has_only_that_way(node: Node) -> bool:
+            has_another = await self._ray.raylet(node).first_offered(DROP_WORKER_CALL)
+            return not has_another and await self._ray.supports_kill_local_actor(node)
+
+        suspects = (x for x in dump.leases if x.subject not in tables.actors.bound)
+        may_be_stale = any(each.may_be_for_an_actor for each in suspects)
+        return may_be_stale and bool(await self._on_node(node, has_only_that_way))
 
     async def _ask_raylet(self, node: Node, before: Reading) -> Reading:
         state = await self._on_node(node, self._ray.node_state)
@@ -178,7 +196,7 @@ class AllocationReader:
         if account.unaccounted and BALANCE in reading.leaks:
             account = replace(account, unaccounted_is_a_leak=True)
         error = self._failures.get(node.id)
-        return replace(account, error=error) if error else account
+        return replace(account, error=error, may_ask_raylet=reading.may_ask_raylet)
 
     def _is_doubtful(
         self, account: NodeAllocation, readings: Mapping[str, Reading], tables: Tables

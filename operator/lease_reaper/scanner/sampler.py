@@ -118,7 +118,7 @@ class Sampler:
         The raylet is asked only if a holder may be idle, or if its devices are not known yet.
         """
         history = self.history.nodes[account.node.id]
-        if history.cards and not account.error:
+        if history.cards and account.may_ask_raylet and not account.error:
             with contextlib.suppress(ReadError):
                 asks = any(
                     history.reads_zero(x) or (x.id and not x.devices) for x in account.holders

@@ -86,7 +86,8 @@ class ScalingReader:
     async def _read_tasks(self, nodes: Sequence[Node], states: Mapping[str, NodeActivity]) -> None:
         """Find the tasks on nodes with busy workers. A dump lacks the new and the blocked ones."""
         busy = [x for x in nodes if x.id in states and states[x.id].has_busy_workers]
-        unasked = [x for x in busy if not self._readings[x.id].answers]
+        may_ask = (x for x in busy if self._readings[x.id].may_ask_raylet)
+        unasked = [x for x in may_ask if not self._readings[x.id].answers]
         # The nodes that no actor accounts for go first.
         unasked.sort(key=lambda node: node.id in self._tables.actors_by_node)
 
