@@ -41,9 +41,10 @@ class Person:
 
         return until(found, what, timeout=400, interval=3)
 
-    def until_waiting(self, name, actor, cause):
+    def until_waiting(self, name, actor, cause, words=""):
         def find(answer):
             alike = (x for x in answer["waiting"] if actor in x["name"] and x["cause"] == cause)
+            alike = (each for each in alike if words in each["reason"])
             return next(((each["reason"], answer["notices"]) for each in alike), None)
 
         return self.until(name, find, f"{actor} to wait as {cause}")
@@ -84,8 +85,9 @@ def test_work_is_followed_through_the_autoscaler_to_its_pod(kube, start_ray, tmp
     (hold := tmp_path / "store/hold").touch()
     ray.occupy("first")
     ray.driver.run("start('second')\nstart('wide', num_gpus=8)")
-    reason, _ = alice.until_waiting(name, "second", "autoscaler-launching")
-    assert reason.endswith("the autoscaler is adding 1 pod to worker group gpu")
+    # For a moment, only the autoscaler knows of the new node, and there is no pod to speak of.
+    adding = "the autoscaler is adding 1 pod to worker group gpu"
+    alice.until_waiting(name, "second", "autoscaler-launching", adding)
     reason, _ = alice.until_waiting(name, "wide", "no-group-fits")
     assert "a pod of gpu has 1 GPU, 2 CPU" in reason
     hold.unlink()
