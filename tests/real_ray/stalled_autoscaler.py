@@ -1,6 +1,6 @@
-"""Runs Ray's real autoscaler with a provider whose new nodes never arrive.
+"""Runs version 1 of Ray's real autoscaler, with a provider whose new nodes never arrive.
 
-python stalled_autoscaler.py VERSION GCS_ADDRESS FOLDER
+python stalled_autoscaler.py GCS_ADDRESS FOLDER
 """
 
 import json
@@ -10,7 +10,6 @@ import sys
 import threading
 from pathlib import Path
 
-MONITORS = {"v1": "ray.autoscaler._private.monitor", "v2": "ray.autoscaler.v2.monitor"}
 CONFIG = {
     "cluster_name": "stalled",
     "max_workers": 1,
@@ -38,13 +37,9 @@ CONFIG = {
 }
 
 
-def main(version, address, folder):
+def main(address, folder):
     os.environ |= {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
-    from ray.autoscaler._private import util
     from ray.autoscaler._private.fake_multi_node import node_provider
-
-    # Ray's wheel lacks this provider's file of defaults.
-    util._get_default_config = lambda _: {}
 
     def never(*_, **__):
         threading.Event().wait()
@@ -58,7 +53,7 @@ def main(version, address, folder):
         "--logging-rotate-bytes=0",
         "--logging-rotate-backup-count=0",
     ]
-    runpy.run_module(MONITORS[version], run_name="__main__")
+    runpy.run_module("ray.autoscaler._private.monitor", run_name="__main__")
 
 
 if __name__ == "__main__":

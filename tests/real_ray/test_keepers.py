@@ -101,8 +101,9 @@ def test_a_detached_actor_with_no_resources_keeps_a_node(cluster):
 
 def test_a_task_on_a_cpu_keeps_a_node(cluster):
     with staged(cluster, "task = nap.remote()", "ray.cancel(task, force=True)"):
-        # An old Ray cannot list task events by state, so it does not say when the task began.
-        [task] = kept_by(cluster, "task", that=lambda keepers: keepers[0].since or cluster.is_old)
+        # An old Ray cannot list task events by state. Only its next dump names the task.
+        known = "name" if cluster.is_old else "since"
+        [task] = kept_by(cluster, "task", that=lambda keepers: getattr(keepers[0], known))
         assert (task.name, task.job_id) == ("nap", cluster.job_id)
 
 
@@ -140,7 +141,9 @@ def test_a_node_that_uses_a_gpu_has_no_keepers(cluster):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("cluster", [("newest", "v1"), ("2.40.0", "v1")], indirect=True, ids=str)
 def test_waiting_work_names_the_group_that_the_real_autoscaler_is_growing(cluster):
+    """Version 2 of the autoscaler needs a real provider, so `make kuberay` tests that one."""
     local, script = cluster.cluster, str(Path(__file__).with_name("stalled_autoscaler.py"))
 
     def waiting():
@@ -149,13 +152,12 @@ def test_waiting_work_names_the_group_that_the_real_autoscaler_is_growing(cluste
 
     def is_launching():
         assert autoscaler.poll() is None
-        # This provider's head never arrives either, so version 2 may name that group too.
         each = waiting()
         return each and "1 node to worker group large" in each.reason and each
 
     with staged(cluster, "start('wide', num_gpus=4)", "ray.kill(actors['wide'])"):
         assert "autoscaler" not in until(waiting, "the actor to wait").reason
-        arguments = cluster.autoscaler, local.address, str(local.folder)
+        arguments = local.address, str(local.folder)
         autoscaler = local.spawn(local.head, [local.python, "-P", script, *arguments])
         try:
             assert until(is_launching, "a launch").cause == "autoscaler-launching"

@@ -11,6 +11,7 @@ from lease_reaper.cli.app import app
 from lease_reaper.kinds.registry import KINDS
 from lease_reaper.model.errors import Cause, GcsError
 from lease_reaper.model.jobs import Job
+from lease_reaper.model.names import ClusterNames
 from lease_reaper.model.outcomes import Outcome
 from lease_reaper.model.policy import Policy
 from lease_reaper.views.documents import finding_document
@@ -92,8 +93,9 @@ async def test_a_sidecar_reads_the_job_table_once_for_a_finding_and_never_otherw
 @pytest.mark.parametrize("outcome", [each for each in Outcome if each.is_leaking])
 @pytest.mark.parametrize("kind", [each.name for each in KINDS if not each.is_advice])
 def test_every_leak_has_a_next_step_whose_command_parses_and_kills_nothing(kind, outcome):
-    assert next_step(kind, outcome, None)
-    program, name, *flags = shlex.split(next_step(kind, outcome, "ray -n team").split("`")[1])
+    assert next_step(kind, outcome, ClusterNames())
+    step = next_step(kind, outcome, ClusterNames(arguments="ray -n team"))
+    program, name, *flags = shlex.split(step.split("`")[1])
     command = typer.main.get_command(app).commands[name]
     given = command.make_context(name, flags).params
     assert (program, given["name"], given["namespace"]) == ("lease-reaper", "ray", "team")

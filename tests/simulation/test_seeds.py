@@ -61,9 +61,9 @@ def take_any_reply_for_proof(patch):
     ("put_back", "violation", "likely_seed"),
     [
         (reconcile_only_on_a_change, "a leader scans nothing", 16),
-        (take_unknown_for_healthy, "reads as complete, and hides", 0),
-        (lose_the_pending_kills, "the totals have", 52),
-        (take_any_reply_for_proof, "a healthy worker is killed", 13),
+        (take_unknown_for_healthy, "reads as complete, and hides", 1),
+        (lose_the_pending_kills, "the totals have", 141),
+        (take_any_reply_for_proof, "a healthy worker is killed", 20),
     ],
 )
 def test_the_simulation_finds_a_bug_that_is_put_back(monkeypatch, put_back, violation, likely_seed):
