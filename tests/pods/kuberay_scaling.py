@@ -71,10 +71,6 @@ def test_work_is_followed_through_the_autoscaler_to_its_pod(kube, start_ray, tmp
         spec |= {"enableInTreeAutoscaling": True, "autoscalerOptions": options}
         spec["workerGroupSpecs"][0]["maxReplicas"] = 2
         spec["workerGroupSpecs"][0]["template"]["spec"]["initContainers"] = [GATE]
-        chosen = {"name": "RAY_enable_autoscaler_v2", "value": "0"}
-        spec["headGroupSpec"]["template"]["spec"]["containers"][0]["env"] += [chosen] * (
-            version == "v1"
-        )
         return body
 
     give_the_node_gpus(kube, 2)
