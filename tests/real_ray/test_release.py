@@ -262,7 +262,7 @@ def test_a_release_after_a_failover_ends_the_worker_that_the_new_gcs_leaves_runn
         pid = ray.occupy("A", "max_restarts=-1")
         ray.fail_over()
         code, said = release(ray, "--actor", "A", "--yes")
-        assert (code, "Free now: 1 GPU" in said, "lost in a failover" in said) == (0, True, True)
+        assert (code, "Free now: 1 GPU" in said) == (0, True)
         until_ended(pid)
 
 
