@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lease_reaper.controller.cache import Cache
 from lease_reaper.controller.events import EventRecorder
@@ -36,8 +36,9 @@ from lease_reaper.reports.history import History
 from lease_reaper.reports.models import Condition, ReportStatus, StoredBreaker
 from lease_reaper.reports.store import LeaseReportStore
 from lease_reaper.runtime import clock, tasks
+from lease_reaper.runtime.pace import Pace
 from lease_reaper.scanner import events
-from lease_reaper.scanner.accountant import Accountant, EarlyReads
+from lease_reaper.scanner.accountant import Accountant
 from lease_reaper.scanner.cluster import ClusterScanner
 from lease_reaper.scanner.finding import PendingKill
 from lease_reaper.scanner.status import Status
@@ -58,6 +59,11 @@ _FINAL_WRITE_SECONDS = 3
 _MANUAL_RESULT_SECONDS = 40
 # The longest time for which the accountant waits for the first scan.
 _FIRST_SCAN_SECONDS = 30
+# A new leader starts its clusters one after another, and their later scans then stay apart too.
+# Reading thousands of nodes at once would take twice the memory, and the reads would time out.
+_FIRST_SCAN_SECONDS_PER_POD = 0.025
+# One cluster never reads more nodes at once than this, so a larger one delays the next no longer.
+_MOST_PODS_PACED = 64
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,14 @@ class Connections:
     watch: Watch
     open_ray: OpenRay = RayClient
     ask_sidecar: AskSidecar = ask_sidecar
+
+
+@dataclass(frozen=True)
+class Paces:
+    """The limits that the controllers of all clusters share."""
+
+    first_scans: Pace = field(default_factory=Pace)
+    early_reads: Pace = field(default_factory=Pace)
 
 
 class RayClusterController:
@@ -82,13 +96,14 @@ class RayClusterController:
         manual_reaps: ManualReapReader,
         settings: Settings,
         leads: Callable[[], bool],
-        early_reads: EarlyReads,
+        paces: Paces,
     ) -> None:
         self.cluster = cluster
         self.leads = leads
         self._recorder = recorder
         self._manual_reaps = manual_reaps
         self._settings = settings
+        self._first_scans = paces.first_scans
         self._expects_manual_reap_until = 0.0
         api = connections.api
         self._source = AnnotationPolicy(cluster, api, cache, settings, leads)
@@ -116,7 +131,7 @@ class RayClusterController:
             interval,
             self._scanner.status,
             lambda: leaks_of_sidecars(self._sidecars.findings),
-            early_reads,
+            paces.early_reads,
         )
         gpu_store = GpuReportStore(api, cluster, leads, interval)
         hosts = self._head.hosts
@@ -198,7 +213,10 @@ class RayClusterController:
     async def _keep_report(self) -> None:
         """Load the report, then keep it up to date. Also act on the annotations as they change."""
         if not self._loaded.is_set():
-            self._resume(await self._load())
+            stored = await self._load()
+            pods = min(len(self._head.pods), _MOST_PODS_PACED)
+            await self._first_scans.wait_and_spend(pods * _FIRST_SCAN_SECONDS_PER_POD)
+            self._resume(stored)
         backoff = tasks.Backoff(_MIN_WRITE_GAP_SECONDS, 2 * _REPORT_INTERVAL_SECONDS)
         while True:
             await asyncio.sleep(_MIN_WRITE_GAP_SECONDS)

@@ -10,7 +10,7 @@ import logging
 from functools import partial
 
 from lease_reaper.controller.cache import Cache
-from lease_reaper.controller.cluster import Connections, RayClusterController
+from lease_reaper.controller.cluster import Connections, Paces, RayClusterController
 from lease_reaper.controller.election import Election, SoleReplica
 from lease_reaper.controller.events import EventRecorder
 from lease_reaper.controller.informer import Informer
@@ -26,7 +26,6 @@ from lease_reaper.reports import store
 from lease_reaper.reports.gpu_store import delete_if_gone
 from lease_reaper.reports.usage_ledger import Rates
 from lease_reaper.runtime import clock, tasks
-from lease_reaper.scanner.accountant import EarlyReads
 from lease_reaper.scanner.status import Status, Tally
 from lease_reaper.settings import Settings
 from lease_reaper.views.documents import Statuses
@@ -73,7 +72,7 @@ class Operator:
             )
         self._controllers: dict[Place, RayClusterController] = {}
         self._stopping: dict[Place, asyncio.Task[None]] = {}
-        self._early_reads = EarlyReads()
+        self._paces = Paces()
         self.usage = UsageCounter(api, settings, self._gpu_rates)
         # The clusters whose controllers have stopped since the last tidying.
         self._stopped: set[Place] = set()
@@ -148,7 +147,7 @@ class Operator:
                 self._manual_reaps,
                 self._settings,
                 leads,
-                self._early_reads,
+                self._paces,
             )
         return self._controllers[cluster.place]
 

@@ -16,6 +16,7 @@ from lease_reaper.model.tuning import Tuning
 from lease_reaper.reads.ports import Connect, Dormant
 from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock, tasks
+from lease_reaper.runtime.pace import Pace
 from lease_reaper.scanner.allocation import AllocationReader, LeaksByNode
 from lease_reaper.scanner.sampler import Sampler
 from lease_reaper.scanner.status import Status
@@ -33,21 +34,6 @@ _EARLY_READ_SECONDS_PER_NODE = 0.1
 _LONGEST_READ_SECONDS = 120
 
 
-class EarlyReads:
-    """Limits the reads that changes cause. The accountants of all clusters share one."""
-
-    def __init__(self) -> None:
-        self._next = 0.0
-
-    @property
-    def is_open(self) -> bool:
-        return clock.now() >= self._next
-
-    def spend(self, nodes: int) -> None:
-        # The GCS's tables cost about as much as a few nodes.
-        self._next = max(self._next, clock.now()) + (nodes + 3) * _EARLY_READ_SECONDS_PER_NODE
-
-
 class Accountant:
     """Reads a cluster's account every `interval` seconds, and sooner when it has changed."""
 
@@ -58,7 +44,7 @@ class Accountant:
         interval: float,
         scanner_status: Callable[[], Status],
         sidecar_leaks: Callable[[], LeaksByNode] = dict,
-        early_reads: EarlyReads | None = None,
+        early_reads: Pace | None = None,
     ) -> None:
         # None until the first read has ended. A failed read gives an account with only its error.
         self.latest: Allocation | None = None
@@ -71,7 +57,8 @@ class Accountant:
         self._interval = interval
         self._scanner_status = scanner_status
         self._sidecar_leaks = sidecar_leaks
-        self._early_reads = early_reads or EarlyReads()
+        # The accountants of all clusters share this limit on the reads that changes cause.
+        self._early_reads = early_reads or Pace()
         self._sampler = Sampler(tuning.use_window)
         self._reconnect = asyncio.Event()
         self._first_seen: dict[str, float] = {}
@@ -168,7 +155,8 @@ class Accountant:
         while clock.now() + pause < due:
             await asyncio.sleep(pause)
             if self._early_reads.is_open and await self._summary(session) != before:
-                self._early_reads.spend(nodes)
+                # The GCS's tables cost about as much as a few nodes.
+                self._early_reads.spend((nodes + 3) * _EARLY_READ_SECONDS_PER_NODE)
                 return
         await asyncio.sleep(max(due - clock.now(), min(_POLL_SECONDS, self._interval) / 2))
 
