@@ -3,13 +3,13 @@
 import argparse
 import asyncio
 import itertools
-import json
 import time
 from collections import Counter
 
 from benchmarks.measures import command_seconds, peak_mib, quietly, share_of_a_core, show
 from benchmarks.operator_cost import DEFAULTS, add_cluster, stage
 from benchmarks.simulator.recording import record
+from benchmarks.simulator.replay import CROWDED, EIGHT_GPUS
 from lease_reaper.kube.api import GPU_USAGES, Api
 from lease_reaper.reports.gpu_usage import DAY_SECONDS, day_of, start_of
 from lease_reaper.runtime.tasks import for_each
@@ -28,6 +28,10 @@ ROWS = [
         range(2), range(5), ("busy", "idle", "unmeasured", "leaked")
     )
 ]
+COLUMNS = (
+    *("NAMESPACE", "NAME", "TEAM", "GPUS", "BUSY", "IDLE", "UNMEASURED", "LEAKED", "FREE"),
+    *("UNINSPECTED", "WAITING", "COMPLETE"),
+)
 MOST_CORES, MOST_MIB, MOST_WRITES_A_SECOND = 1, 450, 3
 MOST_SECONDS = {("gpus", "-A"): 2, ("usage", "-A", "--since", "30d"): 5}
 
@@ -50,7 +54,7 @@ def writes_of(site):
     return Counter(each["objectRef"]["resource"] for each in writes)
 
 
-def measure(recording, clusters, seconds):
+def measure(recording, clusters, seconds, node_size):
     """Returns the figures that are over their limits."""
     name, over = f"{clusters * NODES_A_CLUSTER} GPU nodes in {clusters} clusters", []
 
@@ -58,7 +62,7 @@ def measure(recording, clusters, seconds):
         show(f"{name}, {figure}", f"{value:.2f}, at most {most}{detail}")
         over.extend([f"{name}, {figure}"] * (value > most))
 
-    with stage(recording) as (site, fleet):
+    with stage(recording, node_size) as (site, fleet):
         teams = [Site(site.plane, site.folder) for _ in range(clusters // CLUSTERS_A_TEAM)]
         for number, team in zip(range(clusters), itertools.cycle(teams)):
             asyncio.run(add_cluster(team, f"ray-{number}", fleet("add_cluster", NODES_A_CLUSTER)))
@@ -66,8 +70,10 @@ def measure(recording, clusters, seconds):
         env = {"KUBECONFIG": str(site.plane.kubeconfig)}
 
         def is_measured():
-            shown = json.loads(product.run("gpus", "-A", "-o", "json", env=env).stdout)
-            return shown["complete"] and sum(x["gpus"]["busy"] > 0 for x in shown["clusters"])
+            # A table is cheap, and so does not disturb the operator that is being measured.
+            table = site.plane.kubectl("get", "gpureports", "-A", "--no-headers").splitlines()
+            rows = [dict(zip(COLUMNS, line.split(), strict=False)) for line in table]
+            return sum(x.get("COMPLETE") == "true" and x["BUSY"] != "0" for x in rows)
 
         everywhere = {"singleNamespaceInstall": False, "leaderElectionEnabled": True}
         with quietly(site.operator(everywhere, **DEFAULTS)) as operator:
@@ -91,6 +97,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clusters", type=int, nargs="+", default=[10, 100])
     parser.add_argument("--seconds", type=int, default=600, help="how long the cost is measured")
+    parser.add_argument("--crowded", action="store_true", help="32 GPUs on each node, and not 8")
     given, recorded = parser.parse_args(), record()
-    missed = [each for count in given.clusters for each in measure(recorded, count, given.seconds)]
+    size = CROWDED if given.crowded else EIGHT_GPUS
+    missed = [x for count in given.clusters for x in measure(recorded, count, given.seconds, size)]
     assert not missed, f"Over the limit: {missed}"

@@ -14,6 +14,7 @@ from benchmarks.measures import MIB, peak_mib, quietly, scratch, share_of_a_core
 from benchmarks.simulator.fleet import simulated
 from benchmarks.simulator.nodes import DEAD_WORKERS, GCS_PORT
 from benchmarks.simulator.recording import record
+from benchmarks.simulator.replay import CROWDED
 from lease_reaper.kube.api import CLUSTERS, PODS, Api
 from lease_reaper.runtime.tasks import for_each
 from lease_reaper.settings import Settings
@@ -75,8 +76,12 @@ async def churn(fleet, head, cluster, pods, operator, minutes):
 
 
 @contextlib.contextmanager
-def stage(recording):
-    with scratch() as folder, control_plane(folder) as plane, simulated(recording) as fleet:
+def stage(recording, node_size=CROWDED):
+    with (
+        scratch() as folder,
+        control_plane(folder) as plane,
+        simulated(recording, node_size) as fleet,
+    ):
         os.environ["KUBECONFIG"] = str(plane.kubeconfig)
         yield Site(plane, folder), fleet
 

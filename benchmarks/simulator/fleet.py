@@ -12,7 +12,7 @@ from email.utils import formatdate
 from aiohttp import web
 
 from benchmarks.simulator.nodes import AGENT_PORT, DEAD_WORKERS, Gcs, Node, serve_raylets
-from benchmarks.simulator.replay import Replay
+from benchmarks.simulator.replay import CROWDED, Replay
 
 
 class Fleet:
@@ -84,13 +84,13 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def simulated(recording):
+def simulated(recording, node_size=CROWDED):
     """Yields a function that calls a method of a `Fleet` by name."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_main, args=(recording, theirs), daemon=True)
+    process = context.Process(target=_main, args=(recording, node_size, theirs), daemon=True)
     process.start()
     theirs.close()
 
@@ -105,9 +105,9 @@ def simulated(recording):
         process.join()
 
 
-def _main(recording, pipe):
+def _main(recording, node_size, pipe):
     async def serve():
-        fleet = Fleet(Replay(recording))
+        fleet = Fleet(Replay(recording, node_size))
         await fleet.agents.setup()
         while True:
             name, *arguments = await asyncio.to_thread(pipe.recv)

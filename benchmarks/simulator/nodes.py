@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from benchmarks.simulator.samples import Publisher
 
 PERIOD = 10
-ACTORS_A_NODE = 20
 # Every node has the same ids for the workers of its tasks, so that one server can be every raylet.
 TASK_WORKERS = [bytes([number + 1]) * 28 for number in range(8)]
 # The most that the GCS keeps, from Ray 2.58.0. An older GCS keeps them all.
@@ -22,19 +21,18 @@ _LEASES = re.compile(r"(?<=\nResource usage \{\n)( *- \(language.*\n)*")
 _LEASE = "    - (language=PYTHON actor_or_task{} pid={} worker_id={}): {{GPU: 1, CPU: 1}}\n"
 _CONSTRUCTOR = "Model.__init__"
 _AMOUNTS = re.compile(r'(Local resources: \{"total":)(.*?)(, "available": )(.*?)(?=, "labels")')
-_DEVICES = 32
 # The count of a raylet's dumps, from which the product learns how often it writes one.
 _COUNTS = re.compile(rb"(\n\tNodeManager\S*\.debug_state_dump - )\d+(?= total)")
 
 
-def balanced(text, leases):
+def balanced(text, leases, devices):
     """A recorded dump with these leases, and with the amounts and counts that go with them."""
     count = leases.count("\n")
 
     def amounts(recorded, used):
-        gpus = ", ".join(["0"] * used + ["10000"] * (_DEVICES - used))
+        gpus = ", ".join(["0"] * used + ["10000"] * (devices - used))
         recorded = re.sub(r"GPU: \[.*?\]", f"GPU: [{gpus}]", recorded)
-        return re.sub(r"CPU: \[.*?\]", f"CPU: [{(_DEVICES - used) * 10000}]", recorded)
+        return re.sub(r"CPU: \[.*?\]", f"CPU: [{(devices - used) * 10000}]", recorded)
 
     text = _AMOUNTS.sub(lambda x: x[1] + amounts(x[2], 0) + x[3] + amounts(x[4], count), text)
     text = re.sub(r"num PYTHON workers: \d+", f"num PYTHON workers: {count}", text)
@@ -51,15 +49,15 @@ def _with_failovers(text, count):
 
 async def serve_raylets(replay, gcs):
     """Serve every raylet of a cluster. Each says that the workers of its tasks are all busy."""
-    stats = replay.empty("GetNodeStats")
-    for device, worker_id in enumerate(TASK_WORKERS, ACTORS_A_NODE):
+    stats, size = replay.empty("GetNodeStats"), replay.node_size
+    for device, worker_id in enumerate(TASK_WORKERS[: size.tasks], size.actors):
         stats.core_workers_stats.append(replay.reply("GetCoreWorkerStats").core_worker_stats)
         row = stats.core_workers_stats[-1]
         row.worker_id, row.num_running_tasks, row.num_executed_tasks = worker_id, 1, 1
         row.used_resources["GPU"].resource_slots.add(slot=device, allocation=1)
     load = replay.reply("GetResourceLoad")
     load.resources.ClearField("resource_load_by_shape")
-    _fill(load.resources, ACTORS_A_NODE + len(TASK_WORKERS))
+    _fill(load.resources, size.gpus, size.actors + size.tasks)
     addresses = (f"{ip}:{RAYLET_PORT}" for ip in gcs.nodes)
     answers = {"GetNodeStats": lambda _: stats, "GetResourceLoad": lambda _: load}
     answers |= {"KillLocalActor": gcs.kill, "IsLocalWorkerDead": gcs.is_dead}
@@ -82,9 +80,9 @@ def dead_workers(replay, count):
     return b"".join(another() for _ in range(count))
 
 
-def _fill(load, used):
+def _fill(load, total, used):
     for name in ("GPU", "CPU"):
-        load.resources_total[name], load.resources_available[name] = _DEVICES, _DEVICES - used
+        load.resources_total[name], load.resources_available[name] = total, total - used
 
 
 @dataclass
@@ -100,10 +98,11 @@ class Node:
         self.hangs, self.orphan, self.server = False, None, None
         self.failovers = 0
         self._first_dump = time.time() - random.uniform(0, PERIOD)
-        workers = [random.randbytes(28) for _ in range(0 if is_head else ACTORS_A_NODE)]
+        size = replay.node_size
+        workers = [random.randbytes(28) for _ in range(0 if is_head else size.actors)]
         self.actor_count = len(workers)
         held = [(_CONSTRUCTOR, worker) for worker in workers]
-        held += [] if is_head else [("train", worker) for worker in TASK_WORKERS]
+        held += [] if is_head else [("train", worker) for worker in TASK_WORKERS[: size.tasks]]
         numbered = enumerate(held, 100)
         self._leases = "".join(_LEASE.format(name, pid, w.hex()) for pid, (name, w) in numbered)
         self._texts, self._empty_until = {}, empty_until
@@ -131,7 +130,7 @@ class Node:
         batch.sort(key=lambda row: "GPU" not in row.resources_total)
         del batch[1:]
         batch[0].node_id = self.id
-        _fill(batch[0], len(held))
+        _fill(batch[0], size.gpus, len(held))
         self.usage = usage.SerializeToString()
 
     def dump(self):
@@ -149,7 +148,7 @@ class Node:
             if self.failovers:
                 text = _with_failovers(text, self.failovers)
             extra = _LEASE.format(_CONSTRUCTOR, 99, listed.hex()) if listed else ""
-            text = balanced(text, leases + extra)
+            text = balanced(text, leases + extra, self._replay.node_size.gpus)
             self._texts = {state: _COUNTS.split(text.encode())}
         pieces = self._texts[state].copy()
         for at in range(1, len(pieces), 2):
@@ -192,7 +191,7 @@ class Gcs:
             for node in self.nodes.values():
                 node.failovers += 1
         self.nodes[self._ip] = Node(self._replay, self._ip, is_head=True)
-        recorded = self._replay.recording.replies
+        recorded, size = self._replay.recording.replies, self._replay.node_size
         self._server = await self._replay.serve(
             f"{self._ip}:{GCS_PORT}",
             GetClusterId=lambda _: recorded["GetClusterId"],
@@ -209,7 +208,7 @@ class Gcs:
             GetWorkerInfo=self._worker,
             GetAllWorkerInfo=self._workers,
             # On each node, the last task is idle.
-            **Publisher(self._replay, _DEVICES, ACTORS_A_NODE + len(TASK_WORKERS) - 1).answers,
+            **Publisher(self._replay, size.gpus, size.actors + size.tasks - 1).answers,
         )
 
     async def remove(self, ip):

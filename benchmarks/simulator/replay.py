@@ -1,6 +1,7 @@
 """Serves gRPC with a recording's schema."""
 
 import inspect
+from typing import NamedTuple
 
 import grpc
 from google.protobuf import descriptor_pool
@@ -8,9 +9,21 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_reflection.v1alpha import reflection
 
 
+class NodeSize(NamedTuple):
+    """A simulated node's GPUs, and its actors and tasks, which hold one GPU each."""
+
+    gpus: int
+    actors: int
+    tasks: int
+
+
+# Many leases make a scan expensive. Few real nodes have more than eight GPUs.
+CROWDED, EIGHT_GPUS = NodeSize(32, 20, 8), NodeSize(8, 5, 2)
+
+
 class Replay:
-    def __init__(self, recording):
-        self.recording = recording
+    def __init__(self, recording, node_size):
+        self.recording, self.node_size = recording, node_size
         self._pool = descriptor_pool.DescriptorPool()
         files = [self._pool.AddSerializedFile(file) for file in recording.files.values()]
         services = [service for file in files for service in file.services_by_name.values()]
