@@ -71,8 +71,8 @@ def measure(recording, clusters, seconds, node_size):
 
         def is_measured():
             # A table is cheap, and so does not disturb the operator that is being measured.
-            table = site.plane.kubectl("get", "gpureports", "-A", "--no-headers").splitlines()
-            rows = [dict(zip(COLUMNS, line.split(), strict=False)) for line in table]
+            table = site.plane.kubectl("get", "gpureports", "-A", "--no-headers").stdout
+            rows = [dict(zip(COLUMNS, line.split(), strict=False)) for line in table.splitlines()]
             return sum(x.get("COMPLETE") == "true" and x["BUSY"] != "0" for x in rows)
 
         everywhere = {"singleNamespaceInstall": False, "leaderElectionEnabled": True}
