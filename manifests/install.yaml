@@ -751,12 +751,6 @@ spec:
               value: "false"
             - name: LEASE_REAPER_REAP_UNRESPONSIVE_WORKERS
               value: "false"
-            - name: LEASE_REAPER_TEAM_LABEL
-              value: "team"
-            - name: LEASE_REAPER_USAGE_RETENTION_DAYS
-              value: "92"
-            - name: LEASE_REAPER_USER_KEY
-              value: "user"
             - name: LEASE_REAPER_WATCH_NAMESPACES
               value: ""
           ports:

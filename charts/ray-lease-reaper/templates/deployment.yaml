@@ -68,15 +68,19 @@ spec:
               "dryRun" .Values.dryRun
               "reapUnresponsiveWorkers" .Values.reapUnresponsiveWorkers
               "reapOrphanChildren" .Values.reapOrphanChildren
-              "teamLabel" (.Values.teamLabel | default "team")
-              "userKey" (.Values.userKey | default "user")
-              "usageRetentionDays" (.Values.usageRetentionDays | default 92)
               "watchNamespaces" (include "ray-lease-reaper.namespaces" .)
               "readSecrets" .Values.rbac.secrets.enabled
               "leaderElection" .Values.leaderElectionEnabled
               "leaderElectionName" (include "ray-lease-reaper.fullname" .)
               "logLevel" .Values.logging.level
             }}
+            {{- /* An operator refuses a setting that it does not know. So that the image of 0.2.0 still starts, a default is left out. */}}
+            {{- range $name, $default := dict "teamLabel" "team" "userKey" "user" "usageRetentionDays" 92 }}
+            {{- $value := index $.Values $name | default $default }}
+            {{- if ne (toString $value) (toString $default) }}
+            {{- $_ := set $settings $name $value }}
+            {{- end }}
+            {{- end }}
             {{- $sources := list $settings .Values.settings }}
             {{- if $webhook }}
             {{- $sources = append $sources (include "ray-lease-reaper.webhookSettings" . | fromJson) }}
