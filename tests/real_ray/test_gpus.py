@@ -95,7 +95,7 @@ def test_gpus_explains_every_gpu_of_a_full_node_and_advice_names_each_holders_jo
             each["since"] for each in [*holders.values(), *holders["busy"]["inside"], urgent]
         )
         assert (node["pod"], urgent["name"]) == ("gpu-pod", "urgent")
-        assert (urgent["cause"], "gpu-pod, has 0 of 8 GPU free" in urgent["reason"]) == (
+        assert (urgent["cause"], "gpu-pod, which has 0 of 8 GPU free" in urgent["reason"]) == (
             "full",
             True,
         )
