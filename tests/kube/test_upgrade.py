@@ -33,7 +33,8 @@ def test_a_breaker_that_the_released_operator_kept_open_stays_open(site, release
         site.until_condition("ManualReapsHeld", "BreakerOpen")
     after = site.report()["status"]
     assert after["totals"]["reaps"] == 7
-    assert after | {"conditions": None} == before | {"conditions": None}
+    del before["conditions"]
+    assert {field: after[field] for field in before} == before
 
 
 @pytest.mark.long

@@ -160,6 +160,7 @@ class Scene:
     def check_gpu_hours(self, panels, has_leaked):
         """The one GPU's hours in the graph and in the table agree, and fit in the test's time."""
         by_state, team = panels.pop("GPU-hours by state"), self.site.namespace
+        assert team in panels["GPU-hours by team: Total"], "the first account comes after a scan"
         total = panels.pop("GPU-hours by team: Total")[team]
         by_team = {x: panels.pop(f"GPU-hours by team: {x.capitalize()}")[team] for x in GpuState}
         # The queries run one after another, while the counter goes on.
