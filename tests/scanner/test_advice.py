@@ -1,5 +1,7 @@
 """Tests of advice, and of what a finding says about the work that it blocks, on the model."""
 
+import asyncio
+import json
 from dataclasses import replace
 
 import pytest
@@ -18,6 +20,7 @@ from lease_reaper.views.metrics import Metrics
 from lease_reaper.views.sentences import sentence
 from tests.support.model import GPU
 from tests.support.product import total
+from tests.support.scan import scan_the_model
 
 pytestmark = pytest.mark.looptime
 
@@ -158,6 +161,21 @@ class TestStaleRequest:
         node.live_requests.append(GPU)
         assert await advice(world) == []
         assert bool(world.scanner.status().advice_error) != answers
+
+
+@pytest.mark.looptime(False)
+@pytest.mark.parametrize("seconds", [0.02, 0.2, 2])
+def test_one_scan_gives_cluster_wide_advice_however_late_the_heads_dump_comes(
+    monkeypatch, capsys, seconds
+):
+    def arrange(world, node):
+        sized(world.head)
+        wait(world, sized(node, GPU=1, CPU=4), "wide", {"GPU": 2})
+        world.before[f"dump {world.head.node.id}"].append(lambda: asyncio.sleep(seconds))
+
+    scan_the_model(monkeypatch, arrange, output="json")
+    findings = json.loads(capsys.readouterr().out)["findings"]
+    assert [each["kind"] for each in findings] == ["unschedulable-request"]
 
 
 class TestUnschedulableRequest:

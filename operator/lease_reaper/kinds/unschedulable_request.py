@@ -94,8 +94,8 @@ async def _read_misfits(session: Session) -> _Misfits:
             if any(frozenset(x.amounts) in autoscaler.infeasible for x in each.request.parts)
         }
     spare = {key: x for key, room in rooms.by_id.items() if (x := accelerators(room.free))}
-    # The head's findings would be lost if its dump could not be read.
-    head = session.head.id if session.head and session.head.id in session.known_dumps else None
+    # The node must be the same in every read, or new advice would never be seen twice on it.
+    head = session.head.id if session.head else None
     by_subject = dict(sorted(found.items())[:_MOST_REQUESTS])
     return _Misfits(head or min(spare, default=None), added(spare.values()), by_subject)
 
