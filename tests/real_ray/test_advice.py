@@ -98,6 +98,7 @@ def test_short_trials_keep_advice_away_from_an_old_placement_group_that_is_empty
         return any(task.group_id == group_id for task in (await client.task_record()).tasks)
 
     with cluster_with_serve(version, {"gpus": 2}) as ray:
+        ray.until_readable()
         ray.driver.run(f"{PRELUDE}\ngroup = ray.util.placement_group([{{'GPU': 2}}], name='sweep')")
         group_id = ray.driver.run("group.wait(60) and group.id.hex()")
         made = time.monotonic()
