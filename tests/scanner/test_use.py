@@ -412,3 +412,14 @@ async def test_sampling_for_some_seconds_judges_those_seconds(stage):
     allocation = await sample(stage.ray, stage.account, 10)
     states = [holder.use.state for node in allocation.nodes for holder in node.holders]
     assert states == [BUSY, IDLE, UNKNOWN]
+
+
+async def test_a_raylet_that_may_not_be_asked_gets_no_call_and_has_no_idle_holder(stage):
+    async def account():
+        [node] = (await Stage.account(stage)).nodes
+        return Allocation("GPU", [replace(node, may_ask_raylet=False)])
+
+    stage.actor(0)
+    stage.account = account
+    assert await stage.states(LONG) == [UNKNOWN]
+    assert "node_stats" not in stage.world.calls

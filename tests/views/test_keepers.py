@@ -11,7 +11,10 @@ from lease_reaper.model.facts import Bundle, PlacementGroup
 from lease_reaper.model.jobs import Job
 from lease_reaper.model.kubernetes import FinishedJob, KubernetesView, PodState, WorkerGroup
 from lease_reaper.model.resources import shape
+from lease_reaper.model.tuning import Tuning
+from lease_reaper.reads.session import Session
 from lease_reaper.runtime import clock
+from lease_reaper.scanner.allocation import AllocationReader
 from lease_reaper.views.allocation_document import allocation_document
 from tests.support.model import GPU, JOB
 from tests.views.test_gpus import actor, printed, read
@@ -325,3 +328,14 @@ async def test_a_gpu_pod_with_no_node_gets_a_notice_once_it_should_have_joined(
     world.head.node = replace(world.head.node, pod="head" if is_every_pod_known else None)
     notices = (await read(world)).notices
     assert ["no live Ray node" in each for each in notices] == [True] * count
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+async def test_the_operator_asks_for_a_nodes_tasks_unless_that_could_spoil_a_kill(world, is_old):
+    [node] = cluster(world, WORKERS)
+    world.is_old = is_old
+    world.orphan(node, resources=CPU)
+    await read(world)
+    world.calls.clear()
+    await AllocationReader(Session(world.connect(), Tuning()), "GPU", 0, leaks={}).read()
+    assert ("node_stats" in world.calls) != is_old
