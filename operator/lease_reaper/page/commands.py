@@ -70,5 +70,9 @@ class Commands:
             return Step("See how things stand now. This changes nothing.", self.line(command))
         if finding.kind not in REMOTE_KINDS:
             return Step("Only its sidecar can see this leak. See who waits.", self.line("gpus"))
-        cure = " Add `--enforce` to reap it." if finding.outcome == Outcome.WOULD_REAP else ""
+        leases, cure = self._cluster.leases, ""
+        if finding.outcome == Outcome.WOULD_REAP:
+            cure = " Add `--enforce` to reap it."
+            if leases and leases.status.healthy_would_be_reaps:
+                cure = " Do not reap it, because an earlier proof was wrong."
         return Step(f"Check it again. This changes nothing.{cure}", self.line("scan"))
